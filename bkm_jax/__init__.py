@@ -1,0 +1,1 @@
+"""Bayesian multiple-instance learning in JAX."""
