@@ -1,0 +1,1 @@
+"""Recognise and localise objects in photographs, from labels on whole images."""
