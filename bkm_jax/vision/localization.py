@@ -1,0 +1,150 @@
+"""From the probabilities of regions to a probability for every pixel (paper §5 and §6.4)."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from PIL import Image
+
+from bkm_jax.vision._checks import check_image, check_mask, check_regions
+from bkm_jax.vision.crf.learning import fit_weights
+from bkm_jax.vision.crf.model import CRF, Field, Weights, log_potentials
+from bkm_jax.vision.crf.tree_sampler import marginals
+from bkm_jax.vision.regions import Regions
+from bkm_jax.vision.superpixels import normalized_cuts, segment_graph, slic, to_lab
+
+# Superpixels are found on a copy this small: finer outlines cost time and gain no accuracy.
+_PIXELS_PER_SEGMENT = 256
+_MIN_PIXELS = 240 * 180
+_DEFAULT_CRF = CRF()
+
+
+def localize(
+    image: ArrayLike, regions: Regions, probabilities: ArrayLike, crf: CRF | None = _DEFAULT_CRF
+) -> NDArray[np.float32]:
+    """Return the probability that each pixel shows the object.
+
+    Parameters
+    ----------
+    image : uint8 array of shape (height, width, 3) or (height, width)
+    regions : Regions
+        In the pixels of `image`. With none, the whole map is 0.
+    probabilities : array of shape (regions,)
+        The probability that each region lies on the object.
+    crf : CRF or None
+        None is the paper's "without CRF": a pixel takes the highest probability of the regions
+        that cover it, or 0 if none does.
+
+    Returns
+    -------
+    ndarray of shape (height, width)
+    """
+    image, probabilities = check_image(image), check_regions(regions, probabilities)
+    if crf is not None and not isinstance(crf, CRF):
+        raise TypeError(f"crf must be a CRF, such as CRF(), or None; got {crf!r}.")
+    if crf is None or not regions.size:
+        return _paint_regions(image.shape, regions, probabilities)
+    segments, field = _build_field(image, regions, probabilities, crf)
+    log_odds, coupling = log_potentials(Weights.of(crf), field)
+    estimate = marginals(log_odds, field.edges, coupling, crf.num_sweeps, crf.random_state)
+    return _enlarge(estimate[segments], image.shape)
+
+
+def fit_crf(
+    examples: Iterable[tuple[ArrayLike, Regions, ArrayLike, ArrayLike]], crf: CRF = _DEFAULT_CRF
+) -> CRF:
+    """Learn a CRF's weights from a few images with masks.
+
+    Parameters
+    ----------
+    examples : iterable of (image, regions, probabilities, mask)
+        The first three as for `localize`. The mask has the image's height and width and is
+        non-zero on the object. Probabilities should be predictions that did not see the mask.
+    crf : CRF
+        Where learning starts. An `edge_sensitivity` of 0 stays 0.
+
+    Returns
+    -------
+    CRF
+        A copy with `eta`, `edge_sensitivity`, `region_weight`, `prior` and `floor` set to
+        minimise the log loss of the masks' pixels.
+    """
+    fields, pixel_counts = [], []
+    for index, (image, regions, probabilities, mask) in enumerate(examples):
+        image, mask = check_image(image), check_mask(mask, f"Mask {index}")
+        if mask.shape != image.shape[:2]:
+            raise ValueError(
+                f"Mask {index} has shape {mask.shape} but its image has {image.shape[:2]}: "
+                "resize the mask to match."
+            )
+        segments, field = _build_field(image, regions, check_regions(regions, probabilities), crf)
+        cells = 2 * _enlarge(segments, mask.shape) + mask
+        fields.append(field)
+        pixel_counts.append(
+            np.bincount(cells.ravel(), minlength=field.evidence.size).reshape(-1, 2)
+        )
+    if not fields or not np.concatenate(pixel_counts).any(axis=0).all():
+        raise ValueError(
+            "Learning a CRF needs masks that hold both object (non-zero) and background (0) pixels."
+        )
+    return fit_weights(crf, fields, pixel_counts)
+
+
+def _build_field(
+    image: np.ndarray, regions: Regions, probabilities: np.ndarray, crf: CRF
+) -> tuple[np.ndarray, Field]:
+    """Return the superpixels of a reduced copy of the image, and the field over them."""
+    small = _reduce(image, max(_MIN_PIXELS, _PIXELS_PER_SEGMENT * crf.num_segments))
+    segments = (slic if crf.superpixels == "slic" else normalized_cuts)(small, crf.num_segments)
+    graph = segment_graph(segments, to_lab(small))
+
+    evidence = np.zeros((len(graph.contour), 2))
+    discs = _discs(segments.shape, regions.rescale(image.shape, small.shape))
+    for (window, inside), probability in zip(discs, probabilities, strict=True):
+        covered = segments[window][inside]
+        overlap = np.bincount(covered, minlength=len(evidence)) / max(len(covered), 1)
+        evidence += overlap[:, None] * (1 - probability, probability)
+
+    shared_border = graph.border / 2 * (1 / graph.contour[graph.edges]).sum(axis=1)
+    return segments, Field(evidence, graph.edges, shared_border, graph.contrast)
+
+
+def _paint_regions(
+    shape: tuple[int, ...], regions: Regions, probabilities: np.ndarray
+) -> NDArray[np.float32]:
+    painted = np.zeros(shape[:2], np.float32)
+    order = np.argsort(probabilities)
+    discs = _discs(shape, regions.select(order))
+    for (window, inside), probability in zip(discs, probabilities[order], strict=True):
+        painted[window][inside] = probability
+    return painted
+
+
+def _discs(
+    shape: tuple[int, ...], regions: Regions
+) -> Iterator[tuple[tuple[slice, slice], np.ndarray]]:
+    """Yield each region's bounding window in an image, and which of its pixels are inside."""
+    rows, columns = np.arange(shape[0]), np.arange(shape[1])
+    # Half a pixel's diagonal is the least radius that is sure to cover a pixel.
+    radii = np.maximum(regions.radius, 0.71)
+    for x, y, radius in zip(regions.x.tolist(), regions.y.tolist(), radii.tolist(), strict=True):
+        down = slice(max(int(y - radius), 0), max(int(y + radius) + 1, 0))
+        across = slice(max(int(x - radius), 0), max(int(x + radius) + 1, 0))
+        yield (down, across), (columns[across] - x) ** 2 <= radius**2 - (rows[down, None] - y) ** 2
+
+
+def _reduce(image: np.ndarray, num_pixels: int) -> np.ndarray:
+    height, width, _ = image.shape
+    scale = (num_pixels / (height * width)) ** 0.5
+    if scale >= 1:
+        return image
+    size = max(round(width * scale), 1), max(round(height * scale), 1)
+    return np.asarray(Image.fromarray(image).resize(size, Image.Resampling.BILINEAR))
+
+
+def _enlarge(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Resize a 2-D array to an image's shape by taking the nearest value."""
+    for axis in (1, 0):
+        nearest = (np.arange(shape[axis]) + 0.5) * values.shape[axis] / shape[axis]
+        values = values.take(nearest.astype(int), axis=axis)
+    return values

@@ -1,0 +1,123 @@
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from sklearn.metrics import log_loss
+
+from bkm_jax.vision.crf import CRF
+from bkm_jax.vision.localization import fit_crf, localize
+from bkm_jax.vision.metrics import pixel_roc
+from bkm_jax.vision.regions import Regions
+
+QUICK = CRF(num_segments=40)
+
+
+def scene(seed):
+    """A red box on blue, with small regions whose probabilities are weak and noisy."""
+    rng = np.random.default_rng(seed)
+    mask = np.zeros((60, 80), bool)
+    top, left = rng.integers(5, 25, 2)
+    mask[top : top + 30, left : left + 40] = True
+    image = np.where(mask[..., None], [190, 70, 50], [60, 110, 160]) + rng.integers(
+        0, 9, (60, 80, 3)
+    )
+    x, y = rng.integers(80, size=90), rng.integers(60, size=90)
+    probabilities = (0.4 + 0.25 * mask[y, x] + rng.normal(0, 0.15, 90)).clip(0, 1)
+    return image.astype(np.uint8), Regions.of(x, y, 3, 1), probabilities, mask
+
+
+def test_the_papers_field_matches_its_equations():
+    # Each pixel of a 2 x 2 image is a segment: contours of 4, borders of 1, in a ring.
+    regions = Regions.of([0, 0.5], [0, 0], [0.4, 0.75], 1)
+    crf = CRF.paper(num_segments=4, num_sweeps=2000)
+    overlap, p = np.array([[1, 0.5], [0, 0.5], [0, 0], [0, 0]]), np.array([0.9, 0.2])
+    phi = crf.floor / 2 + overlap @ np.stack([1 - p, p], axis=1)
+    states = np.array(list(itertools.product([0, 1], repeat=4)))
+    agree = states[:, [0, 0, 1, 2]] == states[:, [1, 2, 3, 3]]
+    weight = phi[np.arange(4), states].prod(axis=1) * (0.1 + agree / 4).prod(axis=1)
+    found = localize(np.zeros((2, 2, 3), np.uint8), regions, p, crf)
+    np.testing.assert_allclose(found.ravel(), weight @ states / weight.sum(), atol=0.015)
+
+
+def test_without_the_crf_a_pixel_takes_its_best_region():
+    regions = Regions.of([5, 8, -50], [5, 5, 5], 3, 1)
+    found = localize(np.zeros((12, 20), np.uint8), regions, [0.75, 0.25, 1], crf=None)
+    assert found[5].tolist() == [0] * 2 + [0.75] * 7 + [0.25] * 3 + [0] * 8
+    assert found[2, 2] == 0
+
+
+@pytest.mark.parametrize("superpixels", ["normalized_cuts", "slic"])
+def test_the_crf_fills_in_the_object(superpixels):
+    *evidence, mask = scene(0)
+    found = localize(*evidence, replace(QUICK, superpixels=superpixels))
+    assert found.dtype == np.float32
+    assert pixel_roc([found], [mask]).auc > 0.95
+    assert pixel_roc([localize(*evidence, None)], [mask]).auc < 0.7
+
+
+def test_the_edge_aware_potential_stops_at_an_outline():
+    image, _, _, mask = scene(1)
+    y, x = np.argwhere(mask)[::7].T
+    inside = Regions.of(x, y, 0.5, 1), np.full(len(x), 0.99)
+    blind, aware = (
+        localize(image, *inside, CRF.paper(num_segments=40, prior=0.45, edge_sensitivity=value))
+        for value in (0, 2)
+    )
+    assert aware[mask].mean() > 0.9
+    assert aware[~mask].mean() < blind[~mask].mean() - 0.3
+
+
+def test_a_large_image_is_mapped_at_its_own_size():
+    image, regions, probabilities, mask = scene(2)
+    image, large = (array.repeat(9, axis=0).repeat(9, axis=1) for array in (image, mask))
+    found = localize(image, regions.rescale(mask.shape, large.shape), probabilities)
+    assert pixel_roc([found], [large]).auc > 0.95
+
+
+@pytest.mark.parametrize("crf", [QUICK, CRF.paper(superpixels="slic", num_segments=40), None])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 300), (3, 2), (50, 40)])
+def test_blank_and_tiny_images(shape, crf):
+    image = np.full((*shape, 3), 128, np.uint8)
+    assert not localize(image, Regions.of([], [], [], []), [], crf).any()
+    found = localize(image, Regions.of(0, 0, 0, 1), [1.0], crf)
+    assert found.shape == shape
+    assert 0 <= found.min() <= found.max() <= 1
+    assert found[0, 0] > 0
+
+
+def test_learned_weights_do_better_on_new_images():
+    def loss(crf):
+        scenes = [scene(seed) for seed in range(10, 14)]
+        found = [localize(*example[:3], crf) for example in scenes]
+        return log_loss(np.ravel([example[3] for example in scenes]), np.ravel(found))
+
+    learned = fit_crf((scene(seed) for seed in range(4)), QUICK)
+    assert learned.num_segments == QUICK.num_segments
+    assert loss(learned) < 0.6 * loss(QUICK)
+
+
+def test_bad_input_is_named():
+    image, regions, probabilities, mask = scene(0)
+    with pytest.raises(ValueError, match=r"shape \(90,\)"):
+        localize(image, regions, probabilities[1:])
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        localize(image, regions, probabilities + 1)
+    with pytest.raises(ValueError, match="finite"):
+        localize(image, Regions.of(np.nan, 0, 1, 1), [0.5])
+    with pytest.raises(TypeError, match="crf must be"):
+        localize(image, regions, probabilities, "paper")
+    with pytest.raises(ValueError, match="Mask 0 has shape"):
+        fit_crf([(image, regions, probabilities, mask.T)])
+    for examples in ([], [(image, regions, probabilities, 0 * mask)]):
+        with pytest.raises(ValueError, match="both object"):
+            fit_crf(examples)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"eta": 0}, {"prior": 1}, {"floor": np.nan}, {"num_segments": 2.5}, {"superpixels": "grid"}],
+)
+def test_bad_settings_are_named(setting):
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        CRF(**setting)
