@@ -1,0 +1,47 @@
+"""The hyperparameters of the Bayesian kernel machine (paper §2)."""
+
+from dataclasses import dataclass, fields
+
+from bkm_jax.model.checks import check_positive
+
+
+@dataclass(frozen=True)
+class Prior:
+    """Hyperparameters, under the paper's symbols. Any left as None is scaled to the data.
+
+    Each training instance is a kernel centre with probability τ ~ Beta(a, b). The centres'
+    coefficients are β ~ N(0, δ² (ΨᵀΨ + εI)⁻¹), with δ² ~ InverseGamma(μ/2, ν/2).
+
+    Parameters
+    ----------
+    a, b
+        Of N instances, N·a / (a + b) are centres on average. A larger `a` holds that firmly.
+    mu, nu
+        δ² lies near ν/μ. A larger `mu` holds that firmly.
+    epsilon
+        The ridge ε. A larger one gives a smoother classifier.
+    mu_alpha
+        Degrees of freedom μ_α of the parameter expansion (§4.2). It changes how fast the
+        chains mix and not the posterior. The paper's ν_α cancels out.
+    intercept_scale
+        Prior standard deviation of the intercept, whose prior mean is zero.
+
+    Examples
+    --------
+    >>> Prior(a=1, b=3, mu=6, nu=30, epsilon=0.1).nu
+    30
+    """
+
+    a: float | None = None
+    b: float | None = None
+    mu: float | None = None
+    nu: float | None = None
+    epsilon: float | None = None
+    mu_alpha: float = 0.01
+    intercept_scale: float = 2.0
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is not None or field.default is not None:
+                check_positive(f"Prior.{field.name}", value)

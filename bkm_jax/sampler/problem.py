@@ -1,0 +1,127 @@
+"""Everything that a chain conditions on: features, supervision, prior and effort."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from bkm_jax.model.kernels import Kernel
+from bkm_jax.model.prior import Prior
+from bkm_jax.model.supervision import Evidence
+from bkm_jax.sampler.layout import PADDING, Layout, make_layout
+from bkm_jax.sampler.shapes import pad, tiling
+
+_NUM_PROBES = 64
+
+
+class Hyperparameters(NamedTuple):
+    """A `Prior` as arrays, so that a new value needs no new compilation."""
+
+    a: Any
+    b: Any
+    mu: Any
+    nu: Any
+    epsilon: Any
+    mu_alpha: Any
+    intercept_scale: Any
+    """0 for a model with no intercept."""
+
+
+class Scaling(NamedTuple):
+    """The map from the user's features to the kernel's: (x − offset) / scale."""
+
+    offset: Any
+    scale: Any
+
+    def __call__(self, features: Any) -> Any:
+        return (features - self.offset[None, :]) / self.scale[None, :]
+
+
+class Effort(NamedTuple):
+    """How much one sweep does."""
+
+    pool_size: int
+    """P: the slots for kernel columns, and so the most centres there can be."""
+    refill_size: int
+    """M: the candidate centres brought into the pool at a time."""
+    num_refills: int
+    """How often a sweep refills the pool and offers every slot a flip."""
+    num_cycles: int
+    """How often a sweep draws z, α, β and δ²."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Problem:
+    """The fixed input of `init` and `step`: a pytree from `BayesianKernelMachine.make_problem`.
+
+    Instances are rows, in the order of their bags, followed by padding. Rows are cut in tiles.
+    """
+
+    features: Any
+    """(tiles, tile rows, d) float32, scaled to unit kernel width."""
+    squared_norms: Any
+    """(tiles, tile rows)."""
+    probes: Any
+    """A few rows of `features`, on which a column's mean is estimated."""
+    scaling: Scaling
+    num_instances: Any
+    """N, without padding."""
+    layout: Layout
+    prior: Hyperparameters
+    num_refills: Any
+    num_cycles: Any
+    kernel: Kernel = field(metadata={"static": True})
+    pool_size: int = field(metadata={"static": True})
+    refill_size: int = field(metadata={"static": True})
+    parameter_expansion: bool = field(metadata={"static": True})
+    axis_name: str | None = field(default=None, metadata={"static": True})
+    """The mesh axis over which rows are split, under `shard_map`."""
+
+    @property
+    def is_instance(self) -> Array:
+        """(rows,) bool: False for padding."""
+        return self.layout.known != PADDING
+
+    def total(self, partial: Any) -> Any:
+        """Finish a sum over rows, which may be split between devices."""
+        return partial if self.axis_name is None else lax.psum(partial, self.axis_name)
+
+
+def build_problem(
+    features: np.ndarray,
+    evidence: Sequence[Evidence],
+    *,
+    scaling: Scaling,
+    kernel: Kernel,
+    prior: Prior,
+    effort: Effort,
+    fit_intercept: bool,
+    parameter_expansion: bool,
+) -> Problem:
+    """Scale, pad and tile the data. `prior` must be complete. The arrays stay on the host."""
+    num_tiles, tile_rows = tiling(len(features))
+    tiles = np.zeros((num_tiles, tile_rows, features.shape[1]), np.float32)
+    for tile, start in zip(tiles, range(0, len(features), tile_rows), strict=False):
+        tile[:] = pad(scaling(features[start : start + tile_rows]), tile_rows)
+    probes = np.linspace(0, len(features) - 1, _NUM_PROBES).astype(int)
+    values = asdict(prior) | {"intercept_scale": prior.intercept_scale * fit_intercept}
+    pool_size = min(effort.pool_size, num_tiles * tile_rows)
+    return Problem(
+        features=tiles,
+        squared_norms=np.einsum("trd,trd->tr", tiles, tiles),
+        probes=tiles.reshape(-1, features.shape[1])[probes],
+        scaling=scaling,
+        num_instances=np.int32(len(features)),
+        layout=make_layout(evidence, num_tiles * tile_rows),
+        prior=Hyperparameters(**{name: np.float64(value) for name, value in values.items()}),
+        num_refills=np.int32(effort.num_refills),
+        num_cycles=np.int32(effort.num_cycles),
+        kernel=kernel,
+        pool_size=pool_size,
+        refill_size=min(effort.refill_size, pool_size),
+        parameter_expansion=parameter_expansion,
+    )

@@ -1,0 +1,27 @@
+"""Array sizes rounded up to a few values, so that similar problems share compiled code."""
+
+import numpy as np
+
+_MAX_TILE = 2048
+
+
+def round_up(size: int, minimum: int = 1, steps: int = 1) -> int:
+    """Round up to one of `steps` evenly spaced sizes in each doubling."""
+    size = max(int(size), minimum)
+    spacing = max(2 ** (size - 1).bit_length() // (2 * steps), 1)
+    return -(-size // spacing) * spacing
+
+
+def tiling(num_rows: int) -> tuple[int, int]:
+    """Return the number of tiles and the rows in each. A tile's columns fit in a CPU's cache."""
+    if num_rows <= _MAX_TILE:
+        return 1, round_up(num_rows, minimum=32, steps=1 if num_rows <= 512 else 2)
+    num_tiles = -(-num_rows // _MAX_TILE)
+    return round_up(num_tiles, steps=8), _MAX_TILE
+
+
+def pad(array: np.ndarray, length: int, value: float = 0) -> np.ndarray:
+    """Extend the first axis to `length`."""
+    padded = np.full((length, *array.shape[1:]), value, array.dtype)
+    padded[: len(array)] = array
+    return padded

@@ -1,0 +1,60 @@
+"""What a chain carries from sweep to sweep, and what it reports of each."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+
+class Pool(NamedTuple):
+    """P slots, each holding one training instance as a candidate kernel centre.
+
+    The active slots are the model's centres. The others are auxiliary variables, uniform over
+    the inactive instances. Only these P columns of the N × N kernel matrix ever exist.
+    """
+
+    index: Array
+    """(P,) each slot's instance, or -1 for the slots left over when N < P."""
+    active: Array
+    """(P,) bool: γ."""
+    columns: Array
+    """(tiles, P, tile rows) kernel columns less `shift`, and zero in padding rows."""
+    shift: Array
+    """(P,) roughly each column's mean. Taking it out keeps float32 products accurate."""
+    sums: Array
+    """(P,) Ψᵀ1."""
+    gram: Array
+    """(P, P) ΨᵀΨ."""
+
+
+class State(NamedTuple):
+    """One chain. Arrays over rows are float32; the others are float64 under JAX's x64 flag."""
+
+    latent: Array
+    """(rows,) z, whose signs are the labels; zero in padding rows."""
+    pool: Pool
+    coefficients: Array
+    """(P,) β; zero in inactive slots."""
+    intercept: Array
+    log_delta2: Array
+    """log δ². Under a vague prior δ² itself can overflow."""
+    response: Array
+    """(rows,) f = Ψβ + intercept."""
+    projection: Array
+    """(P,) Ψᵀz."""
+
+
+class Info(NamedTuple):
+    """What happened in one sweep."""
+
+    num_active: Array
+    """K, the number of centres."""
+    num_proposed: Array
+    """Births evaluated for newly drawn candidates."""
+    num_flips: Array
+    """Births and deaths accepted."""
+    log_likelihood: Array
+    """log p(y | f) of the sweep's instance labels."""
+    pool_full: Array
+    """Every slot was active at some point, so the pool's size cut off K. Raise `pool_size`."""
+    factorization_failed: Array
+    """A Cholesky factorisation failed, so part of the sweep was skipped. Raise ε."""

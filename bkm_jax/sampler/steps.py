@@ -1,0 +1,115 @@
+"""The five Gibbs kernels (paper §4). Each is a pure function of one chain.
+
+Glossary: z `latent`, f `response`, γ `pool.active`, β `coefficients`, K active centres,
+N instances, P slots, G = ΨᵀΨ, S⁻¹ = G + εI, Q⁻¹ = G + S⁻¹/δ².
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from numpyro.distributions import Chi2, InverseGamma, Normal
+
+from bkm_jax.model.truncated_normal import SignedNormal
+from bkm_jax.sampler.algebra import colour, conditional, explained
+from bkm_jax.sampler.flips import Offers, flip_slots
+from bkm_jax.sampler.labels import draw_labels
+from bkm_jax.sampler.pool import project, refill, respond
+from bkm_jax.sampler.problem import Problem
+from bkm_jax.sampler.state import State
+
+
+class SelectionInfo(NamedTuple):
+    """What `step_selection` did; the fields are those of `Info`."""
+
+    num_proposed: Array
+    num_flips: Array
+    pool_full: Array
+    factorization_failed: Array
+
+
+def step_latent(key: Array, state: State, problem: Problem) -> State:
+    """Draw the labels and z given f (eqs 15 to 17)."""
+    label_key, latent_key = jax.random.split(key)
+    labels = draw_labels(label_key, state.response, state.latent > 0, problem.layout)
+    latent = SignedNormal(state.response, labels, validate_args=False).sample(latent_key)
+    latent = jnp.where(problem.is_instance, latent, 0)
+    return state._replace(latent=latent, projection=project(state.pool, latent, problem))
+
+
+def step_expansion(key: Array, state: State, problem: Problem) -> tuple[State, Array]:
+    """Rescale z with β integrated out (§4.2). Return the state and whether it failed.
+
+    The paper draws α̂² from its prior, which overflows, and then α² (eq. 22). Only their ratio
+    matters: z ← z √(χ²(μ_α + N) / (χ²(μ_α) + R)), with R = zᵀz − zᵀΨQΨᵀz.
+    """
+    gaussian, wide = conditional(state, problem), state.projection.dtype
+    residual = (
+        problem.total(jnp.sum(state.latent.astype(wide) ** 2))
+        - gaussian.intercept_variance * gaussian.latent_sum**2
+        - explained(gaussian.precision, gaussian.projection, state.pool.active)
+    )
+    freedom = problem.prior.mu_alpha + jnp.array([1, 0]) * problem.num_instances
+    posterior, prior = jnp.asarray(Chi2(freedom, validate_args=False).sample(key))
+    failed = ~(residual > 0)
+    factor = jnp.where(failed, 1, jnp.sqrt(posterior / (prior + residual))).astype(wide)
+    latent = state.latent * factor.astype(state.latent.dtype)
+    return state._replace(latent=latent, projection=state.projection * factor), failed
+
+
+def step_selection(key: Array, state: State, problem: Problem) -> tuple[State, SelectionInfo]:
+    """Update γ given z and δ², with β integrated out (§4.3). Draw β next: it is out of date."""
+    refill_key, turn_key, accept_key = jax.random.split(key, 3)
+    state, num_proposed = refill(refill_key, state, problem)
+    pool, wide = state.pool, state.projection.dtype
+    turn = jax.random.permutation(turn_key, jnp.arange(len(pool.index), dtype=jnp.int32))
+    offers = Offers(
+        turn=jnp.where(pool.index >= 0, turn, -1),
+        log_uniform=jnp.log(jax.random.uniform(accept_key, turn.shape, wide)),
+        log_odds=log_prior_odds(jnp.arange(len(turn), dtype=wide), problem) - state.log_delta2 / 2,
+    )
+    active, peak, failed = flip_slots(conditional(state, problem), pool.active, offers)
+    info = SelectionInfo(
+        num_proposed=num_proposed,
+        num_flips=jnp.sum(active != pool.active, dtype=jnp.int32),
+        pool_full=(peak == len(active)) & (peak < problem.num_instances),
+        factorization_failed=failed,
+    )
+    return state._replace(pool=pool._replace(active=active)), info
+
+
+def log_prior_odds(others: Array, problem: Problem) -> Array:
+    """Return the log prior odds that a slot is active when `others` are (eq. 23)."""
+    total, prior = problem.num_instances, problem.prior
+    odds = (others + prior.a) / (total - 1 - others + prior.b)
+    # The inactive slots are a uniform sample of the inactive instances; this pays for them.
+    pool_factor = (total - others) / (jnp.minimum(problem.pool_size, total) - others)
+    return jnp.log(odds * pool_factor)
+
+
+def step_coefficients(key: Array, state: State, problem: Problem) -> tuple[State, Array]:
+    """Draw β ~ N(QΨᵀz, Q) (eq. 14) and the intercept. Return the state and whether it failed."""
+    gaussian, pool = conditional(state, problem), state.pool
+    noise = jnp.asarray(Normal(0.0, 1.0).sample(key, (len(pool.active) + 1,)), pool.gram.dtype)
+    drawn = colour(gaussian.precision, gaussian.projection, pool.active, noise[1:])
+    failed = ~jnp.all(jnp.isfinite(drawn))
+    coefficients = jnp.where(pool.active, jnp.where(failed, state.coefficients, drawn), 0)
+    variance = gaussian.intercept_variance
+    unexplained = gaussian.latent_sum - jnp.sum(pool.sums * coefficients)
+    intercept = variance * unexplained + jnp.sqrt(variance) * noise[0]
+    response = respond(pool, coefficients, intercept)
+    return state._replace(coefficients=coefficients, intercept=intercept, response=response), failed
+
+
+def step_scale(key: Array, state: State, problem: Problem) -> State:
+    """Draw δ² ~ InverseGamma((μ + K)/2, (ν + βᵀS⁻¹β)/2) (eq. 18)."""
+    beta, wide = state.coefficients, state.log_delta2.dtype
+    energy = jnp.sum(conditional(state, problem).prior_precision * jnp.outer(beta, beta))
+    shape = (problem.prior.mu + jnp.sum(state.pool.active)) / 2
+    rate = (problem.prior.nu + jnp.maximum(energy, 0)) / 2
+    # A tiny shape overflows, so draw with shape + 1 and correct in logs: G(s) = G(s + 1)·U^(1/s).
+    gamma_key, uniform_key = jax.random.split(key)
+    boosted = InverseGamma(shape + 1, rate, validate_args=False).sample(gamma_key)
+    correction = jax.random.exponential(uniform_key, dtype=wide) / shape
+    return state._replace(log_delta2=(jnp.log(boosted) + correction).astype(wide))
