@@ -1,0 +1,120 @@
+"""Weka's ARFF, relational (one line a bag) or flat (one line an instance).
+
+SciPy's reader gives no line numbers and takes neither string attributes nor single quotes,
+in which Weka itself writes bags.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from io import BytesIO
+from pathlib import Path
+
+from bkm_jax.io.errors import DataFileError, quote
+from bkm_jax.io.source import Source
+from bkm_jax.io.table import Record, Table, check_rows, gather
+
+_QUOTED = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
+_ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(\S+)", re.IGNORECASE)
+_VALUE = re.compile(rf"""\s*+({_QUOTED}|[^,'"%]*+)\s*+(,|%.*|$)""", re.DOTALL)
+_ESCAPES = {"n": "\n", "r": "", "t": "\t"}
+
+
+@dataclass
+class _Header:
+    outer: list[str] = field(default_factory=list)
+    inner: list[str] = field(default_factory=list)
+    relation: int | None = None
+    """The position among the outer attributes of the one that holds the instances."""
+
+
+def recognises(text: bytes) -> bool:
+    """Say whether the text begins as ARFF does."""
+    return re.match(rb"(?i)(?:\s++|%[^\n]*+|```.*+)*+@(relation|attribute)\s", text) is not None
+
+
+def read(source: Source, text: bytes) -> Table:
+    """Parse ARFF into one row an instance."""
+    numbered = enumerate((line.decode().strip() for line in BytesIO(text)), 1)
+    lines = (
+        (number, line) for number, line in numbered if line and not line.startswith(("%", "```"))
+    )
+    header = _read_header(source.path, lines)
+    names, roles = list(header.outer), {}
+    if header.relation is not None:
+        names[header.relation : header.relation + 1] = header.inner
+        # Weka's layout is the bag's name, its instances and its class.
+        roles = {"bag": 0} if header.relation > 0 else {}
+        if header.relation < len(header.outer) - 1:
+            roles["label"] = len(names) - 1
+    columns, numbers = gather(source.path, _instances(source.path, lines, header), len(names))
+    return check_rows(Table(source.path, names, columns, numbers, decimal=".", roles=roles))
+
+
+def _read_header(path: Path, lines: Iterator[tuple[int, str]]) -> _Header:
+    header, inside = _Header(), False
+    for number, line in lines:
+        keyword = line.split()[0].lower()
+        attribute = _ATTRIBUTE.match(line)
+        if keyword == "@data" and header.outer and not inside:
+            return header
+        if keyword == "@end" and inside and header.inner:
+            inside = False
+        elif attribute and attribute[2].lower() != "relational":
+            (header.inner if inside else header.outer).append(_unquote(attribute[1]))
+        elif attribute and header.relation is None:
+            header.relation, inside = len(header.outer), True
+            header.outer.append(_unquote(attribute[1]))
+        elif keyword != "@relation":
+            raise DataFileError(
+                path,
+                f"{quote(line)} is out of place. The header needs '@attribute NAME TYPE' lines, "
+                "with at most one relational attribute, closed by '@end', and then '@data'.",
+                number,
+            )
+    raise DataFileError(path, "the '@data' line is missing. Copy the file again.")
+
+
+def _instances(path: Path, lines: Iterator[tuple[int, str]], header: _Header) -> Iterator[Record]:
+    seen: dict[str, int] = {}
+    for number, line in lines:
+        values = _split(path, number, line, len(header.outer))
+        if (at := header.relation) is None:
+            yield number, values
+            continue
+        if at > 0 and seen.setdefault(values[0], number) != number:
+            problem = f"bag {quote(values[0])} is on line {seen[values[0]]} too. Rename one."
+            raise DataFileError(path, problem, number, header.outer[0])
+        rows = [row for row in values[at].split("\n") if row.strip() not in ("", "?")]
+        if not rows:
+            problem = "the bag has no instances. Add some or delete the line."
+            raise DataFileError(path, problem, number, header.outer[at])
+        for row in rows:
+            inner = _split(path, number, row, len(header.inner))
+            yield number, [*values[:at], *inner, *values[at + 1 :]]
+
+
+def _split(path: Path, number: int, line: str, count: int) -> list[str]:
+    if line.lstrip().startswith("{"):
+        problem = "sparse ARFF is not read. Convert it with Weka's SparseToNonSparse filter."
+        raise DataFileError(path, problem, number)
+    if not re.search("['\"%]", line):
+        values = line.split(",")
+    else:
+        values, position, separator = [], 0, ","
+        while separator == ",":
+            if (match := _VALUE.match(line, position)) is None:
+                problem = "the quotes do not pair up. Put each whole value in one pair."
+                raise DataFileError(path, problem, number)
+            values.append(_unquote(match[1].strip()))
+            position, separator = match.end(), match[2]
+    if len(values) != count:
+        problem = f"found {len(values)} values where the header declares {count}. Make them agree."
+        raise DataFileError(path, problem, number)
+    return values
+
+
+def _unquote(value: str) -> str:
+    if not value.startswith(("'", '"')):
+        return value
+    return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[1]), value[1:-1])

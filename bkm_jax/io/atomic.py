@@ -1,0 +1,102 @@
+"""Writing files so that a crash loses nothing and a spreadsheet runs nothing."""
+
+import os
+import secrets
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import pandas as pd
+
+
+@contextmanager
+def atomic_write(path: str | os.PathLike[str], mode: str = "wb") -> Iterator[IO[Any]]:
+    """Open a file that replaces `path` only once it is complete and on disk.
+
+    If the block raises, or the process dies, `path` keeps what it held. A file that is
+    replaced keeps its permissions, and a symbolic link is written through.
+
+    Parameters
+    ----------
+    path : str or path
+        The file, in a folder that exists.
+    mode : {'wb', 'w'}
+        Bytes, or UTF-8 text with its line ends left as they are.
+    """
+    if mode not in ("wb", "w"):
+        raise ValueError(f"mode must be 'wb' or 'w', not {mode!r}.")
+    text: dict[str, Any] = {"encoding": "utf-8", "newline": ""} if mode == "w" else {}
+    if os.path.exists(path) and not os.path.isfile(path):
+        # A pipe or a device such as /dev/null must be written to, never replaced.
+        with open(path, mode, **text) as file:
+            yield file
+        return
+    target = Path(os.path.realpath(path))
+    temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(6)}.tmp")
+    try:
+        # Unlike tempfile, this gives the file the permissions of any other new one.
+        temporary.touch(exist_ok=False)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    try:
+        with open(temporary, mode, **text) as file:
+            with suppress(OSError):
+                temporary.chmod(stat.S_IMODE(target.stat().st_mode))
+            yield file
+        # Opened again because some writers close the file that they are given.
+        _sync(temporary, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+        os.replace(temporary, target)
+    finally:
+        temporary.unlink(missing_ok=True)
+    # This makes the rename itself durable. Windows and some network drives cannot do it.
+    with suppress(OSError):
+        _sync(target.parent, os.O_RDONLY)
+
+
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_csv(
+    target: str | os.PathLike[str] | IO[str], table: pd.DataFrame | Mapping[str, Any]
+) -> None:
+    """Write a table as CSV in which text stays text when a spreadsheet opens it.
+
+    Text that begins with `=`, `+`, `-` or `@` gets an apostrophe in front. Numbers,
+    negative ones included, are written as they are.
+
+    Parameters
+    ----------
+    target : str, path or text stream
+        A path is written atomically, in UTF-8.
+    table : DataFrame or mapping from names to columns
+        A DataFrame's index is not written.
+    """
+    frame = pd.DataFrame(table).rename(columns=_as_text)
+    for j, dtype in enumerate(frame.dtypes):
+        if not pd.api.types.is_numeric_dtype(dtype):
+            cells = [_as_text(cell) for cell in frame.iloc[:, j]]
+            frame.isetitem(j, pd.Series(cells, index=frame.index, dtype=object).array)
+    if isinstance(target, str | os.PathLike):
+        with atomic_write(target, "w") as file:
+            frame.to_csv(file, index=False, lineterminator="\n")
+    else:
+        frame.to_csv(target, index=False, lineterminator="\n")
+
+
+def _as_text(cell: Any) -> Any:
+    if isinstance(cell, os.PathLike):
+        cell = os.fspath(cell)
+    if not isinstance(cell, str):
+        return cell
+    # Older Pythons leave a lone carriage return unquoted, where it would begin a new row.
+    cell = cell.replace("\r\n", "\n").replace("\r", "\n")
+    # A file's name may hold bytes that are not text.
+    cell = cell.encode(errors="replace").decode()
+    return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -1,0 +1,209 @@
+"""`read_bags`: recognise the format, parse it into a table, and group the rows."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from bkm_jax.io import arff, arrays, authors, columns, labels, sparse_text
+from bkm_jax.io.bag_file import BagFile
+from bkm_jax.io.delimited import read_delimited
+from bkm_jax.io.errors import DataFileError, quote, warn
+from bkm_jax.io.numbers import first_not_finite, number_matrix
+from bkm_jax.io.source import MAX_BYTES, Source, open_source
+from bkm_jax.io.table import NameTest, Table, column_names, name_key
+from bkm_jax.io.tabular import ZIP, read_binary_table
+
+Column = str | int
+
+
+def read_bags(
+    path: str | os.PathLike[str],
+    *,
+    bag_column: Column | None = None,
+    label_column: Column | None = None,
+    feature_columns: Sequence[Column] | None = None,
+    ignore_columns: Sequence[Column] = (),
+    instance_label_column: Column | None = None,
+    proportion_column: Column | None = None,
+    group_column: Column | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    max_bytes: int = MAX_BYTES,
+) -> BagFile:
+    """Read bags of instances from a local file.
+
+    The format is recognised from the content: CSV and other delimited text, xlsx, Parquet,
+    npz, UCI `.data`, Weka's ARFF, Andrews's MATLAB and sparse text files, or the format of
+    the paper's authors, with or without gzip around it.
+
+    A column is given by name, in any letter case, or by its position from 0. The columns
+    of a table without a header are called 'column1', 'column2' and so on.
+
+    Parameters
+    ----------
+    path : str or path
+        The file. A URL is not fetched.
+    bag_column, label_column : str or int, optional
+        The bag of each row and that bag's label. Found by common names if not given.
+    feature_columns : sequence of str or int, optional
+        The features, in this order. By default, every column of numbers that is not named
+        like an id, a label or a row number.
+    ignore_columns : sequence of str or int
+        Columns that are not read at all.
+    instance_label_column, proportion_column : str or int, optional
+        Each row's own label, and its bag's share of positives. Found by common names.
+    group_column : str or int, optional
+        A column, or an array in an npz file, with one value a bag, such as a fold.
+    decimal : {'.', ','}, optional
+        The decimal mark. Needed only if no number in the file settles it.
+    encoding : str, optional
+        Needed only for text that is neither Unicode nor Windows-1252.
+    sheet : str, optional
+        The sheet of a workbook. Needed only if several could hold the table.
+    max_bytes : int, default 8 GiB
+        The most that the file may take when unpacked.
+
+    Returns
+    -------
+    BagFile
+
+    Raises
+    ------
+    DataFileError
+        If the file is unreadable or ambiguous, or has a missing value or two labels for a
+        bag. The message gives the line, the column and the remedy.
+
+    Warns
+    -----
+    DataFileWarning
+        If a column is left out unasked, or a feature has the values of an id or a label.
+    """
+    if decimal not in (None, ".", ","):
+        raise DataFileError(path, f"`decimal` must be '.' or ',', not {decimal!r}.")
+    given = {
+        "bag": bag_column,
+        "label": label_column,
+        "instance_label": instance_label_column,
+        "proportion": proportion_column,
+        "group": group_column,
+    }
+    wanted = {role: column for role, column in given.items() if column is not None}
+    keys = {name_key(column) for column in wanted.values() if isinstance(column, str)}
+    table = _parse(
+        open_source(path, encoding, max_bytes),
+        lambda name: name_key(name) in keys or columns.is_known(name),
+        sheet,
+        # A column given by position might be an id, whose spelling must survive.
+        parse_numbers=decimal != "," and all(isinstance(c, str) for c in wanted.values()),
+    )
+    return _assemble(
+        table, wanted, _listed(feature_columns), _listed(ignore_columns) or [], decimal
+    )
+
+
+def _listed(names: Sequence[Column] | None) -> list[Column] | None:
+    if names is None:
+        return None
+    return [names] if isinstance(names, str | int) else list(names)
+
+
+def _parse(source: Source, is_known: NameTest, sheet: str | None, parse_numbers: bool) -> Table:
+    if source.data.startswith(ZIP) and any(n.endswith(".npy") for n in source.archive_members()):
+        return arrays.read_npz(source)
+    if source.data.startswith(b"MATLAB ") and b"MAT-file" in source.data[:30]:
+        return arrays.read_matlab(source)
+    if (table := read_binary_table(source, is_known, sheet)) is not None:
+        return table
+    if source.path.suffix.lower() == ".names":
+        raise DataFileError(source.path, "this only describes the columns. Give the .data file.")
+    text = source.utf8()
+    for module in (authors, arff, sparse_text):
+        if module.recognises(text):
+            return module.read(source, text)
+    return read_delimited(source.path, text, is_known, parse_numbers=parse_numbers)
+
+
+def _assemble(
+    table: Table,
+    wanted: dict[str, Column],
+    features: list[Column] | None,
+    ignored: list[Column],
+    decimal: str | None,
+) -> BagFile:
+    named = {role: table.find(column) for role, column in wanted.items()}
+    if table.matrix is None:
+        chosen = None if features is None else [table.find(column) for column in features]
+        dropped = {table.find(column) for column in ignored}
+    else:
+        chosen, dropped = None, {table.find(c) for c in ignored if c in table.names}
+    roles = columns.find_roles(table, named, dropped | set(chosen or ()))
+
+    bag, ids = labels.identifiers(table, roles["bag"], "bag")
+    bag_name = table.names[roles["bag"]]
+    guessed = "bag" not in named and not table.roles and not name_key(bag_name).startswith("bag")
+    if guessed and len(ids) == len(bag) > 1:
+        warn(table.path, f"by {quote(bag_name)}, every row is its own bag. Check `bag_column`.")
+    bag_labels = proportions = groups = own_labels = None
+    if "label" in roles:
+        bag_labels = labels.bag_labels(table, roles["label"], bag, ids)
+    if "instance_label" in roles:
+        own_labels = labels.instance_labels(table, roles["instance_label"])
+    if "proportion" in roles:
+        proportions = labels.proportions(table, roles["proportion"], bag, ids)
+    if "group" in roles:
+        codes, values = labels.identifiers(table, roles["group"], "group")
+        groups = np.array(values)[labels.per_bag(table, roles["group"], codes, bag, ids, "group")]
+
+    if table.matrix is not None:
+        others = [column for column in ignored if column not in table.names]
+        matrix, names = _stored_features(table, table.matrix, features, others)
+    else:
+        if chosen is None:
+            chosen = columns.find_features(table, dropped | set(roles.values()))
+        chosen = [j for j in chosen if j not in dropped]
+        shown = [table.names[j] for j in chosen]
+        columns.check_names(table, shown)
+        matrix, names = number_matrix(table, chosen, decimal), shown if table.has_header else None
+        if features is None:
+            columns.warn_of_leaks(table, shown, matrix, bag, bag_labels)
+
+    # Bags are views of one matrix, which is copied only if their rows are not adjacent.
+    order = slice(None) if (np.diff(bag) >= 0).all() else np.argsort(bag, kind="stable")
+    ends = np.cumsum(np.bincount(bag)).tolist()
+
+    def split(values: np.ndarray) -> list[np.ndarray]:
+        values = values[order]
+        return [values[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+    return BagFile(
+        bags=split(matrix),
+        labels=bag_labels,
+        ids=ids,
+        feature_names=names,
+        instance_labels=None if own_labels is None else split(own_labels),
+        proportions=proportions,
+        groups=groups,
+        rows=split(np.arange(len(bag))),
+        lines=split(table.lines),
+    )
+
+
+def _stored_features(
+    table: Table, matrix: np.ndarray, features: list[Column] | None, ignored: list[Column]
+) -> tuple[np.ndarray, list[str] | None]:
+    """Select from and check the features of a format that keeps them as a matrix."""
+    names = table.matrix_names or column_names([""] * matrix.shape[1], has_header=False)
+    if features is not None or ignored:
+        stored = Table(table.path, names, [], table.lines)
+        dropped = set(map(stored.find, ignored))
+        chosen = range(len(names)) if features is None else map(stored.find, features)
+        kept = [j for j in chosen if j not in dropped]
+        matrix, names = matrix[:, kept], [names[j] for j in kept]
+    columns.check_names(table, names)
+    if (place := first_not_finite(matrix)) is not None:
+        problem = f"the value {matrix[place]} is missing or infinite. Fill it in or delete the row."
+        line = int(table.lines[place[0]])
+        raise DataFileError(table.path, problem, line, names[place[1]], table.unit)
+    return np.ascontiguousarray(matrix), names if table.matrix_names else None

@@ -1,0 +1,213 @@
+"""Which column is the bag, which the label, and which are features."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from bkm_jax.io.errors import listing, quote, warn
+from bkm_jax.io.labels import is_binary, spellings
+from bkm_jax.io.numbers import holds_numbers
+from bkm_jax.io.table import Table, name_key
+
+_ID = "(id|name|index|idx|no|nr|num|number)"
+_OWNERS = "molecule|compound|slide|wsi|image|img|document|doc|patient|subject|case|recording"
+_PARTS = "instance|inst|patch|tile|region"
+# Each role's names, the surest first, as `name_key` reduces them.
+_NAMES = {
+    "bag": [
+        f"bags?{_ID}?s?",
+        f"({_OWNERS}){_ID}?",
+        f"(group|sample|file){_ID}?",
+        "id|name",
+    ],
+    "label": [
+        "bag(label|class|target)s?|bagy|ybag",
+        f"({_OWNERS})?(labels?|class(label|name|id)?|target)",
+        "outcome|diagnosis|y|ytrue|groundtruth",
+    ],
+    "instance_label": [f"({_PARTS})labels?", f"({_PARTS})(class|target|y)|yinstance"],
+    "proportion": ["(bag|label|positive|pos)(proportion|fraction)s?|proportions?"],
+}
+_BOOKKEEPING = re.compile(
+    rf"unnamed\d+|indexlevel\d+|level0|index|idx|no|nr|(bag|cv)?(fold|split)|row{_ID}?"
+    rf"|(instance|inst|conformation|patch|tile|line){_ID}|instance|conformation"
+)
+_ANY_ROLE = re.compile("|".join(name for names in _NAMES.values() for name in names))
+_ID_OR_LABEL = re.compile(r"(?i:(^|[\W_])(id|uuid|label|class|target))$|[a-z](ID|Id|Label|Class)$")
+
+
+def is_known(name: str) -> bool:
+    """Say whether a column's name is one that tables of bags commonly use."""
+    key = name_key(name)
+    return bool(_ANY_ROLE.fullmatch(key) or _BOOKKEEPING.fullmatch(key))
+
+
+def find_roles(table: Table, named: Mapping[str, int], taken: set[int]) -> dict[str, int]:
+    """Complete the roles that the user `named`, using no column that is `taken`."""
+    roles = dict(named)
+    # A column that groups the bags may be the bag too.
+    busy = taken | {column for role, column in named.items() if role != "group"}
+    roles |= {role: j for role, j in table.roles.items() if role not in roles and j not in busy}
+    if not table.has_header:
+        return _roles_by_position(table, roles, busy)
+    for role in _NAMES:
+        busy |= {column for other, column in roles.items() if other != "group"}
+        free = [j for j in range(len(table.names)) if j not in busy]
+        if role in roles:
+            continue
+        if (column := _role_by_name(table, role, free, roles.get("group"))) is not None:
+            roles[role] = column
+    if "bag" not in roles:
+        raise table.error(
+            f"none of the columns {listing(table.names)} is plainly the bag. "
+            "Call it 'bag', or set `bag_column`."
+        )
+    return roles
+
+
+def _role_by_name(table: Table, role: str, free: list[int], group: int | None) -> int | None:
+    for pattern in _NAMES[role]:
+        found = [
+            j
+            for j in free
+            if re.fullmatch(pattern, name_key(table.names[j])) and not _is_coordinate(table, j)
+        ]
+        found = [j for j in found if j != group] or found
+        if len(found) > 1:
+            raise table.error(
+                f"any of {listing([table.names[j] for j in found])} could be the "
+                f"{role.replace('_', ' ')}. Set `{role}_column`."
+            )
+        if found:
+            return found[0]
+    return None
+
+
+def _is_coordinate(table: Table, column: int) -> bool:
+    """Tell the measurement y from the label y."""
+    return (
+        name_key(table.names[column]) == "y"
+        and not is_binary(spellings(table, column)[1])
+        and holds_numbers(table, column)
+    )
+
+
+def _roles_by_position(table: Table, roles: dict[str, int], busy: set[int]) -> dict[str, int]:
+    """Find the one usual layout that a table without a header fits."""
+    if "bag" in roles and "label" in roles:
+        return roles
+    last = len(table.names) - 1
+    fits = {}
+    for bag, label in [(1, 0), (0, 1), (0, last)] if last >= 2 else []:
+        layout = {"bag": bag, "label": label}
+        if any(roles[role] != j if role in roles else j in busy for role, j in layout.items()):
+            continue
+        bags, ids = table.factorize(bag)
+        codes, values = spellings(table, label)
+        is_name = not any(
+            re.fullmatch(r"[-+]?\d*[.,]\d*[1-9]\d*([eE][-+]\d+)?", text) for text in ids
+        )
+        is_class = is_binary(values) or (len(values) <= 2 and not holds_numbers(table, label))
+        # Most bags must have one label; the few that do not are reported later, by line.
+        mixed = np.unique(bags * len(values) + codes).size - len(ids)
+        if (is_name or "bag" in roles) and is_class and mixed * 2 < len(ids):
+            fits[bag, label] = (len(values) > 1, not is_binary(spellings(table, bag)[1]))
+    best = [layout for layout, score in fits.items() if score == max(fits.values())]
+    if len(best) == 1:
+        if "label" not in roles and not fits[best[0]][0]:
+            name = quote(table.names[best[0][1]])
+            warn(table.path, f"took the constant {name} for the label. If not, add a header.")
+        return roles | {"bag": best[0][0], "label": best[0][1]}
+    if "bag" in roles and not best:
+        return roles
+    raise table.error(
+        "there is no header, and the bag and label columns cannot be told from the values. Add a "
+        "header, or set `bag_column` and `label_column` to names such as 'column1'.",
+        0,
+    )
+
+
+def find_features(table: Table, used: set[int]) -> list[int]:
+    """Take every other column of numbers, and say which surprising ones are left out."""
+    features, surprising = [], []
+    for j, name in enumerate(table.names):
+        if j in used or _BOOKKEEPING.fullmatch(name_key(name)):
+            continue
+        if name in ("", "#"):
+            # pandas and R write their row numbers first, under no name.
+            if j > 0 and any(table.factorize(j)[1]):
+                problem = f"column {j + 1} has values but no name. Name it or delete it."
+                raise table.error(problem)
+        elif (is_known(name) or _ID_OR_LABEL.search(name)) and not _is_coordinate(table, j):
+            surprising.append(name)
+        elif _is_instance_name(table, j):
+            continue
+        elif holds_numbers(table, j):
+            features.append(j)
+        elif table.has_header or any(table.factorize(j)[1]):
+            surprising.append(name)
+    if surprising:
+        warn(
+            table.path,
+            f"left out {listing(surprising)}: not numbers, or named like an id or a label. "
+            "To choose, set `feature_columns` or `ignore_columns`.",
+        )
+    return features
+
+
+def _is_instance_name(table: Table, column: int) -> bool:
+    """Recognise the second column of the UCI layout, in which a name may look like a number."""
+    if table.has_header or column != 1:
+        return False
+    names = table.factorize(column)[1]
+    worded = sum(re.fullmatch(r"[-+−\d.,eE\s]*", name) is None for name in names)
+    return len(names) > 2 and worded * 2 > len(table.lines)
+
+
+def check_names(table: Table, names: list[str]) -> None:
+    """Refuse features that could not be matched by name."""
+    if not names:
+        raise table.error("no column holds features. Add columns of numbers.")
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise table.error(f"{count} columns are called {quote(name)}. Rename or delete one.")
+
+
+def warn_of_leaks(
+    table: Table, names: list[str], matrix: np.ndarray, bag: np.ndarray, labels: np.ndarray | None
+) -> None:
+    """Warn of features whose values are those of a row number, an id or a label.
+
+    They are kept: dropping a column for its values could leave a training file and a test
+    file with different features.
+    """
+    same_bag = np.diff(bag) == 0
+    firsts = np.unique(bag, return_index=True)[1]
+    head = matrix[:50]
+    for j in np.flatnonzero((head == np.round(head)).all(axis=0)) if len(bag) >= 5 else []:
+        values = matrix[:, j]
+        counts_up = np.diff(values) == 1
+        of_bag = values[firsts]
+        constant = (values == of_bag[bag]).all()
+        two_valued = constant and np.unique(of_bag).size == 2
+        if counts_up.all() or (same_bag.sum() >= 5 and counts_up[same_bag].all()):
+            what = "counts the rows"
+        elif constant and len(firsts) >= 3 and (np.diff(of_bag) == 1).all():
+            what = "counts the bags"
+        elif two_valued and labels is None and same_bag.any():
+            what = "looks like a label (if so, set `label_column`)"
+        elif two_valued and labels is not None and _same_split(of_bag, labels):
+            what = "repeats the label"
+        else:
+            continue
+        warn(
+            table.path,
+            f"column {quote(names[j])} {what} but is read as a feature. "
+            "Name it in `ignore_columns` to leave it out.",
+        )
+
+
+def _same_split(first: np.ndarray, second: np.ndarray) -> bool:
+    return bool(((first == first[0]) == (second == second[0])).all())

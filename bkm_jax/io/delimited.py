@@ -1,0 +1,174 @@
+"""Tables in text, separated by commas, semicolons, tabs, bars or spaces."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator
+from io import BytesIO
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from bkm_jax.io.errors import DataFileError
+from bkm_jax.io.table import (
+    HEAD_ROWS,
+    PADDING,
+    NameTest,
+    Record,
+    Table,
+    check_rows,
+    column_names,
+    find_start,
+    gather,
+    looks_numeric,
+)
+
+# A number that no convention reads as thousands, unlike 1.234.
+_PLAIN_DECIMAL = re.compile(r"[-+]?(?![1-9]\d{0,2}\.\d{3}$)\d*\.\d+([eE][-+]?\d+)?")
+
+
+def read_delimited(
+    path: Path, data: bytes, is_known: NameTest, *, parse_numbers: bool = False
+) -> Table:
+    """Split UTF-8 text into a table.
+
+    With `parse_numbers`, columns that are plainly numbers and have no familiar name may
+    be converted while they are split, which is faster than going through text.
+    """
+    delimiter = _choose_delimiter(path, data, is_known)
+    head = _head(path, data, delimiter)
+    if not head:
+        raise DataFileError(path, "there are no rows of data. Export the file again.")
+    start, has_header = find_start([cells for _, cells in head], is_known)
+    body = head[start + has_header :]
+    if not body:
+        raise DataFileError(path, "there are no rows below the header. Export the file again.")
+    first_row = head[start][1]
+    # A separator at the end of the header alone makes no column.
+    while len(first_row) > len(body[0][1]) and not first_row[-1]:
+        first_row = first_row[:-1]
+    names = column_names(first_row, has_header)
+
+    numeric = set()
+    if parse_numbers:
+        numeric = _numeric_columns([cells for _, cells in body], delimiter)
+        # Ids and labels keep their spelling.
+        familiar = {j for j, name in enumerate(names) if is_known(name)}
+        numeric -= familiar if has_header else familiar | {0, 1, len(names) - 1}
+    first_line = body[0][0]
+    parsed = _split_regular(data, delimiter, first_line, len(names), numeric)
+    if parsed is None:
+        records = (record for record in _records(path, data, delimiter) if record[0] >= first_line)
+        parsed = gather(path, records, len(names))
+    return check_rows(Table(path, names, *parsed, has_header=has_header, delimiter=delimiter))
+
+
+def _records(path: Path, data: bytes, delimiter: str) -> Iterator[Record]:
+    """Yield the rows that hold something, each with the line on which it begins."""
+    lines: Iterator[str] = map(bytes.decode, BytesIO(data))
+    if delimiter == " ":
+        lines = (line.strip().replace("\t", " ") + "\n" for line in lines)
+    # This last line comes back alone unless an unclosed quote has swallowed it.
+    end = "\uffff"
+    reader = csv.reader(chain(lines, [end]), delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    try:
+        for cells in reader:
+            if cells and cells[-1].endswith(end):
+                if cells == [end]:
+                    return
+                break
+            if any(cell.strip(PADDING) for cell in cells) and not cells[0].startswith("```"):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error:
+        pass
+    raise DataFileError(path, 'a cell that begins here never ends. Close or delete its ".', line)
+
+
+def _head(path: Path, data: bytes, delimiter: str) -> list[Record]:
+    records = islice(_records(path, data, delimiter), HEAD_ROWS)
+    head = [(line, [cell.strip(PADDING) for cell in cells]) for line, cells in records]
+    # Excel's first line 'sep=;' names the separator and is no part of the table.
+    return head[1:] if data[:4].lower() == b"sep=" else head
+
+
+def _choose_delimiter(path: Path, data: bytes, is_known: NameTest) -> str:
+    """Choose the separator that uncovers the most familiar names, then the most numbers."""
+    scores: dict[str, tuple[int, int, int]] = {}
+    errors: list[DataFileError] = []
+    for delimiter in ",;\t| ":
+        if delimiter != "," and data.find(delimiter.encode(), 0, 2**22) < 0:
+            continue
+        # Any prose splits at spaces, so they are the last resort.
+        if delimiter == " " and (errors or any(any(score[:2]) for score in scores.values())):
+            continue
+        try:
+            rows = [cells for _, cells in _head(path, data, delimiter)]
+        except DataFileError as error:
+            errors.append(error)
+            continue
+        width = Counter(map(len, reversed(rows))).most_common(1)[0][0] if rows else 0
+        known = max(
+            (sum(is_known(cell) for cell in row if not looks_numeric(cell)) for row in rows[:10]),
+            default=0,
+        )
+        numbers = sum(sum(map(looks_numeric, row)) for row in rows if len(row) == width)
+        scores[delimiter] = (known if width > 1 or delimiter == "," else 0, numbers, width)
+    best = max(scores, key=scores.__getitem__, default=None)
+    if best is None or (errors and scores[best][2] < 2):
+        raise errors[0]
+    return best
+
+
+def _numeric_columns(rows: list[list[str]], delimiter: str) -> set[int]:
+    """Find the columns whose first cells are numbers with a point as the decimal mark."""
+    columns = list(zip(*rows, strict=False))
+    numeric = {j for j, cells in enumerate(columns) if all(map(looks_numeric, cells))}
+    cells = [cell for j in numeric for cell in columns[j]]
+    if any("," in cell for cell in cells):
+        return set()
+    return numeric if delimiter == "," or any(map(_PLAIN_DECIMAL.fullmatch, cells)) else set()
+
+
+def _split_regular(
+    data: bytes, delimiter: str, first_line: int, width: int, numeric: set[int]
+) -> tuple[list[pa.ChunkedArray], np.ndarray] | None:
+    """Split a body with one full row on every line using Arrow, or return None for any other."""
+    start = 0
+    for _ in range(first_line - 1):
+        start = data.index(b"\n", start) + 1
+    stop = len(data)
+    while stop > start and data[stop - 1] in b"\n" + delimiter.encode():
+        stop -= 1
+    # Keep the last row's own separators, but not the empty rows below it.
+    stop = len(data) if (line_end := data.find(b"\n", stop)) < 0 else line_end
+    has_quotes = data.find(b'"', start) >= 0
+    if delimiter == " " or (has_quotes and data.find(b' "', start) >= 0):
+        return None
+    types = {str(j): pa.float64() if j in numeric else pa.string() for j in range(width)}
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(pa.py_buffer(data)[start:stop]),
+            pyarrow.csv.ReadOptions(column_names=list(types), block_size=2**24),
+            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=has_quotes),
+            pyarrow.csv.ConvertOptions(column_types=types, null_values=[]),
+        )
+    except pa.ArrowException:
+        return None
+    if table.num_rows != data.count(b"\n", start, stop) + 1 or _has_empty_row(table):
+        return None
+    return table.columns, first_line + np.arange(table.num_rows)
+
+
+def _has_empty_row(table: pa.Table) -> bool:
+    empty = np.ones(table.num_rows, bool)
+    for column in table.columns:
+        if column.type != pa.string() or not empty.any():
+            return False
+        empty &= pc.equal(pc.utf8_trim(column, PADDING), "").to_numpy()
+    return bool(empty.any())

@@ -1,0 +1,131 @@
+"""Labels, proportions and groups: the columns that describe a bag or an instance."""
+
+import math
+import re
+
+import numpy as np
+
+from bkm_jax.io.errors import quote
+from bkm_jax.io.numbers import is_missing
+from bkm_jax.io.table import Table, merge_equal
+
+_WORDS = dict.fromkeys(["1", "yes", "true", "positive", "pos"], "1") | dict.fromkeys(
+    ["0", "no", "false", "negative", "neg"], "0"
+)
+_WHOLE = re.compile(r"\+?(-?\d+)([.,]0*([eE]\+?0+)?)?")
+_FRACTION = re.compile(r"0?[.,]\d+")
+
+
+def first_row(codes: np.ndarray, code: int) -> int:
+    """Return the first row that has `code`."""
+    return int(np.argmax(codes == code))
+
+
+def spellings(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
+    """Factorize labels so that 'Yes' is '1', '1.0' is '1', 'Cat' is 'cat' and a gap is ''."""
+    codes, cells = table.factorize(column)
+    # C4.5 ends each row with a full stop.
+    stop = "." if not table.has_header and column == len(table.names) - 1 else ""
+    seen: dict[str, str] = {}
+    values = []
+    for cell in cells:
+        cell = cell.removesuffix(stop)
+        if whole := _WHOLE.fullmatch(cell.replace("−", "-")):
+            cell = whole[1]
+        values.append("" if is_missing(cell) else seen.setdefault(cell.casefold(), cell))
+    words = _WORDS | ({} if "0" in seen else {"-1": "0"})
+    # One letter alone could as well be the initial of a class.
+    for yes, no in ("yn", "tf", "pn"):
+        if set(seen) == {yes, no}:
+            words = {yes: "1", no: "0"}
+    if set(seen) <= {*words, "-1"}:
+        values = [words.get(value.casefold(), value) for value in values]
+    return merge_equal(codes, values)
+
+
+def is_binary(values: list[str]) -> bool:
+    """Say whether the values from `spellings` are plainly positive and negative."""
+    return bool(set(values) & {"0", "1"}) and set(values) <= {"0", "1", ""}
+
+
+def identifiers(table: Table, column: int, what: str) -> tuple[np.ndarray, list[str]]:
+    """Factorize a column of names exactly as written, none of which may be empty."""
+    codes, values = table.factorize(column)
+    gaps = {"", "#N/A", "#REF!"} | (set() if table.columns[column].type == "string" else {"nan"})
+    for code, value in enumerate(values):
+        if value in gaps:
+            problem = f"the {what} is missing. Give it on every row, or delete this one."
+            raise table.error(problem, first_row(codes, code), column)
+    return codes, values
+
+
+def per_bag(
+    table: Table, column: int, codes: np.ndarray, bag: np.ndarray, ids: list[str], what: str
+) -> np.ndarray:
+    """Return each bag's one code, or name the two rows that disagree."""
+    firsts = np.unique(bag, return_index=True)[1]
+    differs = codes != codes[firsts][bag]
+    if differs.any():
+        row = int(differs.argmax())
+        first = int(firsts[bag[row]])
+        here, there = (quote(table.text(column)[i].as_py()) for i in (row, first))
+        hint = " If these label instances, set `instance_label_column`." if what == "label" else ""
+        raise table.error(
+            f"bag {quote(ids[bag[row]])} has the {what} {here} here, but {there} on {table.unit} "
+            f"{table.lines[first]}. Give each bag one {what}.{hint}",
+            row,
+            column,
+        )
+    return codes[firsts]
+
+
+def bag_labels(table: Table, column: int, bag: np.ndarray, ids: list[str]) -> np.ndarray | None:
+    """Return a label for each bag: 0 and 1 if they are plainly binary, else strings."""
+    codes, values = spellings(table, column)
+    if values == [""]:
+        return None
+    for code, value in enumerate(values):
+        if not value:
+            problem = "the label is missing. Fill it in, or name the column in `ignore_columns`."
+        elif _FRACTION.fullmatch(value):
+            problem = (
+                f"{quote(value)} is no class. For shares of positives set `proportion_column`."
+            )
+        else:
+            continue
+        raise table.error(problem, first_row(codes, code), column)
+    labels = np.array(values)[per_bag(table, column, codes, bag, ids, "label")]
+    return labels.astype(np.int64) if is_binary(values) else labels
+
+
+def instance_labels(
+    table: Table, column: int, what: str = "an instance label"
+) -> np.ndarray | None:
+    """Return 1, 0 or NaN for each row. Beside 0, the value -1 means 'not annotated'."""
+    codes, values = spellings(table, column)
+    meanings = {"1": 1.0, "0": 0.0, "-1": math.nan, "": math.nan}
+    for code, value in enumerate(values):
+        if value not in meanings and value.casefold() not in _WORDS:
+            problem = f"{quote(value)} is not {what}. Use 1, 0 or an empty cell."
+            raise table.error(problem, first_row(codes, code), column)
+    return None if values == [""] else np.array([meanings[value] for value in values])[codes]
+
+
+def proportions(table: Table, column: int, bag: np.ndarray, ids: list[str]) -> np.ndarray | None:
+    """Return each bag's share of positives, or NaN for a bag that gives none."""
+    codes, cells = table.factorize(column)
+    shares = []
+    for code, cell in enumerate(cells):
+        number = cell.removesuffix("%").replace(",", ".")
+        try:
+            share = float(number) / (100 if cell.endswith("%") else 1)
+        except ValueError:
+            share = math.nan
+        if not (0 <= share <= 1 or is_missing(cell)):
+            problem = f"{quote(cell)} is not a proportion. Write one such as 0.25 or 25%."
+            raise table.error(problem, first_row(codes, code), column)
+        shares.append(f"{share:.15g}")
+    codes, shares = merge_equal(codes, shares)
+    if shares == ["nan"]:
+        return None
+    return np.array(shares, float)[per_bag(table, column, codes, bag, ids, "proportion")]

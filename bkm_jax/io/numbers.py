@@ -1,0 +1,139 @@
+"""From cells to numbers, under one decimal mark for the whole file."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bkm_jax.io.errors import quote
+from bkm_jax.io.table import Table
+
+_MISSING = re.compile(r"|\?|-+|\.|n/?a|<na>|nan|null|#(n/a|[a-z/0]+[!?])", re.IGNORECASE)
+_SPACES = "[ '’\xa0\u202f]"
+# An amount with a unit, a currency or accountants' signs was meant as a number.
+_AMOUNT = r"^[$€£(<>~]? ?[-+]?[\p{Nd}.,]*\p{Nd} ?(%|[$€£)-]|[\pL°/]{1,4})?$"
+
+
+def _grammar(mark: str, other: str) -> str:
+    whole = rf"(\d+|[1-9]\d{{0,2}}(([{other}]|{_SPACES})\d{{3}})+)"
+    return rf"^[-+−]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
+
+
+_GRAMMARS = {".": _grammar(".", ","), ",": _grammar(",", ".")}
+_MARK_NAMES = {".": "point", ",": "comma"}
+
+
+def is_missing(cell: str) -> bool:
+    """Say whether a cell is empty, a spreadsheet's error or a usual word for 'no value'."""
+    return _MISSING.fullmatch(cell) is not None
+
+
+def holds_numbers(table: Table, column: int) -> bool:
+    """Say whether a column was meant as numbers, even if some of its cells are not."""
+    if _is_typed(table.columns[column]):
+        return True
+    cells = table.text(column)
+    for part in (cells[:1], cells):
+        if any(_matches(part, grammar).any() for grammar in _GRAMMARS.values()):
+            return True
+    return _truth_values(cells) is not None or bool(_matches(cells, _AMOUNT).all())
+
+
+def number_matrix(table: Table, columns: list[int], decimal: str | None) -> np.ndarray:
+    """Convert columns to a matrix of finite numbers, or say which cell stands in the way."""
+    single = all(table.columns[j].type == pa.float32() for j in columns)
+    matrix = np.empty((len(table.lines), len(columns)), np.float32 if single else np.float64)
+    texts = {j: table.text(j) for j in columns if not _is_typed(table.columns[j])}
+    decimal = table.decimal or decimal or _choose_decimal(table, texts)
+    for k, j in enumerate(columns):
+        if j in texts:
+            matrix[:, k] = _parse(texts.pop(j), decimal)
+        else:
+            matrix[:, k] = table.columns[j].cast(pa.float64(), safe=False).to_numpy()
+    if (place := first_not_finite(matrix)) is not None:
+        row, column = place[0], columns[place[1]]
+        cell = table.text(column)[row].as_py()
+        if is_missing(cell):
+            problem = f"the value is missing ({quote(cell)}). Fill it in or delete the row"
+        elif re.match(_GRAMMARS["," if decimal == "." else "."], cell) and "e" not in cell.lower():
+            problem = (
+                f"{quote(cell)} is not a number in a file with a decimal {_MARK_NAMES[decimal]}. "
+                "Use one decimal mark throughout"
+            )
+        else:
+            problem = f"{quote(cell)} is not a finite number. Write a plain one, such as -1.5"
+        raise table.error(f"{problem}, or name the column in `ignore_columns`.", row, column)
+    return matrix
+
+
+def first_not_finite(matrix: np.ndarray) -> tuple[int, int] | None:
+    """Return the row and column of the first NaN or infinity."""
+    finite = np.isfinite(matrix)
+    return None if finite.all() else divmod(int(finite.argmin()), matrix.shape[1])
+
+
+def _is_typed(column: pa.ChunkedArray) -> bool:
+    tests = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal)
+    return any(test(column.type) for test in tests)
+
+
+def _matches(cells: pa.ChunkedArray, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(cells, pattern).to_numpy()
+
+
+def _contains(cells: pa.ChunkedArray, mark: str) -> np.ndarray:
+    return pc.match_substring(cells, mark).to_numpy()
+
+
+def _choose_decimal(table: Table, texts: dict[int, pa.ChunkedArray]) -> str:
+    """Take the mark that most cells need, and stop if none settles what 1,234 means."""
+    # Only between semicolons is a point likely to group thousands.
+    doubtful_marks = ",." if table.delimiter == ";" else ","
+    votes = {".": sum(column.type == pa.float64() for column in table.columns), ",": 0}
+    doubt = None
+    if not any(_contains(cells, mark).any() for cells in texts.values() for mark in doubtful_marks):
+        return "."
+    for j, cells in texts.items():
+        # A few thousand cells nearly always settle it, and the rest are checked as they are read.
+        for part in (cells[:2000], cells):
+            point, comma = (_matches(part, _GRAMMARS[mark]) for mark in ".,")
+            votes["."] += np.count_nonzero(point & ~comma)
+            votes[","] += np.count_nonzero(comma & ~point)
+            if any(votes.values()):
+                break
+        else:
+            either = point & comma & _matches(cells, f"[{doubtful_marks}]")
+            if doubt is None and either.any():
+                doubt = int(either.argmax()), j
+    if doubt is not None and not any(votes.values()):
+        cell = texts[doubt[1]][doubt[0]].as_py()
+        raise table.error(
+            f"the mark in {quote(cell)} could set off decimals or thousands. "
+            "Set `decimal` to ',' or '.'.",
+            *doubt,
+        )
+    return "," if votes[","] > votes["."] else "."
+
+
+def _truth_values(cells: pa.ChunkedArray) -> np.ndarray | None:
+    """Read a column of True and False, as one-hot encoders write them."""
+    if not _matches(cells, "(?i)^(true|false|)$").all() or _matches(cells, "^$").all():
+        return None
+    return np.where(_matches(cells, "^$"), np.nan, _matches(cells, "^[tT]"))
+
+
+def _parse(cells: pa.ChunkedArray, decimal: str) -> np.ndarray:
+    """Convert text to numbers, with NaN for each cell that is not one."""
+    if decimal == "." or not _contains(cells, ".").any():
+        try:
+            plain = cells if decimal == "." else pc.replace_substring(cells, ",", ".")
+            return plain.cast(pa.float64()).to_numpy()
+        except pa.ArrowInvalid:
+            pass
+    if (truth := _truth_values(cells)) is not None:
+        return truth
+    cells = pc.if_else(pc.match_substring_regex(cells, _GRAMMARS[decimal]), cells, "nan")
+    cells = pc.replace_substring_regex(cells, f"{_SPACES}|[{',' if decimal == '.' else '.'}]", "")
+    cells = pc.replace_substring(pc.replace_substring(cells, "−", "-"), ",", ".")
+    return cells.cast(pa.float64()).to_numpy()

@@ -1,0 +1,135 @@
+"""From a path to bytes and text: local files only, gzip, encodings and the size limit."""
+
+import codecs
+import gzip
+import os
+import re
+import zipfile
+from dataclasses import dataclass
+from io import BytesIO
+from pathlib import Path
+
+from bkm_jax.io.errors import DataFileError, library_errors, warn
+
+MAX_BYTES = 8 * 2**30
+_CHUNK_BYTES = 2**24
+_UNCHECKED_BYTES = 2**28
+# The UTF-32 marks come first, as one of them begins with a UTF-16 mark.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file's bytes, out of any gzip wrapper, and how the user wants them read."""
+
+    path: Path
+    data: bytes
+    encoding: str | None
+    max_bytes: int
+
+    def check_size(self, size: int, line: int | None = None) -> None:
+        """Refuse to unpack the file to `size` bytes if that is beyond the limit."""
+        _check_size(self.path, size, self.max_bytes, line)
+
+    def archive_members(self) -> list[str]:
+        """List a zip archive, having checked the size that it unpacks to."""
+        with library_errors(self.path, "xlsx or npz"), zipfile.ZipFile(BytesIO(self.data)) as file:
+            # zipfile never yields more of a member than the size declared here.
+            self.check_size(sum(member.file_size for member in file.infolist()))
+            return file.namelist()
+
+    def utf8(self) -> bytes:
+        """Return the file's text as UTF-8, with every kind of line end as a line feed."""
+        data = self.data
+        if self.encoding is not None or not data.isascii():
+            data = self._decode().removeprefix("\ufeff").encode(errors="replace")
+        # Fixed-width exports leave the odd NUL; only a binary file is full of them.
+        if data.count(b"\0", 0, 4096) * 5 > min(len(data), 4096):
+            raise DataFileError(
+                self.path,
+                "this is not text. Save it as CSV, or set `encoding` if it is UTF-16 text.",
+            )
+        if b"\r" in data:
+            data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        return data
+
+    def _decode(self) -> str:
+        marked = next((name for mark, name in _MARKS if self.data.startswith(mark)), None)
+        encoding = marked or self.encoding
+        if encoding is None:
+            try:
+                return self.data.decode()
+            except UnicodeDecodeError:
+                # Detectors guess badly from the few words in a table of numbers.
+                text = self._decode_as("cp1252")
+                warn(self.path, "not UTF-8, so read as Windows-1252. Set `encoding` for another.")
+                return text
+        return self._decode_as(encoding)
+
+    def _decode_as(self, encoding: str) -> str:
+        try:
+            return self.data.decode(encoding)
+        except LookupError:
+            raise DataFileError(
+                self.path, f"{encoding!r} is not an encoding. Use a name such as 'cp1251'."
+            ) from None
+        except UnicodeDecodeError as error:
+            raise DataFileError(
+                self.path,
+                f"this is not {encoding} text. Save the file as UTF-8 CSV, or set `encoding`.",
+                self.data.count(b"\n", 0, error.start) + 1,
+            ) from None
+
+
+def open_source(
+    path: str | os.PathLike[str], encoding: str | None = None, max_bytes: int = MAX_BYTES
+) -> Source:
+    """Read a local file whole, unpacking gzip whatever the file is called."""
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", os.fspath(path)):
+        raise DataFileError(path, "only local files are read. Download it and give its path.")
+    file = Path(os.path.expanduser(path))
+    try:
+        _check_size(file, file.stat().st_size, max_bytes)
+        data = file.read_bytes()
+    except FileNotFoundError:
+        raise DataFileError(file, "there is no such file. Check the path.") from None
+    except IsADirectoryError:
+        raise DataFileError(file, "this is a folder. Give the path of a file.") from None
+    except OSError as error:
+        raise DataFileError(file, f"cannot open it ({error.strerror}). Check the path.") from None
+    if data.startswith(b"\x1f\x8b"):
+        data = _gunzip(file, data, max_bytes)
+    if not data or data.isspace():
+        raise DataFileError(file, "the file is empty. Export it again.")
+    return Source(file, data, encoding, max_bytes)
+
+
+def _gunzip(path: Path, packed: bytes, max_bytes: int) -> bytes:
+    with library_errors(path, "gzip"), gzip.GzipFile(fileobj=BytesIO(packed)) as file:
+        chunks, size = [], 0
+        while chunk := file.read(_CHUNK_BYTES):
+            size += len(chunk)
+            _check_size(path, size, max_bytes)
+            # gzip records no trustworthy size, so a large file is measured before it is kept.
+            if size <= _UNCHECKED_BYTES:
+                chunks.append(chunk)
+        if size <= _UNCHECKED_BYTES:
+            return b"".join(chunks)
+        file.seek(0)
+        return file.read(size)
+
+
+def _check_size(path: Path, size: int, max_bytes: int, line: int | None = None) -> None:
+    if size > max_bytes:
+        raise DataFileError(
+            path,
+            f"unpacked, this takes at least {size:,} bytes, and the limit is {max_bytes:,}. "
+            "Split the file, or raise `max_bytes` if the machine has the memory.",
+            line,
+        )

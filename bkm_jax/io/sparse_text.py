@@ -1,0 +1,67 @@
+"""Andrews's sparse text: `instance:bag:label index:value ...` on each line."""
+
+import re
+from io import BytesIO
+
+import numpy as np
+
+from bkm_jax.io.errors import DataFileError, quote
+from bkm_jax.io.source import Source
+from bkm_jax.io.table import Table, column_of
+
+_START = re.compile(rb"(?:\s++|#[^\n]*+|```.*+)*+\d+:[^\s:,;]+:[-+]?[\d.?]+(\s+\d+:|[ \t]*(\n|$))")
+_PAIRS = re.compile(r"(?:[0-9]{1,15}:[^\s:_]++\s*+)*+")
+
+
+def recognises(text: bytes) -> bool:
+    """Say whether the first line that is no comment has this form."""
+    return _START.match(text) is not None
+
+
+def read(source: Source, text: bytes) -> Table:
+    """Parse the lines into a dense matrix, as wide as the largest index."""
+    lines, bags, labels, entries, width = [], [], [], [], 0
+    for number, raw in enumerate(BytesIO(text), 1):
+        parts = raw.decode().partition("#")[0].split(maxsplit=1)
+        if not parts or parts[0].startswith("```"):
+            continue
+        if len(head := parts[0].split(":")) != 3:
+            problem = f"{quote(parts[0])} is not instance:bag:label. Begin as in '0:0:1'."
+            raise DataFileError(source.path, problem, number)
+        indices, values = _pairs(source, number, "".join(parts[1:]))
+        lines.append(number)
+        bags.append(head[1])
+        labels.append(head[2])
+        entries.append((indices, values))
+        width = max(width, int(indices.max(initial=0)))
+        source.check_size(8 * width * len(lines), number)
+    matrix = np.zeros((len(lines), width))
+    for row, (indices, values) in zip(matrix, entries, strict=True):
+        row[indices - 1] = values
+    return Table(
+        source.path,
+        ["bag", "label"],
+        [column_of(bags), column_of(labels)],
+        np.array(lines),
+        roles={"bag": 0, "label": 1},
+        matrix=matrix,
+    )
+
+
+def _pairs(source: Source, number: int, text: str) -> tuple[np.ndarray, np.ndarray]:
+    if (flat := _numbers(text)) is None:
+        bad = next((pair for pair in text.split() if _numbers(pair) is None), text)
+        problem = f"{quote(bad)} is not index:value. Write it as in '3:0.25'."
+        raise DataFileError(source.path, problem, number)
+    indices = flat[::2].astype(np.int64)
+    if (np.diff(np.sort(indices), prepend=0) == 0).any():
+        problem = "a feature's index is 0 or comes twice. Number the features from 1."
+        raise DataFileError(source.path, problem, number)
+    return indices, flat[1::2]
+
+
+def _numbers(text: str) -> np.ndarray | None:
+    try:
+        return np.array(text.replace(":", " ").split(), float) if _PAIRS.fullmatch(text) else None
+    except ValueError:
+        return None

@@ -1,0 +1,193 @@
+"""The form that every format is parsed into, and how a table's header is found."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bkm_jax.io.errors import DataFileError, listing, quote
+
+NameTest = Callable[[str], bool]
+Record = tuple[int, list[str]]  # A line number and that line's cells.
+
+HEAD_ROWS = 60
+PADDING = " \t\n\r\0\xa0\u202f\u200b\u3000\ufeff"
+_NUMBER = re.compile(r"[-+−]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
+_SUMMARY = re.compile(r"((grand |sub)?totals?|summe|gesamt|sum|mean|average):?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns of text or numbers, with the place in the file of every row."""
+
+    path: Path
+    names: list[str]
+    columns: list[pa.ChunkedArray]
+    lines: np.ndarray
+    unit: str = "line"
+    has_header: bool = True
+    delimiter: str | None = None
+    decimal: str | None = None
+    """The decimal mark, where the format settles it."""
+    roles: dict[str, int] = field(default_factory=dict)
+    """The positions of the bag column and its like, where the format settles them."""
+    matrix: np.ndarray | None = None
+    """The features, where the format keeps them apart from the other columns."""
+    matrix_names: list[str] | None = None
+
+    def error(
+        self, problem: str, row: int | None = None, column: int | None = None
+    ) -> DataFileError:
+        """Make an error about the cell at a row and column position."""
+        line = None if row is None else int(self.lines[row])
+        name = None if column is None else self.names[column]
+        return DataFileError(self.path, problem, line, name, self.unit)
+
+    def text(self, column: int) -> pa.ChunkedArray:
+        """Return a column as trimmed text, in which an empty cell is ''."""
+        try:
+            cells = self.columns[column].cast(pa.string())
+        except pa.ArrowException:
+            raise self.error(
+                f"a cell must be a number or text, not {self.columns[column].type}. "
+                "Convert the column, or name it in `ignore_columns`.",
+                column=column,
+            ) from None
+        return pc.utf8_trim(cells.fill_null(""), PADDING)
+
+    def factorize(self, column: int) -> tuple[np.ndarray, list[str]]:
+        """Return a code for each row and the text of each code, in order of first appearance."""
+        encoded = self.text(column).combine_chunks().dictionary_encode()
+        values = [unicodedata.normalize("NFC", text) for text in encoded.dictionary.to_pylist()]
+        return merge_equal(encoded.indices.to_numpy(), values)
+
+    def find(self, wanted: str | int) -> int:
+        """Return the position of a column that the user named or numbered."""
+        if not isinstance(wanted, str):
+            if -len(self.names) <= wanted < len(self.names):
+                return int(wanted) % len(self.names)
+        elif self.names.count(wanted) == 1:
+            return self.names.index(wanted)
+        else:
+            alike = [j for j, name in enumerate(self.names) if name_key(name) == name_key(wanted)]
+            if len(alike) == 1:
+                return alike[0]
+            if alike:
+                raise self.error(f"{len(alike)} columns are called {quote(wanted)}. Rename one.")
+        raise self.error(f"there is no column {wanted!r}. Choose from {listing(self.names)}.")
+
+
+def merge_equal(codes: np.ndarray, values: list[str]) -> tuple[np.ndarray, list[str]]:
+    """Give equal values one code."""
+    merged: dict[str, int] = {}
+    new_codes = np.array([merged.setdefault(value, len(merged)) for value in values], np.int64)
+    return new_codes[codes], list(merged)
+
+
+def name_key(name: str) -> str:
+    """Reduce a column's name to what 'Bag ID', 'bag_id' and 'bagId' have in common."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def column_of(values: Sequence[str] | np.ndarray) -> pa.ChunkedArray:
+    """Wrap text or an array as a table's column."""
+    kind = None if isinstance(values, np.ndarray) else pa.string()
+    array = pa.array(values, kind)
+    return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
+
+
+def looks_numeric(cell: str) -> bool:
+    """Say whether a cell is a number under some choice of decimal mark."""
+    return _NUMBER.fullmatch(cell) is not None
+
+
+def find_start(rows: list[list[str]], is_known: NameTest) -> tuple[int, bool]:
+    """Find where a table begins among its first non-empty rows, and whether with a header.
+
+    The header is the row with the most familiar names above the first full row of
+    numbers. Failing that it is the fullest row of words, if any comes first.
+    """
+    filled = [sum(map(bool, row)) for row in rows]
+    full = max(Counter(filled).items(), key=lambda item: (item[1], item[0]))[0]
+    best, best_score = None, (0, 0)
+    for i, row in enumerate(rows):
+        known = _count_known(row, rows[i + 1 :], is_known)
+        numbers = sum(map(looks_numeric, row))
+        if numbers and not known and filled[i] >= full:
+            break
+        if (known or not numbers) and filled[i] * 2 > full and (known, filled[i]) > best_score:
+            best, best_score = i, (known, filled[i])
+    if best is not None:
+        return best, True
+    # Without a header, only a title is skipped: a row with gaps is data, to be reported.
+    titles = (filled[i] == 1 and not any(map(looks_numeric, row)) for i, row in enumerate(rows))
+    return next((i for i, is_title in enumerate(titles) if not is_title), 0), False
+
+
+def _count_known(row: list[str], below: list[list[str]], is_known: NameTest) -> int:
+    # A familiar word that recurs down its column, such as the class 'patient', is a value.
+    return sum(
+        not any(other[j : j + 1] == [cell] and other != row for other in below)
+        for j, cell in enumerate(row)
+        if cell and not looks_numeric(cell) and is_known(cell)
+    )
+
+
+def column_names(first_row: list[str], has_header: bool) -> list[str]:
+    """Name the columns after the header, or 'column1', 'column2' and so on."""
+    if not has_header:
+        return [f"column{j + 1}" for j in range(len(first_row))]
+    # numpy.savetxt writes its header as a comment.
+    cells = [first_row[0].removeprefix("# "), *first_row[1:]]
+    return [unicodedata.normalize("NFC", " ".join(cell.split())) for cell in cells]
+
+
+def gather(
+    path: Path, records: Iterable[Record], width: int, unit: str = "line"
+) -> tuple[list[pa.ChunkedArray], np.ndarray]:
+    """Turn rows of text into `width` columns and their line numbers."""
+    lines, rows, blocks = [], [], []
+    for line, cells in records:
+        if len(cells) < width or any(cell.strip(PADDING) for cell in cells[width:]):
+            raise DataFileError(
+                path,
+                f"this row has {len(cells)} cells, but the table has {width} columns. Fill in or "
+                "delete the row; a cell that holds the separator needs quotes around it.",
+                line,
+                unit=unit,
+            )
+        lines.append(line)
+        rows.append(cells)
+        # Python strings take several times the room of Arrow's, so few are kept at once.
+        if len(rows) * width > 2**20:
+            blocks.append(_transpose(rows, width))
+            rows = []
+    blocks.append(_transpose(rows, width))
+    return [pa.chunked_array(parts) for parts in zip(*blocks, strict=True)], np.array(lines, int)
+
+
+def _transpose(rows: list[list[str]], width: int) -> list[pa.Array]:
+    return [pa.array([row[j] for row in rows], pa.string()) for j in range(width)]
+
+
+def check_rows(table: Table) -> Table:
+    """Refuse a table with no data, or one that ends in a spreadsheet's totals."""
+    if len(table.lines) == 0:
+        raise table.error("there are no rows of data. Export the file again.")
+    if not table.has_header and len(table.columns) >= 5:
+        first = (str(column[0].as_py()).removesuffix(".0") for column in table.columns)
+        if all(cell == str(j) for j, cell in enumerate(first)):
+            raise table.error("this row only numbers the columns. Name them, or delete it.", 0)
+    for j, column in enumerate(table.columns):
+        last = str(column[-1].as_py()).strip(PADDING)
+        if _SUMMARY.fullmatch(last) and pc.sum(pc.equal(table.text(j), last)).as_py() == 1:
+            raise table.error(f"{quote(last)} marks a row of totals. Delete the row.", -1, j)
+        if last:
+            break
+    return table

@@ -1,0 +1,185 @@
+"""Any table, whether text, a workbook or Parquet."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from io import BytesIO
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
+
+from bkm_jax.io.delimited import read_delimited
+from bkm_jax.io.errors import DataFileError, library_errors, listing, quote
+from bkm_jax.io.source import Source, open_source
+from bkm_jax.io.table import (
+    HEAD_ROWS,
+    PADDING,
+    NameTest,
+    Record,
+    Table,
+    check_rows,
+    column_names,
+    find_start,
+    gather,
+    name_key,
+)
+
+ZIP = b"PK\x03\x04"
+_FOREIGN = {
+    b"\xd0\xcf\x11\xe0": "an old or password-protected Excel workbook. Save it as plain xlsx",
+    b"\x89HDF": "an HDF5 file. Save the data as npz or Parquet",
+    b"\x93NUMPY": "a single array, with no bags. Use numpy.savez with X, bag and bag_label",
+    b"\x80\x04": "a pickle, which is never loaded. Save the data as npz or Parquet",
+    b"\x80\x05": "a pickle, which is never loaded. Save the data as npz or Parquet",
+    b"\x89PNG": "a picture, not a table. Give a table",
+    b"\xff\xd8\xff": "a picture, not a table. Give a table",
+    b"%PDF": "a PDF document. Save the table as CSV",
+    b"\xfd7zXZ": "packed with xz. Unpack it first",
+    b"BZh91AY": "packed with bzip2. Unpack it first",
+    b"\x28\xb5\x2f\xfd": "packed with Zstandard. Unpack it first",
+}
+
+
+def read_text_table(
+    path: str | os.PathLike[str],
+    known_names: Iterable[str] = (),
+    *,
+    sheet: str | None = None,
+    encoding: str | None = None,
+) -> pd.DataFrame:
+    """Read a CSV, xlsx or Parquet table as trimmed text, indexed by line number.
+
+    `known_names` are columns that the caller expects. They help to tell the header from
+    a title above it. An empty cell is ''.
+    """
+    keys = set(map(name_key, known_names))
+    table = read_table(open_source(path, encoding), lambda name: name_key(name) in keys, sheet)
+    texts = {j: table.text(j).to_pylist() for j in range(len(table.names))}
+    frame = pd.DataFrame(texts, index=pd.Index(table.lines, name="line"))
+    return frame.set_axis(table.names, axis="columns")
+
+
+def read_table(source: Source, is_known: NameTest, sheet: str | None = None) -> Table:
+    """Read a table in whichever format its first bytes show."""
+    return read_binary_table(source, is_known, sheet) or read_delimited(
+        source.path, source.utf8(), is_known
+    )
+
+
+def read_binary_table(source: Source, is_known: NameTest, sheet: str | None) -> Table | None:
+    """Read a workbook or a Parquet file, or return None for what may be text."""
+    if source.data.startswith(ZIP):
+        return check_rows(_read_workbook(source, is_known, sheet))
+    if source.data.startswith(b"PAR1\x15"):
+        with library_errors(source.path, "Parquet"):
+            return check_rows(_read_parquet(source))
+    for magic, what in _FOREIGN.items():
+        if source.data.startswith(magic):
+            raise DataFileError(source.path, f"this is {what}.")
+    return None
+
+
+def _read_parquet(source: Source) -> Table:
+    file = pyarrow.parquet.ParquetFile(pa.BufferReader(source.data))
+    groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
+    values = sum(group.column(j).num_values for group in groups for j in range(group.num_columns))
+    source.check_size(max(8 * values, sum(group.total_byte_size for group in groups)))
+    stored = file.read()
+    stored.validate(full=True)
+    table = Table(source.path, [], [], np.arange(1, stored.num_rows + 1), "row", decimal=".")
+    for name, column in zip(stored.column_names, stored.columns, strict=True):
+        name = column_names([name], True)[0]
+        if not isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+            table.names.append(name)
+            table.columns.append(column)
+            continue
+        # Embeddings are usually stored as one column of lists.
+        sizes = pc.list_value_length(column).fill_null(0).to_numpy()
+        if (odd := np.flatnonzero(sizes != sizes[:1])).size:
+            problem = f"this list has {sizes[odd[0]]} values, the first {sizes[0]}. Make all alike."
+            raise DataFileError(source.path, problem, int(odd[0]) + 1, name, "row")
+        for k in range(sizes.max(initial=0)):
+            table.names.append(f"{name}_{k}")
+            table.columns.append(pc.list_element(column, k))
+    return table
+
+
+def _read_workbook(source: Source, is_known: NameTest, sheet: str | None) -> Table:
+    if "[Content_Types].xml" not in source.archive_members():
+        raise DataFileError(source.path, "this archive is no xlsx workbook. Unpack it, or use CSV.")
+    import openpyxl  # Slow to import, and most files do not need it.
+
+    with library_errors(source.path, "xlsx"), warnings.catch_warnings():
+        # Its warnings are about styles and extensions, which hold no data.
+        warnings.filterwarnings("ignore", module="openpyxl")
+        book = openpyxl.load_workbook(BytesIO(source.data), read_only=True, data_only=True)
+        records = _sheet_records(_choose_sheet(source, book, is_known, sheet))
+        head = list(islice(records, HEAD_ROWS))
+        start, has_header = find_start([cells for _, cells in head], is_known)
+        width = max(len(cells) for _, cells in head[start:])
+        rows = (
+            (line, cells + [""] * (width - len(cells)))
+            for line, cells in chain(head[start:], records)
+        )
+        first = next(rows)
+        columns, lines = gather(
+            source.path, rows if has_header else chain([first], rows), width, "row"
+        )
+    # Stored numbers were written out with a point, which must not be taken for thousands.
+    stored = any(isinstance(cell, _StoredFraction) for _, cells in head for cell in cells)
+    names = column_names(first[1], has_header)
+    return Table(
+        source.path, names, columns, lines, "row", has_header, None, "." if stored else None
+    )
+
+
+def _choose_sheet(source: Source, book: Any, is_known: NameTest, sheet: str | None) -> Any:
+    heads = {
+        page.title: [cells for _, cells in islice(_sheet_records(page), 10)]
+        for page in book.worksheets
+    }
+    titles = [title for title, head in heads.items() if head]
+    if not titles:
+        raise DataFileError(source.path, "the workbook is empty. Export it again.")
+    if sheet is not None:
+        chosen = [title for title in titles if title.casefold() == sheet.casefold()]
+        problem = f"there is no sheet {quote(sheet)} with data"
+    else:
+        titles = [title for title in titles if book[title].sheet_state == "visible"] or titles
+        known = {title: max(sum(map(is_known, row)) for row in heads[title]) for title in titles}
+        chosen = [title for title in titles if known[title] == max(known.values())]
+        problem = "several sheets could hold the table"
+    if len(chosen) != 1:
+        raise DataFileError(source.path, f"{problem}. Set `sheet` to one of {listing(titles)}.")
+    return book[chosen[0]]
+
+
+class _StoredFraction(str):
+    """The text of a cell that the workbook holds as a number with decimals."""
+
+
+def _sheet_records(page: Any) -> Iterator[Record]:
+    page.reset_dimensions()  # Some writers record a wrong size, which would cut the table short.
+    for line, row in enumerate(page.iter_rows(), 1):
+        cells = list(map(_cell_text, row))
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            yield line, cells
+
+
+def _cell_text(cell: Any) -> str:
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return _StoredFraction(value)
+    # Excel keeps an id such as 007 as the number 7, shown in the format '000'.
+    if type(value) is int and not cell.number_format.strip("0"):
+        return str(value).zfill(len(cell.number_format))
+    return str(value).strip(PADDING)
