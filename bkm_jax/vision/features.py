@@ -7,6 +7,9 @@ from numpy.typing import NDArray
 
 from bkm_jax.vision.regions import Regions
 
+#: An image's n regions and their (n, d) descriptors.
+Features = tuple[Regions, NDArray[np.float32]]
+
 
 @runtime_checkable
 class FeatureExtractor(Protocol):
@@ -19,7 +22,7 @@ class FeatureExtractor(Protocol):
     Attributes whose names do not begin with an underscore form the key of the disk cache.
     """
 
-    def extract(self, image: NDArray[np.uint8]) -> tuple[Regions, NDArray[np.float32]]:
+    def extract(self, image: NDArray[np.uint8]) -> Features:
         """Return n regions and their (n, d) descriptors; n may be 0.
 
         `image` is RGB, of shape (height, width, 3), and already at the working scale.

@@ -169,7 +169,7 @@ def _to_bytes(array: NDArray) -> NDArray[np.uint8]:
     whites = {"b": [1], "f": [1, 255, 4095, 65535]}.get(array.dtype.kind, [255, 4095, 65535])
     slack = 0.25 if array.dtype.kind == "f" else 0.0
     for white in whites:
-        if low >= -slack * white and high <= (1 + slack) * white:
+        if low >= -slack * max(high, 1) and high <= (1 + slack) * white:
             return np.rint(array.astype(np.float32) * (255 / white)).clip(0, 255).astype(np.uint8)
     raise ValueError(
         f"The image's values run from {low:g} to {high:g}. Rescale them to 0..1 or 0..255."

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.ndimage import map_coordinates
+from scipy.spatial import KDTree
 
 from bkm_jax.vision.detectors import scale_space
 from bkm_jax.vision.images import ImageSource
@@ -31,7 +33,7 @@ class HarrisLaplace:
         The penalty on edges.
     """
 
-    min_radius: float = 6.0
+    min_radius: float = 4.5
     threshold: float = 0.002
     alpha: float = 0.05
 
@@ -47,13 +49,18 @@ class HarrisLaplace:
             for level in range(lag, lag + scale_space.LEVELS):
                 measure = self._cornerness(octave.blurred[level - lag], octave.sigmas[level])
                 rows, columns = scale_space.interior_peaks(measure, self.threshold**4)
-                below, peak, above = octave.laplacian[level - 1 : level + 2, rows, columns]
-                keep = (peak > below) & (peak >= above) & (peak > self.threshold)
-                rows, columns = rows[keep], columns[keep]
                 x, y = scale_space.refine(measure, rows, columns)
-                offset = scale_space.vertex(below[keep], peak[keep], above[keep])
-                found.append(octave.regions(x, y, level + offset, measure[rows, columns] ** 0.25))
-        return scale_space.strongest_first(Regions.concatenate(found))
+                below, here, above = (
+                    map_coordinates(laplacian, [y, x], order=1)
+                    for laplacian in octave.laplacian[level - 1 : level + 2]
+                )
+                # A corner drifts with scale, so its peak can fall between two levels and be the
+                # highest at neither. Accept a peak up to a level away, and drop the repeats.
+                offset = scale_space.vertex(below, here, above)
+                keep = (np.abs(offset) < 1) & (here > self.threshold)
+                strength = measure[rows, columns] ** 0.25
+                found.append(octave.regions(x[keep], y[keep], level + offset[keep], strength[keep]))
+        return _without_repeats(scale_space.strongest_first(Regions.concatenate(found)))
 
     def _cornerness(self, blurred: NDArray, sigma: float) -> NDArray:
         # Sobel's weights sum to 8; the factor σ/√2 makes derivatives comparable across scales.
@@ -62,3 +69,15 @@ class HarrisLaplace:
         dy = cv2.Sobel(blurred, -1, 0, 1, scale=gain)
         xx, yy, xy = (scale_space.blur(product, sigma) for product in (dx * dx, dy * dy, dx * dy))
         return xx * yy - xy * xy - self.alpha * (xx + yy) ** 2
+
+
+def _without_repeats(regions: Regions) -> Regions:
+    """Drop each region that has nearly the place and size of an earlier one."""
+    centres = np.column_stack([regions.x, regions.y])
+    distance, other = KDTree(centres).query(centres, k=[1, 2, 3, 4])
+    # With too few regions, the missing neighbours are at an infinite distance.
+    other = other.clip(max=regions.size - 1)
+    radius = regions.radius[:, None]
+    alike = (distance < radius / 4) & (np.abs(np.log(regions.radius[other] / radius)) < np.log(1.3))
+    earlier = other < np.arange(regions.size)[:, None]
+    return regions.select(~(alike & earlier).any(axis=1))

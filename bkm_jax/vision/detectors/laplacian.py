@@ -27,7 +27,7 @@ class LaplacianOfGaussian:
         on an edge, along which their place is arbitrary.
     """
 
-    min_radius: float = 6.0
+    min_radius: float = 4.5
     threshold: float = 0.005
     max_elongation: float = 10.0
 

@@ -1,0 +1,128 @@
+"""Run a feature extractor over many images: in parallel, with a progress bar and a disk cache."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from joblib import Parallel, delayed
+from tqdm.auto import tqdm
+
+from bkm_jax.vision.cache import FeatureCache, content_key
+from bkm_jax.vision.features import FeatureExtractor, Features
+from bkm_jax.vision.images import WORKING_PIXELS, ImageSource, image_shape, load_image
+from bkm_jax.vision.regions import Regions
+from bkm_jax.vision.sift_features import SiftFeatures
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """How to run an extractor. Regions come back in the pixels of each image at its own size.
+
+    Parameters
+    ----------
+    working_pixels : int or None
+        The area that images are resized to; None leaves them as they are.
+    cache_dir : path, optional
+        Where to keep features between runs.
+    n_jobs : int or None
+        The number of threads, as in joblib: -1 is one a core.
+    progress_bar : bool
+        Whether to show progress on standard error, once a run has lasted a second.
+    """
+
+    working_pixels: int | None = WORKING_PIXELS
+    cache_dir: str | os.PathLike | None = None
+    n_jobs: int | None = -1
+    progress_bar: bool = False
+
+    def __post_init__(self) -> None:
+        if self.working_pixels is not None and not self.working_pixels >= 32 * 32:
+            raise ValueError(
+                "working_pixels is an area, such as 320 * 240, and must be at least 1024; "
+                f"got {self.working_pixels}."
+            )
+
+    def fit_extract(
+        self, extractor: FeatureExtractor, images: Sequence[ImageSource]
+    ) -> list[Features]:
+        """Fit the extractor in place, if it learns anything, and return each image's features."""
+        if isinstance(extractor, SiftFeatures):
+            found = self._run(extractor.candidates(), images, list)
+            extractor.fit_thresholds([[regions for regions, _ in parts] for parts in found])
+            return [extractor.select(parts) for parts in found]
+        if hasattr(extractor, "fit"):
+            extractor.fit(self._map(lambda image: load_image(image, self.working_pixels), images))
+        return self.extract(extractor, images)
+
+    def extract(self, extractor: FeatureExtractor, images: Sequence[ImageSource]) -> list[Features]:
+        """Return each image's regions and descriptors."""
+        if isinstance(extractor, SiftFeatures):
+            return self._run(extractor.candidates(), images, extractor.select)
+        return self._run([extractor], images, lambda parts: parts[0])
+
+    def _run(
+        self,
+        extractors: Sequence[FeatureExtractor],
+        images: Sequence[ImageSource],
+        finish: Callable[[list[Features]], _Result],
+    ) -> list[_Result]:
+        """Apply several extractors to each image, decoding it once at most."""
+        pixels = self.working_pixels
+        caches = [
+            None if self.cache_dir is None else FeatureCache(self.cache_dir, extractor, pixels)
+            for extractor in extractors
+        ]
+
+        def process(source: ImageSource) -> _Result:
+            key = "" if self.cache_dir is None else content_key(source, pixels)
+            image, parts = None, []
+            for extractor, cache in zip(extractors, caches, strict=True):
+                features = cache.read(key) if cache else None
+                if features is None:
+                    if image is None:
+                        image, shape = load_image(source, pixels), image_shape(source)
+                    regions, descriptors = _checked(extractor.extract(image), extractor)
+                    features = regions.rescale(image.shape, shape), descriptors
+                    if cache:
+                        cache.write(key, features)
+                parts.append(features)
+            return finish(parts)
+
+        return self._map(process, images)
+
+    def _map(
+        self, function: Callable[[ImageSource], _Result], images: Sequence[ImageSource]
+    ) -> list[_Result]:
+        def numbered(index: int) -> _Result:
+            try:
+                return function(images[index])
+            except ValueError as error:
+                raise ValueError(f"Image {index}: {error}") from error
+
+        # Pillow, OpenCV and JAX release the GIL, and threads need not import them all again.
+        parallel = Parallel(self.n_jobs, prefer="threads", return_as="generator")
+        results = parallel(delayed(numbered)(index) for index in range(len(images)))
+        hidden = not self.progress_bar
+        return list(tqdm(results, "Images", len(images), unit="image", delay=1, disable=hidden))
+
+
+def _checked(features: Features, extractor: FeatureExtractor) -> Features:
+    """Hold an extractor, which may be the user's own, to its interface."""
+    name = f"{type(extractor).__name__}.extract"
+    if not (
+        isinstance(features, tuple) and len(features) == 2 and isinstance(features[0], Regions)
+    ):
+        raise TypeError(f"{name} must return (Regions, descriptors).")
+    regions, descriptors = Regions.of(*features[0]), np.asarray(features[1], np.float32)
+    if descriptors.ndim != 2 or len(descriptors) != regions.size:
+        raise ValueError(
+            f"{name} must return one row of descriptors a region, of shape ({regions.size}, d); "
+            f"got {descriptors.shape}."
+        )
+    if not (np.isfinite(descriptors).all() and np.isfinite(regions).all()):
+        raise ValueError(f"{name} returned NaN or inf.")
+    return regions, descriptors

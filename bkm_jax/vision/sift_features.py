@@ -1,0 +1,123 @@
+"""The paper's features: SIFT descriptors on about 100 regions an image from each detector."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bkm_jax.vision.detectors import Detector, HarrisLaplace, KadirBrady, LaplacianOfGaussian
+from bkm_jax.vision.features import Features
+from bkm_jax.vision.regions import Regions
+from bkm_jax.vision.sift import Sift
+
+DETECTORS: dict[str, tuple[Detector, ...]] = {
+    "harris_laplace": (HarrisLaplace(),),
+    "kadir_brady": (KadirBrady(),),
+    "log": (LaplacianOfGaussian(),),
+    "combo": (HarrisLaplace(), KadirBrady(), LaplacianOfGaussian()),
+}
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """One detector's strongest regions, described.
+
+    They depend on no fitted threshold, so one cached copy serves every training set.
+    """
+
+    detector: Detector
+    descriptor: Sift
+    limit: int
+
+    def extract(self, image: NDArray[np.uint8]) -> Features:
+        """Return at most `limit` regions, strongest first, and their descriptors."""
+        regions = self.detector.detect(image).select(slice(self.limit))
+        return regions, self.descriptor.describe(image, regions)
+
+
+@dataclass
+class SiftFeatures:
+    """Interest regions from one or more detectors, described with SIFT (§6.1).
+
+    Parameters
+    ----------
+    detectors : tuple
+        Any of `HarrisLaplace`, `KadirBrady` and `LaplacianOfGaussian`; all three by default.
+    descriptor : Sift
+        The descriptor's settings.
+    regions_per_image : int
+        `fit` sets each detector's threshold to keep this many, on average, of a training image.
+    spread : float
+        A busy image keeps at most this many times the average, and a faint one at least the
+        average divided by this, if it has that many. 1 gives every image the same number.
+    root : bool
+        Take square roots of the histograms (RootSIFT). Descriptors have unit length either way.
+
+    Attributes
+    ----------
+    thresholds : tuple of float
+        The least strength kept, one for each detector. Set by `fit`.
+    """
+
+    detectors: tuple[Detector, ...] = DETECTORS["combo"]
+    descriptor: Sift = field(default_factory=Sift)
+    regions_per_image: int = 100
+    spread: float = 2.0
+    root: bool = True
+    thresholds: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.detectors, tuple | list) or not self.detectors:
+            raise ValueError(f"detectors must be a tuple of detectors, got {self.detectors!r}.")
+        if not (self.regions_per_image >= 1 and 1 <= self.spread < np.inf):
+            raise ValueError(
+                "regions_per_image and spread must be at least 1, "
+                f"got {self.regions_per_image} and {self.spread}."
+            )
+
+    def fit(self, images: Sequence[NDArray[np.uint8]]) -> "SiftFeatures":
+        """Choose the thresholds on these images."""
+        self.fit_thresholds([[d.detect(image) for d in self.detectors] for image in images])
+        return self
+
+    def extract(self, image: NDArray[np.uint8]) -> Features:
+        """Return the regions of all detectors, one after another, and their descriptors."""
+        return self.select([source.extract(image) for source in self.candidates()])
+
+    def candidates(self) -> list[Candidates]:
+        """Return the costly first stage of `extract`, one extractor a detector."""
+        return [Candidates(detector, self.descriptor, self._most) for detector in self.detectors]
+
+    def fit_thresholds(self, found: Sequence[Sequence[Regions]]) -> None:
+        """Choose the thresholds from the candidates of each image and detector."""
+        thresholds = []
+        for per_image in zip(*found, strict=True):
+            assured = sum(min(regions.size, self._least) for regions in per_image)
+            wanted = round(self.regions_per_image * len(per_image)) - assured
+            rest = np.concatenate([r.strength[self._least : self._most] for r in per_image])
+            thresholds.append(float(np.sort(rest)[-wanted]) if 0 < wanted < len(rest) else 0.0)
+        self.thresholds = tuple(thresholds)
+
+    def select(self, candidates: Sequence[Features]) -> Features:
+        """Apply the thresholds to one image's candidates, and normalise the descriptors."""
+        if self.thresholds is None:
+            raise ValueError("These features have no thresholds yet. Call fit(images) first.")
+        kept, histograms = [], []
+        for (regions, descriptors), threshold in zip(candidates, self.thresholds, strict=True):
+            count = max(int(np.sum(regions.strength >= threshold)), self._least)
+            kept.append(regions.select(slice(count)))
+            histograms.append(descriptors[:count])
+        vectors = np.concatenate(histograms, dtype=np.float32)
+        if self.root:
+            vectors = np.sqrt(vectors)
+        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-6)
+        return Regions.concatenate(kept), vectors
+
+    @property
+    def _least(self) -> int:
+        return int(self.regions_per_image / self.spread)
+
+    @property
+    def _most(self) -> int:
+        return round(self.regions_per_image * self.spread)
