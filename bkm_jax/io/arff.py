@@ -12,7 +12,7 @@ from pathlib import Path
 
 from bkm_jax.io.errors import DataFileError, quote
 from bkm_jax.io.source import Source
-from bkm_jax.io.table import Record, Table, check_rows, gather
+from bkm_jax.io.table import Record, Table, finish, gather
 
 _QUOTED = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(\S+)", re.IGNORECASE)
@@ -48,7 +48,7 @@ def read(source: Source, text: bytes) -> Table:
         if header.relation < len(header.outer) - 1:
             roles["label"] = len(names) - 1
     columns, numbers = gather(source.path, _instances(source.path, lines, header), len(names))
-    return check_rows(Table(source.path, names, columns, numbers, decimal=".", roles=roles))
+    return finish(Table(source.path, names, columns, numbers, decimal=".", roles=roles))
 
 
 def _read_header(path: Path, lines: Iterator[tuple[int, str]]) -> _Header:

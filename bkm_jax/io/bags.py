@@ -27,6 +27,7 @@ def read_bags(
     instance_label_column: Column | None = None,
     proportion_column: Column | None = None,
     group_column: Column | None = None,
+    read_labels: bool = True,
     decimal: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
@@ -56,6 +57,8 @@ def read_bags(
         Each row's own label, and its bag's share of positives. Found by common names.
     group_column : str or int, optional
         A column, or an array in an npz file, with one value a bag, such as a fold.
+    read_labels : bool, default True
+        If false, labels and proportions are passed over, gaps and all, as suits prediction.
     decimal : {'.', ','}, optional
         The decimal mark. Needed only if no number in the file settles it.
     encoding : str, optional
@@ -98,9 +101,8 @@ def read_bags(
         # A column given by position might be an id, whose spelling must survive.
         parse_numbers=decimal != "," and all(isinstance(c, str) for c in wanted.values()),
     )
-    return _assemble(
-        table, wanted, _listed(feature_columns), _listed(ignore_columns) or [], decimal
-    )
+    features, ignored = _listed(feature_columns), _listed(ignore_columns) or []
+    return _assemble(table, wanted, features, ignored, read_labels, decimal)
 
 
 def _listed(names: Sequence[Column] | None) -> list[Column] | None:
@@ -130,6 +132,7 @@ def _assemble(
     wanted: dict[str, Column],
     features: list[Column] | None,
     ignored: list[Column],
+    read_labels: bool,
     decimal: str | None,
 ) -> BagFile:
     named = {role: table.find(column) for role, column in wanted.items()}
@@ -140,17 +143,13 @@ def _assemble(
         chosen, dropped = None, {table.find(c) for c in ignored if c in table.names}
     roles = columns.find_roles(table, named, dropped | set(chosen or ()))
 
-    bag, ids = labels.identifiers(table, roles["bag"], "bag")
-    bag_name = table.names[roles["bag"]]
-    guessed = "bag" not in named and not table.roles and not name_key(bag_name).startswith("bag")
-    if guessed and len(ids) == len(bag) > 1:
-        warn(table.path, f"by {quote(bag_name)}, every row is its own bag. Check `bag_column`.")
+    bag, ids = _bags_of_rows(table, roles["bag"], guessed="bag" not in named | table.roles)
     bag_labels = proportions = groups = own_labels = None
-    if "label" in roles:
+    if read_labels and "label" in roles:
         bag_labels = labels.bag_labels(table, roles["label"], bag, ids)
-    if "instance_label" in roles:
+    if read_labels and "instance_label" in roles:
         own_labels = labels.instance_labels(table, roles["instance_label"])
-    if "proportion" in roles:
+    if read_labels and "proportion" in roles:
         proportions = labels.proportions(table, roles["proportion"], bag, ids)
     if "group" in roles:
         codes, values = labels.identifiers(table, roles["group"], "group")
@@ -167,7 +166,7 @@ def _assemble(
         columns.check_names(table, shown)
         matrix, names = number_matrix(table, chosen, decimal), shown if table.has_header else None
         if features is None:
-            columns.warn_of_leaks(table, shown, matrix, bag, bag_labels)
+            columns.warn_of_leaks(table, shown, matrix, bag, bag_labels, "label" in roles)
 
     # Bags are views of one matrix, which is copied only if their rows are not adjacent.
     order = slice(None) if (np.diff(bag) >= 0).all() else np.argsort(bag, kind="stable")
@@ -188,6 +187,18 @@ def _assemble(
         rows=split(np.arange(len(bag))),
         lines=split(table.lines),
     )
+
+
+def _bags_of_rows(table: Table, column: int, guessed: bool) -> tuple[np.ndarray, list[str]]:
+    bag, ids = labels.identifiers(table, column, "bag")
+    name = table.names[column]
+    if guessed and len(ids) == len(bag) > 1 and not name_key(name).startswith("bag"):
+        warn(table.path, f"by {quote(name)}, every row is its own bag. Check `bag_column`.")
+    seen: dict[str, str] = {}
+    if twin := next((text for text in ids if seen.setdefault(text.casefold(), text) != text), None):
+        pair = f"{quote(seen[twin.casefold()])} and {quote(twin)}"
+        warn(table.path, f"{pair} are read as two bags. If they are one, spell them alike.")
+    return bag, ids
 
 
 def _stored_features(

@@ -8,7 +8,7 @@ import numpy as np
 
 from bkm_jax.io.errors import listing, quote, warn
 from bkm_jax.io.labels import is_binary, spellings
-from bkm_jax.io.numbers import holds_numbers
+from bkm_jax.io.numbers import as_number, holds_numbers
 from bkm_jax.io.table import Table, name_key
 
 _ID = "(id|name|index|idx|no|nr|num|number)"
@@ -35,7 +35,9 @@ _BOOKKEEPING = re.compile(
     rf"|(instance|inst|conformation|patch|tile|line){_ID}|instance|conformation"
 )
 _ANY_ROLE = re.compile("|".join(name for names in _NAMES.values() for name in names))
-_ID_OR_LABEL = re.compile(r"(?i:(^|[\W_])(id|uuid|label|class|target))$|[a-z](ID|Id|Label|Class)$")
+_ID_OR_LABEL = re.compile(
+    r"(?i:(^|[\W_])(id|uuid|label|class|target|date|timestamp))$|[a-z](ID|Id|Label|Class)$"
+)
 
 
 def is_known(name: str) -> bool:
@@ -106,9 +108,7 @@ def _roles_by_position(table: Table, roles: dict[str, int], busy: set[int]) -> d
             continue
         bags, ids = table.factorize(bag)
         codes, values = spellings(table, label)
-        is_name = not any(
-            re.fullmatch(r"[-+]?\d*[.,]\d*[1-9]\d*([eE][-+]\d+)?", text) for text in ids
-        )
+        is_name = not any(as_number(text) % 1 > 0 for text in ids)
         is_class = is_binary(values) or (len(values) <= 2 and not holds_numbers(table, label))
         # Most bags must have one label; the few that do not are reported later, by line.
         mixed = np.unique(bags * len(values) + codes).size - len(ids)
@@ -151,7 +151,7 @@ def find_features(table: Table, used: set[int]) -> list[int]:
     if surprising:
         warn(
             table.path,
-            f"left out {listing(surprising)}: not numbers, or named like an id or a label. "
+            f"left out {listing(surprising)}: not numbers, or named like an id, a label or a date. "
             "To choose, set `feature_columns` or `ignore_columns`.",
         )
     return features
@@ -176,7 +176,12 @@ def check_names(table: Table, names: list[str]) -> None:
 
 
 def warn_of_leaks(
-    table: Table, names: list[str], matrix: np.ndarray, bag: np.ndarray, labels: np.ndarray | None
+    table: Table,
+    names: list[str],
+    matrix: np.ndarray,
+    bag: np.ndarray,
+    labels: np.ndarray | None,
+    has_label_column: bool,
 ) -> None:
     """Warn of features whose values are those of a row number, an id or a label.
 
@@ -196,7 +201,7 @@ def warn_of_leaks(
             what = "counts the rows"
         elif constant and len(firsts) >= 3 and (np.diff(of_bag) == 1).all():
             what = "counts the bags"
-        elif two_valued and labels is None and same_bag.any():
+        elif two_valued and not has_label_column and same_bag.any():
             what = "looks like a label (if so, set `label_column`)"
         elif two_valued and labels is not None and _same_split(of_bag, labels):
             what = "repeats the label"

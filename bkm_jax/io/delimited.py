@@ -20,9 +20,9 @@ from bkm_jax.io.table import (
     NameTest,
     Record,
     Table,
-    check_rows,
     column_names,
     find_start,
+    finish,
     gather,
     looks_numeric,
 )
@@ -58,13 +58,13 @@ def read_delimited(
         numeric = _numeric_columns([cells for _, cells in body], delimiter)
         # Ids and labels keep their spelling.
         familiar = {j for j, name in enumerate(names) if is_known(name)}
-        numeric -= familiar if has_header else familiar | {0, 1, len(names) - 1}
+        numeric -= familiar if has_header else familiar | {0, 1, 2, len(names) - 1}
     first_line = body[0][0]
     parsed = _split_regular(data, delimiter, first_line, len(names), numeric)
     if parsed is None:
         records = (record for record in _records(path, data, delimiter) if record[0] >= first_line)
         parsed = gather(path, records, len(names))
-    return check_rows(Table(path, names, *parsed, has_header=has_header, delimiter=delimiter))
+    return finish(Table(path, names, *parsed, has_header=has_header, delimiter=delimiter))
 
 
 def _records(path: Path, data: bytes, delimiter: str) -> Iterator[Record]:

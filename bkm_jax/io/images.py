@@ -84,6 +84,7 @@ def read_image_table(
     image_column: str | None = None,
     label_column: str | None = None,
     group_column: str | None = None,
+    read_labels: bool = True,
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> ImageTable:
@@ -98,7 +99,7 @@ def read_image_table(
         These columns, if they have unusual names.
     group_column : str, optional
         A column to return as `groups`.
-    encoding, sheet : str, optional
+    read_labels, encoding, sheet : optional
         As for `read_bags`.
 
     Returns
@@ -116,6 +117,8 @@ def read_image_table(
     keys = {key for names in _NAMES.values() for key in names} | set(map(name_key, named.values()))
     table = read_table(open_source(path, encoding), lambda name: name_key(name) in keys, sheet)
     roles = _find_roles(table, named)
+    if not read_labels:
+        roles.pop("label", None)
 
     codes, ids = labels.identifiers(table, roles["image"], "image")
     ids = [ids[code] for code in codes]

@@ -1,19 +1,16 @@
 """Labels, proportions and groups: the columns that describe a bag or an instance."""
 
 import math
-import re
 
 import numpy as np
 
 from bkm_jax.io.errors import quote
-from bkm_jax.io.numbers import is_missing
+from bkm_jax.io.numbers import as_number, is_missing
 from bkm_jax.io.table import Table, merge_equal
 
 _WORDS = dict.fromkeys(["1", "yes", "true", "positive", "pos"], "1") | dict.fromkeys(
     ["0", "no", "false", "negative", "neg"], "0"
 )
-_WHOLE = re.compile(r"\+?(-?\d+)([.,]0*([eE]\+?0+)?)?")
-_FRACTION = re.compile(r"0?[.,]\d+")
 
 
 def first_row(codes: np.ndarray, code: int) -> int:
@@ -30,8 +27,8 @@ def spellings(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
     values = []
     for cell in cells:
         cell = cell.removesuffix(stop)
-        if whole := _WHOLE.fullmatch(cell.replace("−", "-")):
-            cell = whole[1]
+        if (number := as_number(cell)).is_integer() and abs(number) < 100:
+            cell = str(int(number))
         values.append("" if is_missing(cell) else seen.setdefault(cell.casefold(), cell))
     words = _WORDS | ({} if "0" in seen else {"-1": "0"})
     # One letter alone could as well be the initial of a class.
@@ -86,11 +83,11 @@ def bag_labels(table: Table, column: int, bag: np.ndarray, ids: list[str]) -> np
         return None
     for code, value in enumerate(values):
         if not value:
-            problem = "the label is missing. Fill it in, or name the column in `ignore_columns`."
-        elif _FRACTION.fullmatch(value):
-            problem = (
-                f"{quote(value)} is no class. For shares of positives set `proportion_column`."
-            )
+            problem = "the label is missing. Fill it in or delete the row."
+        elif 0 < as_number(value) < 1:
+            problem = f"{quote(value)} is no class. Call a column of shares 'proportion'."
+        elif {"0", "1"} <= set(values) and not as_number(value).is_integer():
+            problem = f"{quote(value)} stands among the labels 0 and 1. Make it one of them."
         else:
             continue
         raise table.error(problem, first_row(codes, code), column)
@@ -116,11 +113,7 @@ def proportions(table: Table, column: int, bag: np.ndarray, ids: list[str]) -> n
     codes, cells = table.factorize(column)
     shares = []
     for code, cell in enumerate(cells):
-        number = cell.removesuffix("%").replace(",", ".")
-        try:
-            share = float(number) / (100 if cell.endswith("%") else 1)
-        except ValueError:
-            share = math.nan
+        share = as_number(cell.removesuffix("%")) / (100 if cell.endswith("%") else 1)
         if not (0 <= share <= 1 or is_missing(cell)):
             problem = f"{quote(cell)} is not a proportion. Write one such as 0.25 or 25%."
             raise table.error(problem, first_row(codes, code), column)

@@ -1,5 +1,6 @@
 """From cells to numbers, under one decimal mark for the whole file."""
 
+import math
 import re
 
 import numpy as np
@@ -29,6 +30,14 @@ def is_missing(cell: str) -> bool:
     return _MISSING.fullmatch(cell) is not None
 
 
+def as_number(cell: str) -> float:
+    """Read a label or a share, in which a comma can only be a decimal mark, or return NaN."""
+    try:
+        return math.nan if "_" in cell else float(cell.replace(",", ".").replace("−", "-"))
+    except ValueError:
+        return math.nan
+
+
 def holds_numbers(table: Table, column: int) -> bool:
     """Say whether a column was meant as numbers, even if some of its cells are not."""
     if _is_typed(table.columns[column]):
@@ -56,7 +65,10 @@ def number_matrix(table: Table, columns: list[int], decimal: str | None) -> np.n
         cell = table.text(column)[row].as_py()
         if is_missing(cell):
             problem = f"the value is missing ({quote(cell)}). Fill it in or delete the row"
-        elif re.match(_GRAMMARS["," if decimal == "." else "."], cell) and "e" not in cell.lower():
+        elif (
+            re.match(_GRAMMARS["," if decimal == "." else "."], cell, re.ASCII)
+            and "e" not in cell.lower()
+        ):
             problem = (
                 f"{quote(cell)} is not a number in a file with a decimal {_MARK_NAMES[decimal]}. "
                 "Use one decimal mark throughout"

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -176,10 +176,12 @@ def _transpose(rows: list[list[str]], width: int) -> list[pa.Array]:
     return [pa.array([row[j] for row in rows], pa.string()) for j in range(width)]
 
 
-def check_rows(table: Table) -> Table:
-    """Refuse a table with no data, or one that ends in a spreadsheet's totals."""
+def finish(table: Table) -> Table:
+    """Trim a parsed table, and refuse one with no data or with a spreadsheet's totals."""
     if len(table.lines) == 0:
         raise table.error("there are no rows of data. Export the file again.")
+    if not table.has_header:
+        table = _without_margins(table)
     if not table.has_header and len(table.columns) >= 5:
         first = (str(column[0].as_py()).removesuffix(".0") for column in table.columns)
         if all(cell == str(j) for j, cell in enumerate(first)):
@@ -191,3 +193,12 @@ def check_rows(table: Table) -> Table:
         if last:
             break
     return table
+
+
+def _without_margins(table: Table) -> Table:
+    """Drop the empty columns at either side, where only position gives a column its meaning."""
+    kept = list(range(len(table.columns)))
+    for side in (0, -1):
+        while len(kept) > 1 and pc.all(pc.equal(table.text(kept[side]), "")).as_py():
+            del kept[side]
+    return replace(table, names=table.names[: len(kept)], columns=[table.columns[j] for j in kept])

@@ -22,9 +22,9 @@ from bkm_jax.io.table import (
     NameTest,
     Record,
     Table,
-    check_rows,
     column_names,
     find_start,
+    finish,
     gather,
     name_key,
 )
@@ -74,10 +74,10 @@ def read_table(source: Source, is_known: NameTest, sheet: str | None = None) -> 
 def read_binary_table(source: Source, is_known: NameTest, sheet: str | None) -> Table | None:
     """Read a workbook or a Parquet file, or return None for what may be text."""
     if source.data.startswith(ZIP):
-        return check_rows(_read_workbook(source, is_known, sheet))
+        return finish(_read_workbook(source, is_known, sheet))
     if source.data.startswith(b"PAR1\x15"):
         with library_errors(source.path, "Parquet"):
-            return check_rows(_read_parquet(source))
+            return finish(_read_parquet(source))
     for magic, what in _FOREIGN.items():
         if source.data.startswith(magic):
             raise DataFileError(source.path, f"this is {what}.")
@@ -122,16 +122,18 @@ def _read_workbook(source: Source, is_known: NameTest, sheet: str | None) -> Tab
         head = list(islice(records, HEAD_ROWS))
         start, has_header = find_start([cells for _, cells in head], is_known)
         width = max(len(cells) for _, cells in head[start:])
-        rows = (
-            (line, cells + [""] * (width - len(cells)))
-            for line, cells in chain(head[start:], records)
-        )
-        first = next(rows)
-        columns, lines = gather(
-            source.path, rows if has_header else chain([first], rows), width, "row"
-        )
+        stored = False
+
+        def padded() -> Iterator[Record]:
+            nonlocal stored
+            for line, cells in chain(head[start:], records):
+                stored = stored or _StoredFraction in map(type, cells)
+                yield line, cells + [""] * (width - len(cells))
+
+        first = next(rows := padded())
+        body = rows if has_header else chain([first], rows)
+        columns, lines = gather(source.path, body, width, "row")
     # Stored numbers were written out with a point, which must not be taken for thousands.
-    stored = any(isinstance(cell, _StoredFraction) for _, cells in head for cell in cells)
     names = column_names(first[1], has_header)
     return Table(
         source.path, names, columns, lines, "row", has_header, None, "." if stored else None
