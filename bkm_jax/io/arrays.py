@@ -1,6 +1,9 @@
 """Files of named arrays: NumPy's npz, and MATLAB files laid out as Andrews's are."""
 
+import pickle
 import struct
+import subprocess
+import sys
 import zlib
 from io import BytesIO
 from typing import Any
@@ -35,14 +38,13 @@ def read_npz(source: Source) -> Table:
 
 def read_matlab(source: Source) -> Table:
     """Read a MATLAB file of version 5 to 7."""
-    import scipy.io  # Slow to import, and most files do not need it.
-    import scipy.sparse
+    import scipy.sparse  # Slow to import, and most files do not need it.
 
     if source.data.startswith(b"MATLAB 7.3"):
         raise DataFileError(source.path, "MATLAB's version 7.3 is not read. Save with '-v7'.")
     with library_errors(source.path, "MATLAB"):
         source.check_size(_matlab_size(source.data))
-        arrays: dict[str, Any] = scipy.io.loadmat(BytesIO(source.data))
+        arrays = _load_matlab(source.data)
         for key, array in arrays.items():
             if scipy.sparse.issparse(array):
                 source.check_size(8 * int(array.shape[0]) * int(array.shape[1]))
@@ -54,6 +56,21 @@ def read_matlab(source: Source) -> Table:
                 if all(cell.dtype.kind == "U" and cell.size == 1 for cell in cells):
                     arrays[key] = np.array([cell.item() for cell in cells], str)
     return _as_table(source, {k: array for k, array in arrays.items() if not k.startswith("__")})
+
+
+def _load_matlab(data: bytes) -> dict[str, Any]:
+    """Run SciPy's parser in a child process, since one wrong byte can crash it outright."""
+    program = (
+        "import io, pickle, sys; sys.path[:] = sys.argv[1:]; import scipy.io; "
+        "pickle.dump(scipy.io.loadmat(io.BytesIO(sys.stdin.buffer.read())), sys.stdout.buffer)"
+    )
+    command = [sys.executable, "-P", "-c", program, *filter(None, sys.path)]
+    child = subprocess.run(command, input=data, capture_output=True)
+    if child.returncode != 0:
+        complaints = child.stderr.decode(errors="replace").splitlines()
+        raise ValueError(complaints[-1] if complaints else "its structure is damaged")
+    # This pickle is the child's own account of the arrays, not something from the file.
+    return pickle.loads(child.stdout)
 
 
 def _matlab_size(data: bytes) -> int:

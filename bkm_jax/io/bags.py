@@ -99,7 +99,7 @@ def read_bags(
         lambda name: name_key(name) in keys or columns.is_known(name),
         sheet,
         # A column given by position might be an id, whose spelling must survive.
-        parse_numbers=decimal != "," and all(isinstance(c, str) for c in wanted.values()),
+        parse_numbers=decimal is None and all(isinstance(c, str) for c in wanted.values()),
     )
     features, ignored = _listed(feature_columns), _listed(ignore_columns) or []
     return _assemble(table, wanted, features, ignored, read_labels, decimal)

@@ -31,11 +31,12 @@ _NAMES = {
     "proportion": ["(bag|label|positive|pos)(proportion|fraction)s?|proportions?"],
 }
 _BOOKKEEPING = re.compile(
-    rf"unnamed\d+|indexlevel\d+|level0|index|idx|no|nr|(bag|cv)?(fold|split)|row{_ID}?"
+    rf"unnamed\d+|indexlevel\d+|level0|index|idx|(bag|cv)?(fold|split)|row{_ID}?"
     rf"|(instance|inst|conformation|patch|tile|line){_ID}|instance|conformation"
 )
 _ANY_ROLE = re.compile("|".join(name for names in _NAMES.values() for name in names))
 _ID_OR_LABEL = re.compile(
+    r"^(No|no|Nr|nr)\.?$|"
     r"(?i:(^|[\W_])(id|uuid|label|class|target|date|timestamp))$|[a-z](ID|Id|Label|Class)$"
 )
 
@@ -108,7 +109,7 @@ def _roles_by_position(table: Table, roles: dict[str, int], busy: set[int]) -> d
             continue
         bags, ids = table.factorize(bag)
         codes, values = spellings(table, label)
-        is_name = not any(as_number(text) % 1 > 0 for text in ids)
+        is_name = not _has_fractions(table, bag)
         is_class = is_binary(values) or (len(values) <= 2 and not holds_numbers(table, label))
         # Most bags must have one label; the few that do not are reported later, by line.
         mixed = np.unique(bags * len(values) + codes).size - len(ids)
@@ -133,11 +134,11 @@ def find_features(table: Table, used: set[int]) -> list[int]:
     """Take every other column of numbers, and say which surprising ones are left out."""
     features, surprising = [], []
     for j, name in enumerate(table.names):
-        if j in used or _BOOKKEEPING.fullmatch(name_key(name)):
+        if j in used or (_BOOKKEEPING.fullmatch(name_key(name)) and not _has_fractions(table, j)):
             continue
         if name in ("", "#"):
             # pandas and R write their row numbers first, under no name.
-            if j > 0 and any(table.factorize(j)[1]):
+            if _has_fractions(table, j) or (j > 0 and any(table.factorize(j)[1])):
                 problem = f"column {j + 1} has values but no name. Name it or delete it."
                 raise table.error(problem)
         elif (is_known(name) or _ID_OR_LABEL.search(name)) and not _is_coordinate(table, j):
@@ -155,6 +156,11 @@ def find_features(table: Table, used: set[int]) -> list[int]:
             "To choose, set `feature_columns` or `ignore_columns`.",
         )
     return features
+
+
+def _has_fractions(table: Table, column: int) -> bool:
+    """Tell measurements from ids and row numbers."""
+    return any(as_number(cell) % 1 > 0 for cell in table.text(column)[:1000].to_pylist())
 
 
 def _is_instance_name(table: Table, column: int) -> bool:

@@ -28,7 +28,7 @@ from bkm_jax.io.table import (
 )
 
 # A number that no convention reads as thousands, unlike 1.234.
-_PLAIN_DECIMAL = re.compile(r"[-+]?(?![1-9]\d{0,2}\.\d{3}$)\d*\.\d+([eE][-+]?\d+)?")
+_PLAIN_DECIMAL = re.compile(r"[-+]?(?![1-9]\d{0,2}[.,]\d{3}$)\d*([.,])\d+(?:[eE][-+]?\d+)?")
 
 
 def read_delimited(
@@ -53,18 +53,20 @@ def read_delimited(
         first_row = first_row[:-1]
     names = column_names(first_row, has_header)
 
-    numeric = set()
+    first_line, parsed, decimal = body[0][0], None, None
     if parse_numbers:
-        numeric = _numeric_columns([cells for _, cells in body], delimiter)
+        numeric, mark = _numeric_columns([cells for _, cells in body], delimiter)
         # Ids and labels keep their spelling.
         familiar = {j for j, name in enumerate(names) if is_known(name)}
         numeric -= familiar if has_header else familiar | {0, 1, 2, len(names) - 1}
-    first_line = body[0][0]
-    parsed = _split_regular(data, delimiter, first_line, len(names), numeric)
+        if numeric:
+            parsed = _split_regular(data, delimiter, first_line, len(names), numeric, mark)
+            decimal = mark if parsed else None
+    parsed = parsed or _split_regular(data, delimiter, first_line, len(names), set(), ".")
     if parsed is None:
         records = (record for record in _records(path, data, delimiter) if record[0] >= first_line)
         parsed = gather(path, records, len(names))
-    return finish(Table(path, names, *parsed, has_header=has_header, delimiter=delimiter))
+    return finish(Table(path, names, *parsed, "line", has_header, delimiter, decimal))
 
 
 def _records(path: Path, data: bytes, delimiter: str) -> Iterator[Record]:
@@ -125,44 +127,55 @@ def _choose_delimiter(path: Path, data: bytes, is_known: NameTest) -> str:
     return best
 
 
-def _numeric_columns(rows: list[list[str]], delimiter: str) -> set[int]:
-    """Find the columns whose first cells are numbers with a point as the decimal mark."""
+def _numeric_columns(rows: list[list[str]], delimiter: str) -> tuple[set[int], str]:
+    """Find the columns whose first cells are numbers, if those show the decimal mark."""
     columns = list(zip(*rows, strict=False))
     numeric = {j for j, cells in enumerate(columns) if all(map(looks_numeric, cells))}
     cells = [cell for j in numeric for cell in columns[j]]
-    if any("," in cell for cell in cells):
-        return set()
-    return numeric if delimiter == "," or any(map(_PLAIN_DECIMAL.fullmatch, cells)) else set()
+    plain = next(filter(None, map(_PLAIN_DECIMAL.fullmatch, cells)), None)
+    mark = plain[1] if plain else "."
+    is_mixed = {".": ",", ",": "."}[mark] in "".join(cells)
+    return numeric if (plain or delimiter == ",") and not is_mixed else set(), mark
 
 
 def _split_regular(
-    data: bytes, delimiter: str, first_line: int, width: int, numeric: set[int]
+    data: bytes, delimiter: str, first_line: int, width: int, numeric: set[int], decimal: str
 ) -> tuple[list[pa.ChunkedArray], np.ndarray] | None:
-    """Split a body with one full row on every line using Arrow, or return None for any other."""
-    start = 0
-    for _ in range(first_line - 1):
-        start = data.index(b"\n", start) + 1
-    stop = len(data)
-    while stop > start and data[stop - 1] in b"\n" + delimiter.encode():
-        stop -= 1
-    # Keep the last row's own separators, but not the empty rows below it.
-    stop = len(data) if (line_end := data.find(b"\n", stop)) < 0 else line_end
-    has_quotes = data.find(b'"', start) >= 0
-    if delimiter == " " or (has_quotes and data.find(b' "', start) >= 0):
+    """Split a body with one full row a line using Arrow, or return None for any other."""
+    has_quotes = b'"' in data
+    if delimiter == " " or (has_quotes and b' "' in data):
         return None
+    body, lines = _filled_lines(data, delimiter, first_line)
     types = {str(j): pa.float64() if j in numeric else pa.string() for j in range(width)}
     try:
         table = pyarrow.csv.read_csv(
-            pa.BufferReader(pa.py_buffer(data)[start:stop]),
-            pyarrow.csv.ReadOptions(column_names=list(types), block_size=2**24),
+            pa.BufferReader(body),
+            pyarrow.csv.ReadOptions(column_names=list(types)),
             pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=has_quotes),
-            pyarrow.csv.ConvertOptions(column_types=types, null_values=[]),
+            pyarrow.csv.ConvertOptions(column_types=types, null_values=[], decimal_point=decimal),
         )
     except pa.ArrowException:
         return None
-    if table.num_rows != data.count(b"\n", start, stop) + 1 or _has_empty_row(table):
+    if table.num_rows != len(lines) or _has_empty_row(table):
         return None
-    return table.columns, first_line + np.arange(table.num_rows)
+    return table.columns, lines
+
+
+def _filled_lines(data: bytes, delimiter: str, first_line: int) -> tuple[pa.Buffer, np.ndarray]:
+    """Return the lines from `first_line` on that are not empty, and their numbers."""
+    is_empty = re.compile(rb"[ \t%s]*+(?:\n|\Z)" % re.escape(delimiter.encode())).match
+    runs: list[list[int]] = []
+    lines, line, start = [], 1, 0
+    while start < len(data):
+        stop = data.find(b"\n", start) + 1 or len(data)
+        if line >= first_line and not is_empty(data, start):
+            if not runs or runs[-1][1] != start:
+                runs.append([start, stop])
+            runs[-1][1] = stop
+            lines.append(line)
+        line, start = line + 1, stop
+    parts = [memoryview(data)[start:stop] for start, stop in runs]
+    return pa.py_buffer(parts[0] if len(parts) == 1 else b"".join(parts)), np.array(lines)
 
 
 def _has_empty_row(table: pa.Table) -> bool:

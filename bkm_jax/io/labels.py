@@ -66,7 +66,10 @@ def per_bag(
         row = int(differs.argmax())
         first = int(firsts[bag[row]])
         here, there = (quote(table.text(column)[i].as_py()) for i in (row, first))
-        hint = " If these label instances, set `instance_label_column`." if what == "label" else ""
+        hint = {
+            "label": " If these label instances, set `instance_label_column`.",
+            "proportion": " If this is a feature, rename it or name it in `feature_columns`.",
+        }.get(what, "")
         raise table.error(
             f"bag {quote(ids[bag[row]])} has the {what} {here} here, but {there} on {table.unit} "
             f"{table.lines[first]}. Give each bag one {what}.{hint}",

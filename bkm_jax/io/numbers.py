@@ -55,11 +55,15 @@ def number_matrix(table: Table, columns: list[int], decimal: str | None) -> np.n
     matrix = np.empty((len(table.lines), len(columns)), np.float32 if single else np.float64)
     texts = {j: table.text(j) for j in columns if not _is_typed(table.columns[j])}
     decimal = table.decimal or decimal or _choose_decimal(table, texts)
-    for k, j in enumerate(columns):
-        if j in texts:
-            matrix[:, k] = _parse(texts.pop(j), decimal)
-        else:
-            matrix[:, k] = table.columns[j].cast(pa.float64(), safe=False).to_numpy()
+    # Writing one column at a time would miss the processor's cache on every row.
+    for k in range(0, len(columns), 16):
+        block = [
+            _parse(texts.pop(j), decimal)
+            if j in texts
+            else table.columns[j].cast(pa.float64(), safe=False).to_numpy()
+            for j in columns[k : k + 16]
+        ]
+        matrix[:, k : k + 16] = np.transpose(block)
     if (place := first_not_finite(matrix)) is not None:
         row, column = place[0], columns[place[1]]
         cell = table.text(column)[row].as_py()
@@ -102,7 +106,7 @@ def _choose_decimal(table: Table, texts: dict[int, pa.ChunkedArray]) -> str:
     """Take the mark that most cells need, and stop if none settles what 1,234 means."""
     # Only between semicolons is a point likely to group thousands.
     doubtful_marks = ",." if table.delimiter == ";" else ","
-    votes = {".": sum(column.type == pa.float64() for column in table.columns), ",": 0}
+    votes = {".": 0, ",": 0}
     doubt = None
     if not any(_contains(cells, mark).any() for cells in texts.values() for mark in doubtful_marks):
         return "."
@@ -110,8 +114,8 @@ def _choose_decimal(table: Table, texts: dict[int, pa.ChunkedArray]) -> str:
         # A few thousand cells nearly always settle it, and the rest are checked as they are read.
         for part in (cells[:2000], cells):
             point, comma = (_matches(part, _GRAMMARS[mark]) for mark in ".,")
-            votes["."] += np.count_nonzero(point & ~comma)
-            votes[","] += np.count_nonzero(comma & ~point)
+            votes["."] += int((point & ~comma).sum())
+            votes[","] += int((comma & ~point).sum())
             if any(votes.values()):
                 break
         else:

@@ -157,3 +157,11 @@ def test_the_readers_import_nothing_else_of_the_package():
     )
     folder = str(Path(bkm_jax.io.__file__).parents[1])
     assert subprocess.check_output([sys.executable, "-c", code, folder], text=True).split() == []
+
+
+def test_a_matlab_file_that_crashes_scipy_gets_an_error(tmp_path):
+    scipy.io.savemat(path := tmp_path / "a.mat", {"features": X, "bag_ids": [1, 1, 2]})
+    # The tag of the six doubles becomes a type that does not exist.
+    path.write_bytes(path.read_bytes().replace(b"\x09\0\0\0\x30\0", b"\x08\0\0\0\x30\0"))
+    with pytest.raises(DataFileError, match="not a readable MATLAB"):
+        read_bags(path)

@@ -35,6 +35,7 @@ SAVED = {
     "thousands points": GERMAN.replace("1200", "1.200"),
     "thousands spaces": GERMAN.replace("1200", "1\u202f200"),
     "thousands commas": CLEAN.replace("1200.5", '"1,200.5"'),
+    "quoted decimal commas": '"' + GERMAN.strip().replace(";", '","').replace("\n", '"\n"') + '"',
     "tabs": CLEAN.replace(",", "\t"),
     "bars": CLEAN.replace(",", "|"),
     "aligned with spaces": CLEAN.replace(",", "   "),
@@ -209,6 +210,13 @@ def test_doubtful_bags_and_labels_are_reported(save):
         read_bags(save("id,x\na,1\nb,2\n"))
     with pytest.warns(DataFileWarning, match="'a' and 'A'"):
         read_bags(save("bag,x\na,1\nA,2\n"))
+
+
+def test_a_measurement_is_never_dropped_in_silence(save):
+    with pytest.warns(DataFileWarning, match="left out 'index'"):
+        assert read_bags(save("bag,index,NO\na,0.5,3\n")).feature_names == ["NO"]
+    with pytest.raises(DataFileError, match="no name"):
+        read_bags(save(",bag,x\n0.5,a,1\n"))
 
 
 def test_optional_columns(save):

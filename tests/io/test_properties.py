@@ -113,9 +113,13 @@ WRITERS = TEXT_WRITERS | {
 
 
 @pytest.mark.parametrize("kind", WRITERS)
-@settings(max_examples=20)
-@given(data_sets())
-def test_round_trip(kind, written):
+def test_round_trip(kind):
+    # Reading a MATLAB file starts a process.
+    quick = settings(max_examples=4 if kind == "matlab" else 20)
+    quick(given(written=data_sets())(check_round_trip))(kind=kind)
+
+
+def check_round_trip(kind, written):
     ids, bags, labels = written
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "bags")).write_bytes(WRITERS[kind](*written))
