@@ -68,7 +68,7 @@ def normalized_cuts(image: ArrayLike, num_segments: int = 200) -> np.ndarray:
     num_pieces = max(_PIECES_PER_SEGMENT * num_segments, _MIN_PIECES)
     pieces = _slic(lab, num_pieces)
     if pieces.max() < num_segments:  # On fine noise SLIC merges nearly all its fragments.
-        pieces = _grid(*pieces.shape, num_pieces)
+        pieces = _grid(len(lab), lab.shape[1], num_pieces)
     if pieces.max() < num_segments:
         return pieces
 
@@ -103,8 +103,8 @@ def segment_graph(segments: np.ndarray, lab: np.ndarray) -> SegmentGraph:
     contour = np.bincount(np.concatenate([sides.ravel(), *frame]), minlength=count)
 
     flat = segments.ravel()
-    colour = np.stack([np.bincount(flat, lab[..., channel].ravel()) for channel in range(3)])
-    colour /= np.bincount(flat)
+    totals = np.stack([np.bincount(flat, lab[..., channel].ravel()) for channel in range(3)])
+    colour = totals / np.bincount(flat)
     distance = ((colour[:, edges[:, 0]] - colour[:, edges[:, 1]]) ** 2).sum(axis=0)
     # A Lab distance of 1 is invisible: without the floor, a blank image's noise would be edges.
     typical = max(distance.sum() / max(len(distance), 1), 1.0)

@@ -1,0 +1,121 @@
+"""Pictures of a fitted model. Each draws on `ax`, or on new axes, and returns them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
+from sklearn.exceptions import NotFittedError
+
+_GRID_SIZE = 80
+_MARGIN = 0.15
+
+
+def plot_trace(model: Any, name: str = "log_likelihood", *, ax: Axes | None = None) -> Axes:
+    """Draw one quantity against the draw number, a line for each chain.
+
+    Chains that have mixed overlap and show no trend.
+
+    Parameters
+    ----------
+    model : BayesianKernelMachine
+        A fitted model.
+    name : str
+        A key of `model.posterior_` with one number a draw, such as "num_active" or "delta2".
+    ax : Axes, optional
+    """
+    if not hasattr(model, "posterior_"):
+        raise NotFittedError("This model has no draws to plot yet. Call fit first.")
+    names = [key for key, draws in model.posterior_.items() if np.ndim(draws) == 2]
+    if name not in names:
+        raise ValueError(f"name must be one of {names}, got {name!r}.")
+    ax = _axes(ax)
+    for chain, draws in enumerate(model.posterior_[name]):
+        ax.plot(draws, linewidth=0.8, alpha=0.8, label=f"chain {chain}")
+    ax.set(xlabel="draw", ylabel=name, yscale="log" if name == "delta2" else "linear")
+    if 1 < len(model.posterior_[name]) <= 8:
+        ax.legend(fontsize="small", ncols=2)
+    return ax
+
+
+def plot_decision_surface(
+    model: Any,
+    bags: Sequence[ArrayLike],
+    y: ArrayLike | None = None,
+    *,
+    uncertainty: bool = False,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the probability that an instance is positive, over a plane of two features.
+
+    A solid line marks probability 0.5. Dashed lines lie one posterior standard deviation to
+    either side, so the boundary is uncertain where they part.
+
+    Parameters
+    ----------
+    model : BayesianKernelMachine
+        Fitted on two features.
+    bags : sequence of (n_j, 2) arrays
+        Drawn as points; they also set the range.
+    y : array of shape (bags,), optional
+        Bag labels, which choose the points' markers.
+    uncertainty : bool
+        Shade by the posterior standard deviation in place of the probability.
+    ax : Axes, optional
+    """
+    arrays = [np.asarray(bag, dtype=float) for bag in bags]
+    filled = [array for array in arrays if array.size]
+    if not filled or any(array.shape[1:] != (2,) for array in filled):
+        raise ValueError(
+            "A decision surface needs bags of shape (instances, 2). For more features, "
+            "project them to two (with PCA, say) and fit a model to those."
+        )
+    if y is not None and np.shape(y) != (len(arrays),):
+        raise ValueError(
+            f"y must hold one label for each of {len(arrays)} bags: got {np.shape(y)}."
+        )
+    points = np.concatenate(filled)
+    margin = _MARGIN * np.where(np.ptp(points, axis=0) > 0, np.ptp(points, axis=0), 1)
+    ticks = np.linspace(points.min(axis=0) - margin, points.max(axis=0) + margin, _GRID_SIZE)
+    grid = np.meshgrid(*ticks.T)
+    means, spreads = model.predict_instance_proba(
+        [np.stack(grid, axis=-1).reshape(-1, 2)], return_std=True
+    )
+    mean, spread = means[0].reshape(grid[0].shape), spreads[0].reshape(grid[0].shape)
+
+    ax = _axes(ax)
+    if uncertainty:
+        levels = MaxNLocator(10).tick_values(0, max(spread.max(), 0.01))
+        shading = ax.contourf(*grid, spread, levels=levels, cmap="Oranges", alpha=0.8)
+        ax.figure.colorbar(shading, ax=ax, label="posterior standard deviation")
+    else:
+        shading = ax.contourf(*grid, mean, levels=np.linspace(0, 1, 11), cmap="RdBu_r", alpha=0.8)
+        ax.figure.colorbar(shading, ax=ax, label="P(instance is positive)")
+    for surface, style in [(mean, "solid"), (mean - spread, "dashed"), (mean + spread, "dashed")]:
+        if surface.min() < 0.5 < surface.max():
+            ax.contour(*grid, surface, [0.5], colors="black", linestyles=style, linewidths=1)
+
+    if y is None:
+        ax.scatter(points[:, 0], points[:, 1], s=14, c="white", edgecolors="black", linewidths=0.5)
+    else:
+        _scatter_by_label(ax, points, np.repeat(y, [len(array) for array in arrays]))
+    return ax
+
+
+def _scatter_by_label(ax: Axes, points: np.ndarray, labels: np.ndarray) -> None:
+    for index, label in enumerate(np.unique(labels)):
+        marker, color = "o^sD"[index % 4], ("white", "gold")[index % 2]
+        x, y = points[labels == label].T
+        ax.scatter(
+            x, y, s=16, c=color, marker=marker, edgecolors="black", lw=0.5, label=f" {label}"
+        )
+    # A label is the user's text: a leading space keeps "_x" in the legend, and "$" is no formula.
+    for text in ax.legend(title="bag label", fontsize="small").get_texts():
+        text.set_parse_math(False)
+
+
+def _axes(ax: Axes | None) -> Axes:
+    return plt.subplots(layout="constrained")[1] if ax is None else ax

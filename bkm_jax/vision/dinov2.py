@@ -1,0 +1,127 @@
+"""Dense patch features from a pretrained DINOv2 transformer."""
+
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+
+import numpy as np
+import scipy.linalg
+from numpy.typing import NDArray
+from PIL import Image
+
+from bkm_jax.vision._checks import check_image
+from bkm_jax.vision.features import Features
+from bkm_jax.vision.regions import Regions
+from bkm_jax.vision.transformer import forward, load_network
+
+# The channel statistics of ImageNet, by which DINOv2's inputs are normalised.
+_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
+_STD = np.array([0.229, 0.224, 0.225], np.float32)
+_NUM_FIT_IMAGES = 48
+_LOADING = threading.Lock()  # Extraction's threads should share one download and one copy.
+
+
+@dataclass
+class DinoV2:
+    """Describes every cell of a grid with DINOv2 (Oquab et al., 2024), run in JAX.
+
+    A descriptor joins the token that enters the network's last block to that block's attention
+    key, and keeps their leading principal components. The network's output tokens are not used:
+    each knows the whole image, so the background of a positive image looks positive too.
+
+    Needs the extra: ``pip install 'bkm_jax[dinov2]'``.
+
+    Parameters
+    ----------
+    weights : str or path
+        A Hugging Face model name, or a folder with `config.json` and `model.safetensors`.
+    num_patches : int
+        Each image is resized to a grid of its own proportions with at most this many cells.
+    num_components : int
+        The length of a descriptor.
+    color : bool
+        Let the network see colour. By default it sees grey, so that a set of grey negatives
+        cannot give the label away.
+
+    Attributes
+    ----------
+    mean, projection : ndarray
+        The principal components. Set by `fit`.
+    """
+
+    weights: str | os.PathLike = "facebook/dinov2-small"
+    num_patches: int = 300
+    num_components: int = 64
+    color: bool = False
+    mean: np.ndarray | None = field(default=None, repr=False, compare=False)
+    projection: np.ndarray | None = field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        for name in ("num_patches", "num_components"):
+            value = getattr(self, name)
+            if not isinstance(value, Integral) or value < 1:
+                raise ValueError(f"{name} must be a positive integer, got {value!r}.")
+
+    def fit(self, images: Sequence[NDArray[np.uint8]]) -> "DinoV2":
+        """Find the principal components on a fixed sample of up to 48 of these images."""
+        sample: list[np.ndarray] = []
+        # Not every k-th image, which would see only one class if the labels alternate.
+        for index in np.random.default_rng(0).permutation(len(images)).tolist():
+            regions, tokens = self._describe(images[index])
+            sample += [tokens] if regions.size else []
+            if len(sample) == _NUM_FIT_IMAGES:
+                break
+        if not sample:
+            raise ValueError("DinoV2 cannot be fitted: every image is blank or tiny.")
+        tokens = np.concatenate(sample, dtype=float)
+        width = tokens.shape[1]
+        if self.num_components > width:
+            raise ValueError(
+                f"num_components is {self.num_components}, but these weights give at most {width}."
+            )
+
+        mean = tokens.mean(axis=0)
+        # Keys vary far less than tokens do, so each half is scaled to the same total variance.
+        variance = tokens.var(axis=0).reshape(2, -1).sum(axis=1)
+        scale = np.repeat(np.maximum(2 * variance, 1e-12) ** -0.5, width // 2)
+        scaled = (tokens - mean) * scale
+        leading = (width - self.num_components, width - 1)
+        _, axes = scipy.linalg.eigh(scaled.T @ scaled, subset_by_index=leading)
+        self.mean = mean.astype(np.float32)
+        self.projection = (scale[:, None] * axes[:, ::-1]).astype(np.float32)
+        return self
+
+    def extract(self, image: NDArray[np.uint8]) -> Features:
+        """Return the circle around each cell, row by row, and its descriptor.
+
+        A blank image, or one narrower than a patch of the network, has no regions.
+        """
+        if self.mean is None or self.projection is None:
+            raise ValueError("DinoV2 has no principal components yet. Call fit(images) first.")
+        regions, tokens = self._describe(image)
+        return regions, (tokens.reshape(-1, len(self.mean)) - self.mean) @ self.projection
+
+    def _describe(self, image: NDArray[np.uint8]) -> Features:
+        """Return the cells and their tokens and keys, side by side and each of unit length."""
+        image = check_image(image)
+        with _LOADING:
+            network = load_network(os.fspath(self.weights))
+        picture = Image.fromarray(image).convert("RGB" if self.color else "L")
+        is_blank = not np.ptp(np.asarray(picture), axis=(0, 1)).any()
+        if is_blank or min(picture.size) < network.patch_size:
+            return Regions.of([], [], [], []), np.empty((0, 0), np.float32)
+
+        rows = round((self.num_patches * picture.height / picture.width) ** 0.5)
+        rows = min(max(rows, 1), self.num_patches)
+        columns = self.num_patches // rows
+        size = (columns * network.patch_size, rows * network.patch_size)
+        resized = picture.resize(size, Image.Resampling.BICUBIC).convert("RGB")
+        pixels = (np.asarray(resized, np.float32) / 255 - _MEAN) / _STD
+        halves = forward(network, pixels, self.num_patches)
+        tokens = np.hstack([half / np.linalg.norm(half, axis=1, keepdims=True) for half in halves])
+
+        y, x = np.indices((rows, columns)).reshape(2, -1)
+        # Circles through the cells' corners leave no pixel uncovered.
+        return Regions.of(x, y, 0.5**0.5, 1).rescale((rows, columns), image.shape), tokens
