@@ -1,1 +1,48 @@
-"""Bayesian multiple-instance learning in JAX."""
+"""Learn which instances matter from labels on whole bags: a Bayesian kernel machine in JAX."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bkm_jax.estimator.diagnostics import ConvergenceWarning
+    from bkm_jax.estimator.machine import BayesianKernelMachine
+    from bkm_jax.io import read_bags
+    from bkm_jax.model.prior import Prior
+    from bkm_jax.model.supervision import Constraints, GroupStatistics
+    from bkm_jax.sampler import init, step
+
+__all__ = [
+    "BayesianKernelMachine",
+    "Constraints",
+    "ConvergenceWarning",
+    "GroupStatistics",
+    "Prior",
+    "init",
+    "read_bags",
+    "step",
+]
+
+# Imported on first use: JAX and scikit-learn take seconds to load, which reading a file, a
+# worker process or `--help` should not pay.
+_HOMES = {
+    "BayesianKernelMachine": "estimator.machine",
+    "Constraints": "model.supervision",
+    "ConvergenceWarning": "estimator.diagnostics",
+    "GroupStatistics": "model.supervision",
+    "Prior": "model.prior",
+    "init": "sampler",
+    "read_bags": "io",
+    "step": "sampler",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("sampler", "vision"):
+        return import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

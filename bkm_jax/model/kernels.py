@@ -70,6 +70,6 @@ class Kernel:
         if squared_norms is None:
             squared_norms = jnp.sum(points**2, axis=1)
         # GPUs would otherwise round the factors to ten bits.
-        inner = jnp.matmul(centres, points.T, precision="highest")
+        inner = jnp.einsum("cd,pd->cp", centres, points, precision="highest")
         distance = jnp.sum(centres**2, axis=1)[:, None] + squared_norms[None, :] - 2 * inner
         return _NAMED[self.function](inner, jnp.maximum(distance, 0))

@@ -110,12 +110,6 @@ def no_evidence(size: int) -> Evidence:
 
 def combine(known: np.ndarray, log_weights: np.ndarray) -> Evidence | None:
     """Join known labels to weights on the whole bag's count; None if they contradict."""
-    unknown = known == UNKNOWN
     positives = np.count_nonzero(known == 1)
-    weights = log_weights[positives : positives + np.count_nonzero(unknown) + 1]
-    possible = np.flatnonzero(np.isfinite(weights))
-    if not len(possible):
-        return None
-    if len(possible) == 1 and possible[0] in (0, len(weights) - 1):
-        return Evidence(np.where(unknown, possible[0] > 0, known).astype(np.int8), np.zeros(1))
-    return Evidence(known, weights - weights.max())
+    weights = log_weights[positives : positives + np.count_nonzero(known == UNKNOWN) + 1]
+    return Evidence(known, weights - weights.max()) if np.isfinite(weights).any() else None

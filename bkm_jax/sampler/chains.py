@@ -5,14 +5,17 @@ on where a run is interrupted. Python regains control between chunks, for progre
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls, for `numerics` to find)
 from jax import Array, lax
+from threadpoolctl import ThreadpoolController
 
 from bkm_jax.sampler.problem import Problem
 from bkm_jax.sampler.shapes import round_up
@@ -57,6 +60,22 @@ class Run:
     """The kept sweeps, a chunk at a time, as (chains, draws, ...) arrays."""
 
 
+@contextmanager
+def numerics() -> Iterator[None]:
+    """Allow float64, and keep LAPACK to one thread, for the length of a block.
+
+    LAPACK's threads spin while they wait. On a busy machine they make a small Cholesky
+    factorisation a hundred times slower.
+    """
+    with jax.enable_x64(), _thread_pools().limit(limits=1, user_api="blas"):
+        yield
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
 def share(problem: Problem, num_chains: int) -> Problem:
     """Give every chain the same supervision."""
     return assign(problem, [problem.layout] * num_chains)
@@ -70,8 +89,8 @@ def assign(problem: Problem, layouts: list[Any]) -> Problem:
 
 def begin(seeds: np.ndarray, problem: Problem) -> Run:
     """Start one chain for each seed, on a problem from `share` or `assign`."""
-    with jax.enable_x64():
-        state = _start_chains(seeds, problem)
+    with numerics():
+        state = jax.block_until_ready(_start_chains(seeds, problem))
         return Run(seeds, state, jax.device_put(np.zeros(state.latent.shape)))
 
 
@@ -80,14 +99,14 @@ def advance(run: Run, problem: Problem, schedule: Schedule, grow: bool = True) -
 
     With `grow`, a pool that is nearly full is enlarged during warm-up.
     """
-    with jax.enable_x64():
+    with numerics():
         problem = jax.device_put(problem)
     while run.num_done < schedule.num_sweeps:
         problem = replace(problem, pool_size=run.state.pool.index.shape[1])
         sweeps = run.num_done + np.arange(_chunk_length(problem, len(run.seeds)), dtype=np.int32)
         stop = min(schedule.num_sweeps, (run.num_done // _REVIEW + 1) * _REVIEW)
         runs, keeps = sweeps < stop, schedule.keeps(sweeps) & (sweeps < stop)
-        with jax.enable_x64():
+        with numerics():
             (run.state, run.label_sums), record = _run_chunk(
                 (run.state, run.label_sums), run.seeds, sweeps, runs, keeps, problem
             )
@@ -114,7 +133,8 @@ def _chain_axes(problem: Problem) -> Problem:
 
 
 def _key(seed: Array, number: Array | int) -> Array:
-    return jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), number)
+    # On CPUs Philox compiles and runs several times faster than JAX's default generator.
+    return jax.random.fold_in(jax.random.wrap_key_data(seed, impl="philox4x32"), number)
 
 
 @jax.jit
@@ -138,7 +158,9 @@ def _run_chunk(
         carry: tuple[State, Array], seed: Array, problem: Problem, sweep: Array, keep: Array
     ) -> tuple[tuple[State, Array], dict[str, Array]]:
         num_refills = jnp.where(sweep < NUM_SETTLING, 0, problem.num_refills)
-        state, info = step(_key(seed, sweep + 1), carry[0], replace(problem, num_refills=num_refills))
+        state, info = step(
+            _key(seed, sweep + 1), carry[0], replace(problem, num_refills=num_refills)
+        )
         label_sums = carry[1] + jnp.where(keep, instance_probabilities(state, problem), 0)
         return (state, label_sums), info._asdict() | {
             "log_delta2": state.log_delta2,

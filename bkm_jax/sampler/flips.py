@@ -58,7 +58,7 @@ def flip_slots(gaussian: Gaussian, active: Array, offers: Offers) -> tuple[Array
             count, rows, multipliers, progress = carry
             slot, now = _next_flip(progress, offers)
             found = now < size
-            pending = jnp.sum(multipliers[:, :, slot, None] * rows, axis=1)
+            pending = jnp.einsum("md,mdp->mp", multipliers[:, :, slot], rows, precision="highest")
             # No slot is visited twice, so the pivot's own row and column may go stale.
             row = jnp.where(found, jnp.stack([swept[0][slot], swept[1][slot]]) - pending, 0)
             multiplier = row / jnp.where(found, progress.diagonals[:, slot, None], 1)

@@ -49,15 +49,20 @@ class Layout(NamedTuple):
     """(states,) 0, 1, ...: the counts told apart in a block. The last means "or more"."""
 
 
-def make_layout(evidence: Sequence[Evidence], num_rows: int) -> Layout:
-    """Lay out the evidence of all bags over `num_rows` rows, padding included."""
+def make_layout(evidence: Sequence[Evidence], num_rows: int, general: bool = False) -> Layout:
+    """Lay out the evidence of all bags over `num_rows` rows, padding included.
+
+    A `general` layout takes no shortcut that depends on how many positives a positive bag must
+    have, so that it has the same shapes whatever share is tried.
+    """
+    evidence = [_fix_forced(bag, general) for bag in evidence]
     rng = np.random.default_rng(0)
     known = pad(np.concatenate([bag.known for bag in evidence]), num_rows, PADDING)
     first_labels = known == 1
     members, weights, start = [], [], 0
     for bag in evidence:
         # Where the weights are flat the labels are independent, and need no block.
-        if bag.log_weights.any():
+        if bag.log_weights.any() or (general and len(bag.log_weights) > 1):
             # Shuffled, so that the blocks of a large bag are random subsets of it.
             rows = rng.permutation(start + np.flatnonzero(bag.known == UNKNOWN))
             # Start from the most positives among the best counts, as mi-SVM does.
@@ -89,7 +94,8 @@ def make_layout(evidence: Sequence[Evidence], num_rows: int) -> Layout:
         cells = slice(first_step[block], first_step[block] + len(offsets)), lane[block]
         cell_block[cells], cell_offset[cells] = block, offsets
 
-    flat_from = max((np.flatnonzero(w != w[-1]).max() + 1 for w in weights), default=1)
+    last_change = max((np.flatnonzero(w != w[-1]).max(initial=0) for w in weights), default=0)
+    flat_from = length if general else last_change + 1
     block_end = np.stack([first_step + block_sizes - 1, lane], axis=1).astype(np.int32)
     all_weights = np.concatenate([np.zeros(0), *weights]).astype(np.float32)
     return Layout(
@@ -121,6 +127,15 @@ def hold_out(layout: Layout, rows: np.ndarray) -> Layout:
         log_weights=np.where(forgotten, np.float32(0), layout.log_weights),
         first_labels=layout.first_labels & ~rows,
     )
+
+
+def _fix_forced(bag: Evidence, general: bool) -> Evidence:
+    """Mark a bag's labels as known if they must be all negative or all positive."""
+    possible = np.isfinite(bag.log_weights)
+    if possible.sum() > 1 or not (possible[0] or (possible[-1] and not general)):
+        return bag
+    known = np.where(bag.known == UNKNOWN, not possible[0], bag.known)
+    return Evidence(known.astype(np.int8), np.zeros(1))
 
 
 def _pack(sizes: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:

@@ -41,9 +41,9 @@ def load_slots(state: State, slots: Array, index: Array, problem: Problem) -> St
         new = problem.kernel(centres, problem.features[tile], problem.squared_norms[tile])
         new = jnp.where(is_instance[tile][None, :], new - shift[:, None], 0)
         columns = columns.at[tile, slots].set(new, unique_indices=True)
-        products += jnp.matmul(new, columns[tile].T, precision="highest").astype(wide)
+        products += _inner(new, columns[tile]).astype(wide)
         against = jnp.stack([jnp.ones_like(latent[tile]), latent[tile]])
-        moments += jnp.matmul(new, against.T, precision="highest").astype(wide)
+        moments += _inner(new, against).astype(wide)
         return columns, products, moments
 
     zeros = jnp.zeros((len(slots), len(pool.index)), wide), jnp.zeros((len(slots), 2), wide)
@@ -59,6 +59,11 @@ def load_slots(state: State, slots: Array, index: Array, problem: Problem) -> St
         pool=Pool(pool.index.at[slots].set(index), pool.active, columns, shifts, sums, gram),
         projection=state.projection.at[slots].set(moments[:, 1] + shift * latent_sum),
     )
+
+
+def _inner(left: Array, right: Array) -> Array:
+    """Return left @ right.T, without the transposed copy that XLA makes of that."""
+    return lax.dot_general(left, right, (((1,), (1,)), ((), ())), precision="highest")
 
 
 def centre_features(index: Array, problem: Problem) -> Array:

@@ -60,13 +60,14 @@ def step_expansion(key: Array, state: State, problem: Problem) -> tuple[State, A
 
 def step_selection(key: Array, state: State, problem: Problem) -> tuple[State, SelectionInfo]:
     """Update γ given z and δ², with β integrated out (§4.3). Draw β next: it is out of date."""
-    refill_key, turn_key, accept_key = jax.random.split(key, 3)
+    refill_key, flip_key = jax.random.split(key)
     state, num_proposed = refill(refill_key, state, problem)
     pool, wide = state.pool, state.projection.dtype
-    turn = jax.random.permutation(turn_key, jnp.arange(len(pool.index), dtype=jnp.int32))
+    order, uniform = jax.random.uniform(flip_key, (2, len(pool.index)), wide)
+    turn = jnp.argsort(order).astype(jnp.int32)
     offers = Offers(
         turn=jnp.where(pool.index >= 0, turn, -1),
-        log_uniform=jnp.log(jax.random.uniform(accept_key, turn.shape, wide)),
+        log_uniform=jnp.log(uniform),
         log_odds=log_prior_odds(jnp.arange(len(turn), dtype=wide), problem) - state.log_delta2 / 2,
     )
     active, peak, failed = flip_slots(conditional(state, problem), pool.active, offers)

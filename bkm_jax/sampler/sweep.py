@@ -8,7 +8,6 @@ from jax import Array, lax
 from jax.scipy.special import log_ndtr, ndtr
 from jax.typing import ArrayLike
 
-from bkm_jax.model.supervision import UNKNOWN
 from bkm_jax.sampler.labels import label_probabilities
 from bkm_jax.sampler.pool import centre_features, load_slots
 from bkm_jax.sampler.problem import Problem
@@ -96,25 +95,23 @@ def instance_probabilities(state: State, problem: Problem) -> Array:
 
 
 def start(key: Array, problem: Problem) -> State:
-    """Return a first state that meets the supervision, with β fitted to its labels."""
-    index_key, active_key, coefficient_key = jax.random.split(key, 3)
+    """Return a state to take a first step from. Its f is a guess from the labels, and not Ψβ."""
     prior, total, size = problem.prior, problem.num_instances, problem.pool_size
     used, slots = jnp.minimum(size, total), jnp.arange(size, dtype=jnp.int32)
+    position, priority = jax.random.uniform(key, (2, size))
     # One instance from each of `used` stretches of the data, so that none is taken twice.
     length, extra = total // used, total % used
-    offset = jax.random.randint(index_key, (size,), 0, length + (slots < extra), jnp.int32)
+    offset = (position * (length + (slots < extra))).astype(jnp.int32)
     index = jnp.where(slots < used, slots * length + jnp.minimum(slots, extra) + offset, -1)
     count = jnp.minimum(jnp.ceil(total * (prior.a / (prior.a + prior.b))), used - used // 8)
-    priority = jnp.where(slots < used, jax.random.uniform(active_key, (size,)), 2)
-    active = jnp.argsort(jnp.argsort(priority)) < count
+    priority = jnp.where(slots < used, priority, 2)
+    active = jnp.sum(priority[:, None] > priority[None, :], axis=1) < count
 
     layout = problem.layout
-    informed = (layout.known != UNKNOWN) | (layout.bag_size[layout.row_bag] > 0)
-    signs = jnp.where(layout.first_labels, 1, jnp.where(informed, -1, -1e-3))
-    latent = jnp.where(problem.is_instance, signs, 0).astype(problem.features.dtype)
-    state = fill_pool(latent, index, active, problem)
+    latent = jnp.where(problem.is_instance, jnp.where(layout.first_labels, 1, -1), 0)
+    state = fill_pool(latent.astype(problem.features.dtype), index, active, problem)
     log_delta2 = jnp.log((prior.nu + total) / (prior.mu + count)).astype(state.log_delta2.dtype)
-    return step_coefficients(coefficient_key, state._replace(log_delta2=log_delta2), problem)[0]
+    return state._replace(log_delta2=log_delta2, response=state.latent)
 
 
 def fill_pool(latent: Array, index: Array, active: Array, problem: Problem) -> State:

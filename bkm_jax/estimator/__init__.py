@@ -1,0 +1,1 @@
+"""The scikit-learn estimator, and what it needs around the sampler."""

@@ -1,0 +1,113 @@
+"""Posterior draws of the classifier, stored sparsely, and prediction from them (eq. 12)."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.special import ndtr
+from scipy import sparse
+
+from bkm_jax.model.kernels import Kernel
+from bkm_jax.sampler.problem import Scaling
+from bkm_jax.sampler.shapes import pad, round_up
+
+# Neighbouring draws share most of their centres, so this many make one small dense matrix.
+_GROUP = 32
+# Kernel values or probabilities held at a time.
+_MAX_CELLS = 2**23
+
+
+@dataclass(frozen=True)
+class Draws:
+    """The functions f that the chains visited, chain after chain."""
+
+    kernel: Kernel
+    scaling: Scaling
+    centres: np.ndarray
+    """(centres, d) float32: the scaled features of each instance that was ever a centre."""
+    instances: np.ndarray
+    """(centres,) which training instances those are."""
+    coefficients: sparse.csr_array
+    """(draws, centres) β."""
+    intercepts: np.ndarray
+    """(draws,)"""
+
+    def __len__(self) -> int:
+        return len(self.intercepts)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_padded"}
+
+    def inclusion(self, num_instances: int) -> np.ndarray:
+        """Return the share of draws in which each training instance is a centre."""
+        used = self.instances[self.coefficients.indices]
+        return np.bincount(used, minlength=num_instances) / len(self)
+
+    def probabilities(self, features: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield batches of rows, each with its Φ(f), shaped (draws, rows)."""
+        padded = self._padded
+        most = _MAX_CELLS // max(len(padded[0]), padded[-1].size)
+        batch = int(np.clip(round_up(most) // 2, 32, 512))
+        for start in range(0, len(features), batch):
+            rows = slice(start, min(start + batch, len(features)))
+            # Beyond this a squared distance would overflow; any such point is simply far away.
+            points = np.clip(self.scaling(features[rows]), -1e12, 1e12).astype(np.float32)
+            result = np.asarray(_probabilities(self.kernel, pad(points, batch), *padded))
+            yield rows, result[: len(self), : len(points)]
+
+    def moments(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the posterior mean and standard deviation of Φ(f) for each row."""
+        mean, spread = np.zeros((2, len(features)))
+        for rows, values in self.probabilities(features):
+            mean[rows] = values.mean(axis=0, dtype=np.float64)
+            spread[rows] = values.std(axis=0)
+        return mean, spread
+
+    @cached_property
+    def _padded(self) -> tuple[Array, ...]:
+        """Return the centres, and each group of draws' own centres, β and intercepts."""
+        groups = [self.coefficients[at : at + _GROUP] for at in range(0, len(self), _GROUP)]
+        used = [np.unique(group.indices) for group in groups]
+        count, width = round_up(len(groups), steps=2), round_up(max(map(len, used)), minimum=256)
+        index = np.zeros((count, width), np.int32)
+        weights = np.zeros((count, _GROUP, width), np.float32)
+        for number, (group, own) in enumerate(zip(groups, used, strict=True)):
+            index[number, : len(own)] = own
+            weights[number, : group.shape[0], : len(own)] = group[:, own].toarray()
+        intercepts = pad(self.intercepts.astype(np.float32), count * _GROUP).reshape(count, -1)
+        size = round_up(len(self.centres), minimum=512, steps=1 if len(self.centres) < 4096 else 2)
+        return jax.device_put((pad(self.centres, size), index, weights, intercepts))
+
+
+def collect(
+    record: dict[str, np.ndarray], features: np.ndarray, kernel: Kernel, scaling: Scaling
+) -> Draws:
+    """Compress the chains' records, keeping the features of the centres they used."""
+    slots = record["centres"].reshape(-1, record["centres"].shape[-1])
+    active = slots >= 0
+    instances, columns = np.unique(slots[active], return_inverse=True)
+    starts = np.concatenate([[0], np.cumsum(active.sum(axis=1))])
+    values = record["coefficients"].reshape(slots.shape)[active]
+    coefficients = sparse.csr_array((values, columns, starts), shape=(len(slots), len(instances)))
+    centres = scaling(features[instances]).astype(np.float32)
+    return Draws(kernel, scaling, centres, instances, coefficients, record["intercept"].ravel())
+
+
+@partial(jax.jit, static_argnums=0)
+def _probabilities(
+    kernel: Kernel, points: Array, centres: Array, index: Array, weights: Array, intercepts: Array
+) -> Array:
+    columns = kernel(centres, points)
+
+    def respond(group: tuple[Array, Array, Array]) -> Array:
+        own, beta, intercept = group
+        # Padding has no weight, but 0 × NaN from a user's kernel would still be NaN.
+        block = jnp.where(jnp.any(beta != 0, axis=0)[:, None], columns[own], 0)
+        return ndtr(jnp.matmul(beta, block, precision="highest") + intercept[:, None])
+
+    return lax.map(respond, (index, weights, intercepts)).reshape(-1, len(points))

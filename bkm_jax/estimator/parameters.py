@@ -1,0 +1,60 @@
+"""Checks the estimator's arguments before any work is done."""
+
+from typing import Any
+
+import numpy as np
+
+from bkm_jax.estimator.pooling import METHODS
+from bkm_jax.model.checks import check_choice, check_count, check_positive
+from bkm_jax.model.prior import Prior
+from bkm_jax.model.supervision import Supervision
+
+
+def check_parameters(values: dict[str, Any], num_features: int) -> None:
+    """Raise a ValueError that names the first unusable argument."""
+    supervision, prior = values["supervision"], values["prior"]
+    if not isinstance(supervision, Supervision) and supervision != "auto":
+        raise ValueError(
+            "supervision must be Constraints(...), GroupStatistics(...) or 'auto'; "
+            f"got {supervision!r}."
+        )
+    if not isinstance(prior, Prior | None):
+        raise ValueError(f"prior must be a Prior(...) or None; got {prior!r}.")
+    if prior and prior.a and prior.b and values["num_active"] is not None:
+        raise ValueError(
+            "The prior's a and b already set the number of centres. Leave one of them out, or "
+            "set num_active=None."
+        )
+    check_choice("standardize", values["standardize"], (True, False, "auto"))
+    check_choice("pooling", values["pooling"], (*METHODS, "auto"))
+    for name in "fit_intercept", "parameter_expansion":
+        check_choice(name, values[name], (True, False))
+    for name in "num_chains", "thinning":
+        check_count(name, values[name], 1)
+    for name, least in ("num_active", 1), ("num_warmup", 0), ("num_samples", 1), ("pool_size", 2):
+        if values[name] is not None:
+            check_count(name, values[name], least)
+    _check_width(values["kernel_width"], num_features)
+
+
+def _check_width(width: Any, num_features: int) -> None:
+    if isinstance(width, str):
+        check_choice("kernel_width, if not a number,", width, ("auto", "per_feature"))
+        return
+    if np.shape(width) not in ((), (num_features,)):
+        raise ValueError(
+            f"kernel_width must be one number, or one for each of the {num_features} features; "
+            f"got shape {np.shape(width)}."
+        )
+    for value in np.ravel(width).tolist():
+        check_positive("kernel_width", value)
+
+
+def seed_of(random_state: Any) -> int:
+    """Return an integer seed for any of scikit-learn's forms of `random_state`."""
+    if isinstance(random_state, np.random.RandomState):
+        return int(random_state.randint(2**31))
+    if random_state is None or isinstance(random_state, np.random.Generator):
+        return int(np.random.default_rng(random_state).integers(2**63))
+    check_count("random_state", random_state)
+    return int(random_state)
