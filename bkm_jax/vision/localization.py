@@ -13,7 +13,7 @@ from bkm_jax.vision.crf.tree_sampler import marginals
 from bkm_jax.vision.regions import Regions
 from bkm_jax.vision.superpixels import normalized_cuts, segment_graph, slic, to_lab
 
-# Superpixels are found on a copy this small: finer outlines cost time and gain no accuracy.
+# Superpixels are found on a copy this small: the regions are far coarser still.
 _PIXELS_PER_SEGMENT = 256
 _MIN_PIXELS = 240 * 180
 _DEFAULT_CRF = CRF()
@@ -66,7 +66,7 @@ def fit_crf(
     Returns
     -------
     CRF
-        A copy with `eta`, `edge_sensitivity`, `region_weight`, `prior` and `floor` set to
+        A copy with `eta`, `edge_sensitivity`, `region_weight`, `bias` and `floor` set to
         minimise the log loss of the masks' pixels.
     """
     fields, pixel_counts = [], []
@@ -97,16 +97,30 @@ def _build_field(
     small = _reduce(image, max(_MIN_PIXELS, _PIXELS_PER_SEGMENT * crf.num_segments))
     segments = (slic if crf.superpixels == "slic" else normalized_cuts)(small, crf.num_segments)
     graph = segment_graph(segments, to_lab(small))
+    gather = _max_evidence if crf.evidence == "max" else _overlap_evidence
+    evidence = gather(segments, regions.rescale(image.shape, small.shape), probabilities)
+    shared_border = graph.border / 2 * (1 / graph.contour[graph.edges]).sum(axis=1)
+    return segments, Field(evidence, graph.edges, shared_border, graph.contrast)
 
-    evidence = np.zeros((len(graph.contour), 2))
-    discs = _discs(segments.shape, regions.rescale(image.shape, small.shape))
+
+def _max_evidence(segments: np.ndarray, regions: Regions, probabilities: np.ndarray) -> np.ndarray:
+    """Average the map without a CRF over each segment."""
+    painted = _paint_regions(segments.shape, regions, probabilities)
+    mean = np.bincount(segments.ravel(), painted.ravel()) / np.bincount(segments.ravel())
+    return np.stack([1 - mean, mean], axis=1)
+
+
+def _overlap_evidence(
+    segments: np.ndarray, regions: Regions, probabilities: np.ndarray
+) -> np.ndarray:
+    """Share each region among the segments that it overlaps (eq. 29)."""
+    evidence = np.zeros((segments.max() + 1, 2))
+    discs = _discs(segments.shape, regions)
     for (window, inside), probability in zip(discs, probabilities, strict=True):
         covered = segments[window][inside]
         overlap = np.bincount(covered, minlength=len(evidence)) / max(len(covered), 1)
         evidence += overlap[:, None] * (1 - probability, probability)
-
-    shared_border = graph.border / 2 * (1 / graph.contour[graph.edges]).sum(axis=1)
-    return segments, Field(evidence, graph.edges, shared_border, graph.contrast)
+    return evidence
 
 
 def _paint_regions(

@@ -13,8 +13,8 @@ from bkm_jax.vision.regions import Regions
 QUICK = CRF(num_segments=40)
 
 
-def scene(seed):
-    """A red box on blue, with small regions whose probabilities are weak and noisy."""
+def scene(seed, radius=7):
+    """A red box on blue, with regions whose probabilities are weak and noisy."""
     rng = np.random.default_rng(seed)
     mask = np.zeros((60, 80), bool)
     top, left = rng.integers(5, 25, 2)
@@ -24,7 +24,7 @@ def scene(seed):
     )
     x, y = rng.integers(80, size=90), rng.integers(60, size=90)
     probabilities = (0.4 + 0.25 * mask[y, x] + rng.normal(0, 0.15, 90)).clip(0, 1)
-    return image.astype(np.uint8), Regions.of(x, y, 3, 1), probabilities, mask
+    return image.astype(np.uint8), Regions.of(x, y, radius, 1), probabilities, mask
 
 
 def test_the_papers_field_matches_its_equations():
@@ -32,7 +32,7 @@ def test_the_papers_field_matches_its_equations():
     regions = Regions.of([0, 0.5], [0, 0], [0.4, 0.75], 1)
     crf = CRF.paper(num_segments=4, num_sweeps=2000)
     overlap, p = np.array([[1, 0.5], [0, 0.5], [0, 0], [0, 0]]), np.array([0.9, 0.2])
-    phi = crf.floor / 2 + overlap @ np.stack([1 - p, p], axis=1)
+    phi = crf.floor + overlap @ np.stack([1 - p, p], axis=1)
     states = np.array(list(itertools.product([0, 1], repeat=4)))
     agree = states[:, [0, 0, 1, 2]] == states[:, [1, 2, 3, 3]]
     weight = phi[np.arange(4), states].prod(axis=1) * (0.1 + agree / 4).prod(axis=1)
@@ -48,12 +48,13 @@ def test_without_the_crf_a_pixel_takes_its_best_region():
 
 
 @pytest.mark.parametrize("superpixels", ["normalized_cuts", "slic"])
-def test_the_crf_fills_in_the_object(superpixels):
-    *evidence, mask = scene(0)
-    found = localize(*evidence, replace(QUICK, superpixels=superpixels))
+@pytest.mark.parametrize(("evidence", "radius"), [("max", 7), ("overlap", 3)])
+def test_the_crf_improves_on_the_regions(evidence, radius, superpixels):
+    *inputs, mask = scene(0, radius)
+    found = localize(*inputs, replace(QUICK, superpixels=superpixels, evidence=evidence))
     assert found.dtype == np.float32
-    assert pixel_roc([found], [mask]).auc > 0.95
-    assert pixel_roc([localize(*evidence, None)], [mask]).auc < 0.7
+    alone = pixel_roc([localize(*inputs, None)], [mask]).auc
+    assert pixel_roc([found], [mask]).auc > max(0.95, alone + 0.03)
 
 
 def test_the_edge_aware_potential_stops_at_an_outline():
@@ -61,7 +62,7 @@ def test_the_edge_aware_potential_stops_at_an_outline():
     y, x = np.argwhere(mask)[::7].T
     inside = Regions.of(x, y, 0.5, 1), np.full(len(x), 0.99)
     blind, aware = (
-        localize(image, *inside, CRF.paper(num_segments=40, prior=0.45, edge_sensitivity=value))
+        localize(image, *inside, CRF.paper(num_segments=40, bias=-0.2, edge_sensitivity=value))
         for value in (0, 2)
     )
     assert aware[mask].mean() > 0.9
@@ -116,7 +117,13 @@ def test_bad_input_is_named():
 
 @pytest.mark.parametrize(
     "setting",
-    [{"eta": 0}, {"prior": 1}, {"floor": np.nan}, {"num_segments": 2.5}, {"superpixels": "grid"}],
+    [
+        {"eta": 0},
+        {"evidence": "sum"},
+        {"floor": np.nan},
+        {"num_segments": 2.5},
+        {"superpixels": "grid"},
+    ],
 )
 def test_bad_settings_are_named(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):

@@ -39,9 +39,9 @@ def fit_weights(crf: CRF, fields: Sequence[Field], pixel_counts: Sequence[np.nda
 @jax.jit
 def _optimize(start: Weights, field: Field, shares: Array, shrinkage: float) -> Weights:
     def move(steps: Array) -> Weights:
-        # Steps multiply, so weights stay positive and the paper's edge_sensitivity stays 0.
+        # Steps multiply all but the bias, so weights stay positive, or 0 if they start there.
         scaled = Weights(*(jnp.array(start) * jnp.exp(steps)))
-        return scaled._replace(prior=scaled.prior / (scaled.prior + 1 - start.prior))
+        return scaled._replace(bias=start.bias + Weights(*steps).bias)
 
     def loss(steps: Array) -> Array:
         log_odds = _propagate(*log_potentials(move(steps), field, jnp), field.edges)

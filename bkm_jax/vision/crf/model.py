@@ -8,11 +8,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+_SUPERPIXELS = ("normalized_cuts", "slic")
+_EVIDENCE = ("max", "overlap")
+
 
 class Field(NamedTuple):
     """What the potentials need to know of one image."""
 
-    evidence: np.ndarray  # (segments, 2) eq. 29's sum, for background and for object
+    evidence: np.ndarray  # (segments, 2) the regions' support for background and for object
     edges: np.ndarray  # (edges, 2) neighbouring segments, each pair once
     shared_border: np.ndarray  # (edges,) b_kl (1/b_k + 1/b_l) / 2
     contrast: np.ndarray  # (edges,) squared colour distance, over its mean in the image
@@ -22,14 +25,14 @@ class Field(NamedTuple):
 class CRF:
     """A binary random field over an image's superpixels, given its regions' probabilities.
 
-    Segment k has the potential of eq. 29, and each pair of neighbours, once, that of eq. 30::
+    Each segment k has a potential (eq. 29), and so has each pair of neighbours, once (eq. 30)::
 
-        φ_k(y) = (floor · prior(y) + Σ_i a_ik / a_i · p_i(y)) ^ region_weight
+        φ_k(y) = (floor + e_k(y)) ^ region_weight · exp(bias · y)
         μ_kl(y, y') = eta + b_kl (1/b_k + 1/b_l) / 2 · exp(-edge_sensitivity · c_kl) · [y = y']
 
-    Here a_ik / a_i is the share of region i that lies in segment k, b_kl is the length of the
-    common border, b_k that of a contour, and c_kl is the squared distance between the two mean
-    colours, relative to its average over the image.
+    Here e_k(y) is the regions' evidence for label y, b_kl is the length of the common border, b_k
+    that of a contour, and c_kl is the squared distance between the two mean colours, relative to
+    its average over the image. `CRF.paper()` gives the paper's settings.
 
     Parameters
     ----------
@@ -37,16 +40,20 @@ class CRF:
         The number of superpixels.
     superpixels : {"normalized_cuts", "slic"}
         How they are found. SLIC is quicker, and its count is approximate.
+    evidence : {"max", "overlap"}
+        With "max", e_k(1) is the segment's mean of the map without a CRF, and e_k(0) the rest,
+        so an uncovered pixel counts as background. "overlap" is eq. 29: each region adds its
+        probability of y times the share of it in the segment, and an untouched segment is neutral.
     eta : float
         The smaller it is, the more strongly neighbours agree.
     edge_sensitivity : float
         How quickly agreement fades across a change of colour; 0 gives the paper's potential.
     region_weight : float
         How much the regions count against the neighbours.
-    prior : float
-        What a segment that no region touches believes by itself; 0.5 is neutral.
+    bias : float
+        Log-odds added to every segment; above 0 favours the object.
     floor : float
-        How many regions that belief is worth.
+        Evidence granted to both labels, so that neither is impossible.
     num_sweeps : int
         Sweeps of the tree sampler, in each of its 16 chains. The first quarter is discarded.
     random_state : int
@@ -55,20 +62,19 @@ class CRF:
 
     num_segments: int = 150
     superpixels: Literal["normalized_cuts", "slic"] = "normalized_cuts"
-    eta: float = 0.2
-    edge_sensitivity: float = 0.5
-    region_weight: float = 1.0
-    prior: float = 0.3
-    floor: float = 0.3
+    evidence: Literal["max", "overlap"] = "max"
+    eta: float = 0.8
+    edge_sensitivity: float = 1.0
+    region_weight: float = 0.5
+    bias: float = 0.0
+    floor: float = 0.001
     num_sweeps: int = 40
     random_state: int = 0
 
     def __post_init__(self) -> None:
-        if self.superpixels not in ("normalized_cuts", "slic"):
-            raise ValueError(
-                f"superpixels must be 'normalized_cuts' or 'slic', got {self.superpixels!r}."
-            )
         rules: list[tuple[str, type, Any, str]] = [
+            ("superpixels", str, lambda v: v in _SUPERPIXELS, f"one of {_SUPERPIXELS}"),
+            ("evidence", str, lambda v: v in _EVIDENCE, f"one of {_EVIDENCE}"),
             ("num_segments", Integral, lambda v: v > 0, "a positive integer"),
             ("num_sweeps", Integral, lambda v: v > 0, "a positive integer"),
             ("random_state", Integral, lambda v: 0 <= v < 2**32, "an integer from 0 to 2**32 - 1"),
@@ -76,7 +82,7 @@ class CRF:
             ("floor", Real, lambda v: 0 < v < math.inf, "a positive number"),
             ("region_weight", Real, lambda v: 0 < v < math.inf, "a positive number"),
             ("edge_sensitivity", Real, lambda v: 0 <= v < math.inf, "a number of at least 0"),
-            ("prior", Real, lambda v: 0 < v < 1, "strictly between 0 and 1"),
+            ("bias", Real, math.isfinite, "a finite number"),
         ]
         for name, kind, allows, expected in rules:
             value = getattr(self, name)
@@ -86,7 +92,7 @@ class CRF:
     @classmethod
     def paper(cls, **changes: Any) -> "CRF":
         """Return the paper's field: η = 0.1, blind to colour, neutral where no region falls."""
-        paper = cls(eta=0.1, edge_sensitivity=0.0, region_weight=1.0, prior=0.5, floor=0.01)
+        paper = cls(evidence="overlap", eta=0.1, edge_sensitivity=0.0, region_weight=1.0)
         return replace(paper, **changes)
 
 
@@ -96,7 +102,7 @@ class Weights(NamedTuple):
     eta: Any
     edge_sensitivity: Any
     region_weight: Any
-    prior: Any
+    bias: Any
     floor: Any
 
     @classmethod
@@ -109,7 +115,7 @@ def log_potentials(weights: Weights, field: Field, xp: ModuleType = np) -> tuple
 
     `xp` is `jax.numpy` for learning. Inference uses NumPy, which compiles nothing for a new shape.
     """
-    for_object = weights.floor * weights.prior + field.evidence[:, 1]
-    against = weights.floor * (1 - weights.prior) + field.evidence[:, 0]
+    against, for_object = xp.log(weights.floor + field.evidence).T
+    log_odds = weights.region_weight * (for_object - against) + weights.bias
     agreement = field.shared_border * xp.exp(-weights.edge_sensitivity * field.contrast)
-    return weights.region_weight * xp.log(for_object / against), xp.log1p(agreement / weights.eta)
+    return log_odds, xp.log1p(agreement / weights.eta)
