@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
+from bkm_jax.io import read_image_table
 from experiments.data import data_dir
 
 CALTECH_UIUC = ("airplanes", "motorbikes", "wildcats", "cars_rear", "cars_side", "faces")
@@ -24,14 +24,8 @@ class Split(NamedTuple):
 
 def read_split(task: str, split: str, per_class: int | None = None) -> Split:
     """Read the "train" or "test" rows of `<task>.task.csv`, or the first few of each class."""
-    folder = data_dir() / "images"
-    table = pd.read_csv(folder / f"{task}.task.csv", keep_default_na=False)
-    rows = table[table["split"] == split]
-    if per_class is not None:
-        rows = rows.groupby("label").head(per_class)
-    return Split(
-        [folder / name for name in rows["image"]],
-        rows["label"].to_numpy(int),
-        [folder / name if name else None for name in rows["mask"]],
-        rows["all_object"].to_numpy(bool),
-    )
+    table = read_image_table(data_dir() / "images" / f"{task}.task.csv").select(split)
+    labels = np.asarray(table.labels)
+    rows = np.sort(np.concatenate([np.flatnonzero(labels == c)[:per_class] for c in (0, 1)]))
+    images, masks = [table.images[row] for row in rows], [table.masks[row] for row in rows]
+    return Split(images, labels[rows], masks, table.all_object[rows])

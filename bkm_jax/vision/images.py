@@ -1,7 +1,7 @@
 """Read photographs and masks as people really save them, and bring them to a common scale."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -42,6 +42,27 @@ def list_images(folder: str | os.PathLike) -> list[Path]:
     if not paths:
         raise ValueError(f"{folder} holds no images (JPEG, PNG, TIFF, WebP, ...).")
     return paths
+
+
+def as_image_list(images: Iterable[ImageSource]) -> list[ImageSource]:
+    """Return several images as a list, refusing one image that would be mistaken for many."""
+    # A stack of grey images has three axes too, but is wider than a pixel has channels.
+    one_array = (
+        isinstance(images, np.ndarray)
+        and images.dtype.kind in "buif"
+        and (images.ndim < 3 or (images.ndim == 3 and images.shape[2] <= 4))
+    )
+    if one_array or isinstance(images, str | os.PathLike | Image.Image):
+        raise ValueError(
+            "Expected several images. Write [image] for a single one, and list_images(folder) "
+            "for a folder."
+        )
+    if hasattr(images, "columns"):
+        raise ValueError("Expected several images, got a table. Pass its column of paths.")
+    sources = list(images)
+    if not sources:
+        raise ValueError("Expected at least one image, got none.")
+    return sources
 
 
 def load_image(source: ImageSource, pixels: int | None = None) -> NDArray[np.uint8]:

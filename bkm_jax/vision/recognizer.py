@@ -1,0 +1,274 @@
+"""The front door for photographs: from images with labels to a classifier and pixel maps."""
+
+import copy
+import os
+import warnings
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from PIL import Image
+from sklearn.base import BaseEstimator, ClassifierMixin, clone
+from sklearn.utils.validation import check_is_fitted
+
+from bkm_jax.estimator.classes import encode_classes
+from bkm_jax.estimator.machine import BayesianKernelMachine
+from bkm_jax.model.supervision import Constraints
+from bkm_jax.vision import localization
+from bkm_jax.vision import region_labels as annotations
+from bkm_jax.vision.crf import CRF
+from bkm_jax.vision.extraction import Extraction
+from bkm_jax.vision.features import FeatureExtractor
+from bkm_jax.vision.images import (
+    WORKING_PIXELS,
+    ImageSource,
+    as_image_list,
+    image_shape,
+    load_image,
+    load_mask,
+)
+from bkm_jax.vision.regions import Regions
+from bkm_jax.vision.sift_features import DETECTORS, SiftFeatures
+
+
+def default_model(**changes: Any) -> BayesianKernelMachine:
+    """Return the model that `ObjectRecognizer` fits to SIFT features, with any `changes`.
+
+    At least a quarter of a positive image's regions are taken to lie on the object, and the
+    kernel width is about half the median squared distance between unit-length descriptors.
+    """
+    settings: dict[str, Any] = {
+        "supervision": Constraints(min_positive_fraction=0.25),
+        "kernel_width": 0.3,
+        "standardize": False,
+        "pooling": "mean",
+    }
+    return BayesianKernelMachine(**settings | changes)
+
+
+class ObjectRecognizer(ClassifierMixin, BaseEstimator):
+    """Learn what an object looks like, and where it is, from labels on whole images.
+
+    Each image becomes a bag of regions, a `BayesianKernelMachine` learns which regions lie on the
+    object, and a conditional random field spreads their probabilities over the pixels.
+
+    Parameters
+    ----------
+    features : str or FeatureExtractor
+        "harris_laplace", "kadir_brady" or "log" for SIFT on that detector's regions, "combo" for
+        all three, "dinov2" for dense transformer features, or an extractor such as `SiftFeatures`.
+    model : BayesianKernelMachine, optional
+        A configured model, which is cloned. By default `default_model()`, left to choose its own
+        kernel width for features other than SIFT.
+    crf : CRF, optional
+        The settings of `localize`, in place of ``CRF()``.
+    working_pixels : int or None
+        The area that every image is resized to. None leaves images at their own sizes.
+    pos_label : optional
+        The label of the images that show the object, where the labels' names leave it unclear.
+    cache_dir : path, optional
+        A folder in which to keep extracted features between runs.
+    n_jobs : int or None
+        The number of threads that extract features; -1 is one a core.
+    random_state : int, optional
+        The sampler's seed, in place of the model's own.
+    progress_bar : bool
+        Whether to show the progress of extraction, and of the default model.
+
+    Attributes
+    ----------
+    classes_ : ndarray
+        The two labels, sorted.
+    model_, features_, crf_
+        The fitted model, the fitted extractor, and the field that `localize` uses.
+    regions_ : list of Regions
+        The regions of each training image, in its own pixels.
+    instance_proba_ : list of ndarray
+        The probability that each of those regions lies on the object, given the labels.
+    inclusion_proba_ : list of ndarray
+        The probability that each of them serves as a kernel centre: the prototypes.
+    """
+
+    def __init__(
+        self,
+        features: str | FeatureExtractor = "combo",
+        *,
+        model: BayesianKernelMachine | None = None,
+        crf: CRF | None = None,
+        working_pixels: int | None = WORKING_PIXELS,
+        pos_label: Any = None,
+        cache_dir: str | os.PathLike | None = None,
+        n_jobs: int | None = -1,
+        random_state: int | None = None,
+        progress_bar: bool = True,
+    ) -> None:
+        self.features = features
+        self.model = model
+        self.crf = crf
+        self.working_pixels = working_pixels
+        self.pos_label = pos_label
+        self.cache_dir = cache_dir
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+        self.progress_bar = progress_bar
+
+    def fit(
+        self,
+        images: Iterable[ImageSource],
+        labels: ArrayLike,
+        masks: Iterable[ImageSource | None] | None = None,
+        all_object: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+    ) -> Self:
+        """Learn from images that do and do not show the object.
+
+        Parameters
+        ----------
+        images : sequence of paths, PIL images or arrays
+        labels : array of shape (images,)
+            0 and 1, -1 and 1, booleans or strings.
+        masks : sequence, optional
+            For each image a mask, non-zero on the object, or None. A mask fixes the labels of
+            its image's regions.
+        all_object : array of bool, optional
+            True for an image cropped to the object, all of whose regions are then positive.
+        groups : array, optional
+            Images that belong together, such as frames of one film, are held out together when
+            the model tunes itself.
+        """
+        images = as_image_list(images)
+        labels = np.asarray(annotations.check_per_image("labels", labels, len(images)))
+        extractor = _new_extractor(self.features)
+        model = self._new_model(extractor)
+        if not isinstance(self.crf, CRF | None):
+            raise TypeError(f"crf must be a CRF, such as CRF(), or None; got {self.crf!r}.")
+        positive = encode_classes(labels, model.pos_label).is_positive
+        mask_list = annotations.check_masks(masks, len(images))
+        flags = annotations.check_all_object(all_object, positive)
+        if groups is not None:
+            groups = np.asarray(annotations.check_per_image("groups", groups, len(images)))
+
+        regions, bags = zip(*self._extraction().fit_extract(extractor, images), strict=True)
+        known = annotations.region_labels(images, regions, positive, mask_list, flags)
+        used = _images_with_regions(regions, positive)
+        model.fit(
+            [bags[index] for index in used],
+            labels[used],
+            instance_labels=[known[index] for index in used],
+            groups=None if groups is None else groups[used],
+            **annotations.capped_constraints(model.supervision, [known[index] for index in used]),
+        )
+
+        self.model_, self.features_, self.crf_ = model, extractor, self.crf or CRF()
+        self.classes_, self.regions_ = model.classes_, list(regions)
+        ends = np.cumsum([found.size for found in regions])[:-1]
+        self.instance_proba_ = np.split(np.concatenate(model.instance_proba_), ends)
+        self.inclusion_proba_ = np.split(model.inclusion_proba_, ends)
+        return self
+
+    def fit_crf(self, images: Iterable[ImageSource], masks: Iterable[ImageSource | None]) -> Self:
+        """Learn the weights of `crf_` from a few masks, after `fit`; None skips an image.
+
+        Use masks that `fit` was not given, or the field will trust the regions too much.
+        """
+        check_is_fitted(self)
+        images = as_image_list(images)
+        examples = []
+        for source, mask in zip(images, annotations.check_masks(masks, len(images)), strict=True):
+            if mask is not None:
+                image, regions, probabilities = self._at_working_scale(source)
+                examples.append((image, regions, probabilities, load_mask(mask, image.shape)))
+        self.crf_ = localization.fit_crf(examples, self.crf or CRF())
+        return self
+
+    def predict(self, images: Iterable[ImageSource]) -> NDArray:
+        """Return each image's label."""
+        _, bags = self._extract(images)
+        return self.model_.predict(bags)
+
+    def predict_proba(self, images: Iterable[ImageSource]) -> NDArray:
+        """Return the probability of each class, (images, 2), in the order of `classes_`."""
+        _, bags = self._extract(images)
+        return self.model_.predict_proba(bags)
+
+    def decision_function(self, images: Iterable[ImageSource]) -> NDArray:
+        """Return one score an image, higher for ``classes_[1]``."""
+        _, bags = self._extract(images)
+        return self.model_.decision_function(bags)
+
+    def predict_regions(self, images: Iterable[ImageSource]) -> list[tuple[Regions, NDArray]]:
+        """Return each image's regions, in its own pixels, and the probability of the object."""
+        regions, bags = self._extract(images)
+        return list(zip(regions, self.model_.predict_instance_proba(bags), strict=True))
+
+    def localize(self, image: ImageSource, crf: bool | CRF = True) -> NDArray[np.float32]:
+        """Return the probability that each pixel shows the object, at the image's own size.
+
+        With ``crf=False`` a pixel takes the highest probability of the regions that cover it,
+        or 0 if none does. A `CRF` is used in place of `crf_`.
+        """
+        evidence = self._at_working_scale(image)
+        field = crf if isinstance(crf, CRF) else self.crf_ if crf else None
+        probabilities = Image.fromarray(localization.localize(*evidence, field))
+        enlarged = probabilities.resize(image_shape(image)[::-1], Image.Resampling.BILINEAR)
+        return np.clip(np.asarray(enlarged), 0, 1)
+
+    def _new_model(self, extractor: FeatureExtractor) -> BayesianKernelMachine:
+        if self.model is None:
+            model = default_model(progress_bar=self.progress_bar)
+            if not isinstance(extractor, SiftFeatures):
+                model.set_params(kernel_width="auto")
+        elif isinstance(self.model, BayesianKernelMachine):
+            model = clone(self.model)
+        else:
+            raise TypeError(f"model must be a BayesianKernelMachine or None, got {self.model!r}.")
+        overrides = {"pos_label": self.pos_label, "random_state": self.random_state}
+        return model.set_params(**{k: v for k, v in overrides.items() if v is not None})
+
+    def _extraction(self) -> Extraction:
+        return Extraction(self.working_pixels, self.cache_dir, self.n_jobs, self.progress_bar)
+
+    def _extract(self, images: Iterable[ImageSource]) -> tuple[list[Regions], list[NDArray]]:
+        check_is_fitted(self)
+        found = self._extraction().extract(self.features_, as_image_list(images))
+        return [regions for regions, _ in found], [descriptors for _, descriptors in found]
+
+    def _at_working_scale(self, source: ImageSource) -> tuple[NDArray, Regions, NDArray]:
+        [(regions, probabilities)] = self.predict_regions([source])
+        image = load_image(source, self.working_pixels)
+        return image, regions.rescale(image_shape(source), image.shape), probabilities
+
+
+def _new_extractor(features: str | FeatureExtractor) -> FeatureExtractor:
+    if isinstance(features, FeatureExtractor) and not isinstance(features, type):
+        return copy.deepcopy(features)
+    if features == "dinov2":
+        from bkm_jax.vision.dinov2 import DinoV2
+
+        return DinoV2()
+    if isinstance(features, str) and features in DETECTORS:
+        return SiftFeatures(DETECTORS[features])
+    raise ValueError(
+        f"features must be one of {[*DETECTORS, 'dinov2']}, or an object with an extract(image) "
+        f"method such as SiftFeatures(); got {features!r}."
+    )
+
+
+def _images_with_regions(regions: Iterable[Regions], positive: NDArray) -> NDArray:
+    """Return the indices of the training images that have regions: the rest teach nothing."""
+    empty = np.array([found.size == 0 for found in regions])
+    for name, members in (("positive", positive), ("negative", ~positive)):
+        if empty[members].all():
+            raise ValueError(
+                f"No {name} image has any regions: they are blank or tiny. Add larger images "
+                "with some detail."
+            )
+    if (empty & positive).any():
+        lost = np.flatnonzero(empty & positive).tolist()
+        warnings.warn(
+            f"{len(lost)} positive image(s) are blank or tiny, have no regions and are left out "
+            f"of training; the first are at indices {lost[:5]}.",
+            stacklevel=3,
+        )
+    return np.flatnonzero(~empty)

@@ -1,0 +1,95 @@
+"""Turn what a user knows about training images into supervision for their regions (§6.3)."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from bkm_jax.model.supervision import Constraints
+from bkm_jax.vision.images import ImageSource, image_shape, load_mask
+from bkm_jax.vision.regions import Regions
+
+
+def check_per_image(name: str, values: object, count: int) -> list:
+    """Return `values` as a list, having checked that it holds one entry an image."""
+    sized = hasattr(values, "__len__") and not isinstance(values, str)
+    entries = list(values) if sized else None  # type: ignore[call-overload]
+    if entries is None or len(entries) != count:
+        got = repr(values) if entries is None else len(entries)
+        raise ValueError(f"{name} must have one entry for each of the {count} images, got {got}.")
+    return entries
+
+
+def check_masks(masks: object, count: int) -> list[ImageSource | None]:
+    """Return one mask or None an image. An empty cell of a table, "" or NaN, is no mask."""
+    if masks is None:
+        return [None] * count
+    return [
+        None if isinstance(mask, str | float) and (mask == "" or mask != mask) else mask
+        for mask in check_per_image("masks", masks, count)
+    ]
+
+
+def check_all_object(all_object: ArrayLike | None, positive: NDArray[np.bool_]) -> NDArray:
+    """Return one boolean an image, having checked that only positive images are all object."""
+    if all_object is None:
+        return np.zeros_like(positive)
+    flags = np.array(check_per_image("all_object", all_object, len(positive)))
+    if not np.isin(flags, [0, 1]).all():
+        raise ValueError("all_object must hold only True and False, or 1 and 0.")
+    flags = flags.astype(bool)
+    if (flags & ~positive).any():
+        raise ValueError(
+            f"Image {np.argmax(flags & ~positive)} is marked all_object but labelled negative. "
+            "Correct one of the two."
+        )
+    return flags
+
+
+def region_labels(
+    images: Sequence[ImageSource],
+    regions: Sequence[Regions],
+    positive: NDArray[np.bool_],
+    masks: Sequence[ImageSource | None],
+    all_object: NDArray[np.bool_],
+) -> list[NDArray]:
+    """Return, for each image, its regions' labels: 1, 0 or NaN for unknown.
+
+    With a mask, a region is on the object if its centre is.
+    """
+    labels = []
+    for index, (found, source) in enumerate(zip(regions, masks, strict=True)):
+        known = np.full(found.size, np.nan if positive[index] else 0.0)
+        if all_object[index]:
+            known[:] = 1
+        elif source is not None:
+            try:
+                mask = load_mask(source, image_shape(images[index]))
+            except ValueError as error:
+                raise ValueError(f"Mask {index}: {error}") from error
+            if mask.any() != positive[index]:
+                raise ValueError(
+                    f"Image {index} is labelled positive but its mask is empty. Give None for an "
+                    "image that is not annotated."
+                    if positive[index]
+                    else f"Image {index} is labelled negative but its mask shows an object. "
+                    "Correct one of the two."
+                )
+            rows = np.rint(found.y).astype(int).clip(0, mask.shape[0] - 1)
+            columns = np.rint(found.x).astype(int).clip(0, mask.shape[1] - 1)
+            known[:] = mask[rows, columns]
+        labels.append(known)
+    return labels
+
+
+def capped_constraints(supervision: object, known: Sequence[NDArray]) -> dict[str, list[int]]:
+    """Return n₊ and n₋ for each image, lowered to what its regions and their labels allow."""
+    if not isinstance(supervision, Constraints):
+        return {}
+    positives, negatives = [], []
+    for labels in known:
+        size, on, off = len(labels), int(np.sum(labels == 1)), int(np.sum(labels == 0))
+        # n₋ must leave room for one positive, or a small positive image would turn negative.
+        negatives.append(min(supervision.min_negative, size - max(on, 1)))
+        positives.append(min(supervision.required_positives(size), size - max(off, negatives[-1])))
+    return {"min_positive": positives, "min_negative": negatives}

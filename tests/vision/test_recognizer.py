@@ -1,0 +1,182 @@
+import pickle
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from skimage import data
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import cross_val_score
+
+from bkm_jax import Constraints
+from bkm_jax.vision import CRF, ObjectRecognizer, Regions, default_model
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+
+BACKDROPS = [data.brick(), data.gravel(), data.grass(), data.coins(), data.text()]
+FACE = Image.fromarray(data.astronaut()[40:190, 150:300]).convert("L")
+BLANK = np.full((120, 160), 128, np.uint8)
+
+
+def scenes(count, seed):
+    """Crops of photographs, every other one with a face pasted in; their labels and masks."""
+    rng = np.random.default_rng(seed)
+    images, masks = [], []
+    for index in range(count):
+        top, left = rng.integers(50), rng.integers(200)
+        image = BACKDROPS[index // 2 % 5][top : top + 120, left : left + 160].copy()
+        mask = np.zeros(image.shape, bool)
+        if index % 2:
+            side, top, left = rng.integers(65, 85), rng.integers(35), rng.integers(75)
+            mask[top : top + side, left : left + side] = True
+            image[mask] = np.ravel(FACE.resize((side, side)))
+        images.append(image)
+        masks.append(mask)
+    return images, np.arange(count) % 2, masks
+
+
+IMAGES, LABELS, MASKS = scenes(20, 0)
+NEW_IMAGES, NEW_LABELS, NEW_MASKS = scenes(10, 1)
+
+
+def make(features="log", model=None, **settings):
+    quick = default_model(
+        num_chains=1, num_warmup=30, num_samples=30, num_active=30, progress_bar=False
+    )
+    quick.set_params(**model or {})
+    return ObjectRecognizer(features, model=quick, working_pixels=120 * 160, **settings)
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return make().fit(IMAGES, LABELS)
+
+
+def test_it_classifies_new_scenes_from_image_labels_alone(fitted):
+    probabilities = fitted.predict_proba(NEW_IMAGES)
+    np.testing.assert_allclose(probabilities.sum(axis=1), 1, rtol=1e-6)
+    assert roc_auc_score(NEW_LABELS, probabilities[:, 1]) > 0.95
+    assert roc_auc_score(NEW_LABELS, fitted.decision_function(np.stack(NEW_IMAGES))) > 0.95
+    assert fitted.score(NEW_IMAGES, NEW_LABELS) >= 0.9
+
+
+@pytest.mark.parametrize("crf", [True, False, CRF(superpixels="slic")])
+def test_it_localises_at_the_size_of_the_image(fitted, crf):
+    large = Image.fromarray(NEW_IMAGES[1]).resize((480, 360))
+    probabilities = fitted.localize(large, crf=crf)
+    assert probabilities.shape == (360, 480)
+    assert probabilities.dtype == np.float32
+    assert roc_auc_score(NEW_MASKS[1].ravel(), probabilities[1::3, 1::3].ravel()) > 0.8
+
+
+def test_size_colour_and_format_do_not_change_the_verdict(fitted, tmp_path):
+    for index, image in enumerate(NEW_IMAGES):
+        Image.fromarray(image).convert("RGB").resize((800, 600)).save(tmp_path / f"{index}.JPG")
+    paths = pd.Series([str(tmp_path / f"{index}.JPG") for index in range(10)], range(50, 60))
+    np.testing.assert_array_equal(fitted.predict(paths), fitted.predict(NEW_IMAGES))
+
+
+def test_blank_and_tiny_images_score_low(fitted):
+    images = [BLANK, IMAGES[1][:8, :8], IMAGES[1][:1, :1]]
+    assert fitted.predict_proba(images)[:, 1].max() < 0.2
+    for image in images:
+        np.testing.assert_array_equal(fitted.localize(image), np.zeros(image.shape))
+
+
+def test_training_regions_line_up_with_their_probabilities(fitted):
+    sizes = [regions.size for regions in fitted.regions_]
+    assert [len(values) for values in fitted.inclusion_proba_] == sizes
+    assert [len(values) for values in fitted.instance_proba_] == sizes
+    assert not np.concatenate(fitted.instance_proba_[::2]).any()
+    [(regions, probabilities)] = fitted.predict_regions(IMAGES[1:2])
+    np.testing.assert_array_equal(regions, fitted.regions_[1])
+    assert np.corrcoef(probabilities, fitted.instance_proba_[1])[0, 1] > 0.8
+
+
+def test_pickle_and_clone(fitted):
+    expected = fitted.predict_proba(NEW_IMAGES[:2])
+    restored = pickle.loads(pickle.dumps(fitted))
+    np.testing.assert_array_equal(restored.predict_proba(NEW_IMAGES[:2]), expected)
+    with pytest.raises(NotFittedError):
+        clone(fitted).localize(BLANK)
+    refitted = clone(fitted).fit(IMAGES, LABELS)
+    np.testing.assert_array_equal(refitted.predict_proba(NEW_IMAGES[:2]), expected)
+
+
+def test_masks_and_crops_fix_labels_and_constraints_are_capped():
+    images = [*IMAGES, BLANK, BLANK, FACE]
+    labels = np.array(["scene", "face"])[[*LABELS, 1, 0, 1]]
+    masks = [None, MASKS[1], MASKS[2], "", np.nan, *[None] * 18]
+    recognizer = make(model={"supervision": Constraints(min_positive=500)}, pos_label="face")
+    with pytest.warns(UserWarning, match=r"no regions.*\[20\]"):
+        recognizer.fit(images, labels, masks, all_object=np.arange(23) == 22)
+    regions = recognizer.regions_[1]
+    on_object = MASKS[1][np.rint(regions.y).astype(int), np.rint(regions.x).astype(int)]
+    assert 0 < on_object.mean() < 1
+    np.testing.assert_allclose(recognizer.instance_proba_[1], on_object)
+    np.testing.assert_allclose(recognizer.instance_proba_[3], 1)
+    assert recognizer.instance_proba_[22].min() == 1
+    assert recognizer.classes_.tolist() == ["face", "scene"]
+    assert recognizer.predict([BLANK]).tolist() == ["scene"]
+
+
+def test_learning_the_crf_lowers_the_loss_on_other_images(fitted):
+    def loss(recognizer):
+        maps = np.stack([recognizer.localize(image) for image in NEW_IMAGES[1::2]])
+        return -np.log(np.where(NEW_MASKS[1::2], maps, 1 - maps) + 1e-4).mean()
+
+    learned = pickle.loads(pickle.dumps(fitted)).fit_crf(IMAGES[1:10:2], MASKS[1:10:2])
+    assert loss(learned) < loss(fitted)
+
+
+@dataclass
+class Tiles:
+    """A user's own extractor: a coarse thumbnail of each tile, less the training mean."""
+
+    mean: float | None = None
+
+    def fit(self, images):
+        self.mean = float(np.mean(images))
+
+    def extract(self, image):
+        tiles = image[..., 0].reshape(6, 2, 10, 8, 2, 10).mean(axis=(2, 5)).transpose(0, 2, 1, 3)
+        y, x = np.mgrid[10:120:20, 10:160:20].reshape(2, -1)
+        return Regions.of(x, y, 14, 1), tiles.reshape(48, 4) - self.mean
+
+
+def test_cross_validation_with_an_extractor_of_ones_own():
+    images = [np.where(mask, 255, image // 2) for image, mask in zip(IMAGES, MASKS, strict=True)]
+    extractor = Tiles()
+    scores = cross_val_score(make(extractor), images, LABELS, cv=2, scoring="roc_auc")
+    assert scores.min() == 1
+    assert extractor.mean is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"images": "folder"}, "list_images"),
+        ({"images": np.dstack([BLANK] * 3)}, r"\[image\]"),
+        ({"images": []}, "at least one"),
+        ({"images": [IMAGES[0], BLANK]}, "No positive image has any regions"),
+        ({"labels": [0, 1, 1]}, "labels must have one entry for each of the 2"),
+        ({"labels": [1, 1]}, "class"),
+        ({"labels": ["cat", "dog"]}, "pos_label"),
+        ({"masks": [None]}, "masks must have one entry"),
+        ({"masks": [MASKS[1], None]}, "Image 0 is labelled negative"),
+        ({"masks": [None, MASKS[0]]}, "Image 1 is labelled positive"),
+        ({"masks": [None, MASKS[1].T]}, "Mask 1.*proportions"),
+        ({"all_object": [1, 0]}, "Image 0 is marked all_object"),
+    ],
+)
+def test_mistakes_are_explained(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        make().fit(**{"images": IMAGES[:2], "labels": [0, 1]} | arguments)
+
+
+def test_unknown_features_list_the_choices():
+    with pytest.raises(ValueError, match="kadir_brady"):
+        make("sift").fit(IMAGES, LABELS)
