@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from bkm_jax.estimator.diagnostics import ConvergenceWarning
     from bkm_jax.estimator.machine import BayesianKernelMachine
     from bkm_jax.io import read_bags
+    from bkm_jax.loading import load
     from bkm_jax.model.prior import Prior
     from bkm_jax.model.supervision import Constraints, GroupStatistics
     from bkm_jax.sampler import init, step
@@ -18,6 +19,7 @@ __all__ = [
     "GroupStatistics",
     "Prior",
     "init",
+    "load",
     "read_bags",
     "step",
 ]
@@ -31,6 +33,7 @@ _HOMES = {
     "GroupStatistics": "model.supervision",
     "Prior": "model.prior",
     "init": "sampler",
+    "load": "loading",
     "read_bags": "io",
     "step": "sampler",
 }

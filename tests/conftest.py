@@ -3,11 +3,17 @@ from pathlib import Path
 
 import jax
 import matplotlib
+import numpy as np
 import pytest
 from hypothesis import settings
 
 matplotlib.use("Agg")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Compiling a sweep takes far longer than most tests; workers and child processes share the result.
+CACHE = str(Path(__file__).parents[1] / ".pytest_cache" / "jax")
+jax.config.update(
+    "jax_compilation_cache_dir", os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", CACHE)
+)
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=30)
 settings.load_profile("quick")
 
@@ -18,3 +24,40 @@ def data_dir():
     if not os.environ.get("BKM_DATA"):
         pytest.skip("needs real data: set BKM_DATA")
     return Path(os.environ["BKM_DATA"])
+
+
+@pytest.fixture(scope="session")
+def make_bags():
+    """Return a maker of 2-D bags, every other one with a few positives around (3, 3)."""
+
+    def make(num_bags=40, size=8, positives=2, seed=0):
+        rng = np.random.default_rng(seed)
+        y = np.arange(num_bags) % 2
+        truth = [rng.permutation(size) < positives * label for label in y]
+        bags = [
+            np.where(
+                is_positive[:, None], rng.normal(3, 0.4, (size, 2)), rng.normal(size=(size, 2))
+            )
+            for is_positive in truth
+        ]
+        return bags, y, truth
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def quick():
+    """Return a maker of models with short chains and nothing to search for."""
+    from bkm_jax import BayesianKernelMachine, Constraints
+
+    settings = {
+        "supervision": Constraints(),
+        "kernel_width": 3.0,
+        "standardize": False,
+        "num_active": 16,
+        "num_chains": 2,
+        "num_warmup": 30,
+        "num_samples": 64,
+        "progress_bar": False,
+    }
+    return lambda **changes: BayesianKernelMachine(**settings | changes)

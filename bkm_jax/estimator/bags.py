@@ -1,5 +1,6 @@
 """Turns the features that users pass into one checked array."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,12 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from bkm_jax.estimator.memory import require_memory
+
 _FORMS = "Pass a list with one (instances, features) array for each bag, or a table and bag_ids."
+_TOO_WIDE = "Reduce the features first, with sklearn.decomposition.TruncatedSVD for one."
+# Beyond this, float32 no longer picks a place in a bag evenly.
+MAX_BAG_SIZE = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,11 @@ def as_bags(
         bags = _from_table(data, bag_ids, names)
     else:
         bags = _from_list(data, names, num_features)
+    if bags.sizes.max() > MAX_BAG_SIZE:
+        raise ValueError(
+            f"There are {bags.sizes.max():,} instances in {bags.name(bags.sizes.argmax())}, above "
+            f"the limit of {MAX_BAG_SIZE:,} a bag. Use a random sample of them."
+        )
     width = bags.features.shape[1]
     if num_features not in (None, width):
         raise ValueError(
@@ -109,7 +120,10 @@ def _from_list(data: Any, names: list[str] | None, width: int | None) -> Bags:
     if is_table or isinstance(data, str | Mapping) or not hasattr(data, "__iter__"):
         shape = f" of shape {data.shape}" if hasattr(data, "shape") else ""
         raise ValueError(f"Expected bags but got one {type(data).__name__}{shape}. {_FORMS}")
-    arrays, source = [], "the model was fitted on"
+    data, arrays, source = list(data), [], "the model was fitted on"
+    cells = sum(math.prod(bag.shape) for bag in data if sparse.issparse(bag))
+    if cells:
+        require_memory(16 * cells, "Making the sparse bags dense", _TOO_WIDE)
     for index, bag in enumerate(data):
         if names is None and width is None:
             names = _column_names(bag)
@@ -136,6 +150,8 @@ def _from_table(table: Any, bag_ids: Any, names: list[str] | None) -> Bags:
                 "or pass one id for each row."
             )
         table, bag_ids = table.drop(columns=bag_ids), table[bag_ids]
+    if sparse.issparse(table):
+        require_memory(16 * math.prod(table.shape), "Making the sparse table dense", _TOO_WIDE)
     names = names or _column_names(table)
     features = _to_array(table, "the table", names)
     if np.shape(bag_ids) != features.shape[:1] or not len(features):

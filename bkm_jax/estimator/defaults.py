@@ -36,13 +36,24 @@ def feature_scaling(features: np.ndarray, kernel: Kernel, standardize: bool) -> 
     offset = mean if standardize or kernel.stationary else np.zeros_like(mean)
     if not standardize:
         return Scaling(offset, np.ones_like(mean))
+    variance = _variance(features)
+    return Scaling(offset, np.sqrt(np.where(variance > 0, variance, 1)))
+
+
+def _variance(features: np.ndarray) -> np.ndarray:
+    """Return each feature's variance, exactly 0 if it is constant, without copying them all."""
+    mean = features.mean(axis=0, dtype=np.float64)
     blocks = (features[start : start + _BLOCK] for start in range(0, len(features), _BLOCK))
     squares = sum(np.sum((block - mean) ** 2, axis=0) for block in blocks)
-    varies = features.max(axis=0) > features.min(axis=0)
-    return Scaling(offset, np.where(varies, np.sqrt(squares / len(features)), 1))
+    return np.where(features.max(axis=0) > features.min(axis=0), squares / len(features), 0)
 
 
 def typical_width(features: np.ndarray, scaling: Scaling) -> float:
+    """Return the mean squared distance between two instances."""
+    return float(2 * np.sum(_variance(features) / scaling.scale**2)) or 1.0
+
+
+def median_width(features: np.ndarray, scaling: Scaling) -> float:
     """Return the median squared distance between instances that differ."""
     distances = pdist(scaling(features[_sample(len(features), _SAMPLE // 2)]), "sqeuclidean")
     return float(np.median(distances[distances > 0])) if distances.any() else 1.0
@@ -59,14 +70,19 @@ def expected_active(num_instances: int, prior: Prior, num_active: int | None) ->
         return num_instances * prior.a / (prior.a + prior.b)
     if num_active is not None:
         return min(num_active, 0.9 * num_instances)
-    return min(200, 3 * num_instances**0.5, num_instances / 2)
+    return min(200, max(60, 0.7 * num_instances**0.5), num_instances / 2)
 
 
 def complete_prior(
-    prior: Prior, num_active: float, features: np.ndarray, scaling: Scaling, kernel: Kernel
+    prior: Prior,
+    num_active: float,
+    total: int,
+    features: np.ndarray,
+    scaling: Scaling,
+    kernel: Kernel,
 ) -> Prior:
-    """Fill in the hyperparameters left as None."""
-    total = len(features)
+    """Fill in the hyperparameters left as None, for `total` instances like `features`."""
+    num_active = min(num_active, 0.9 * total)
     odds = (total - num_active) / num_active
     a = prior.a or (prior.b / odds if prior.b else _FIRMNESS * num_active)
     prior = replace(prior, a=a, b=prior.b or a * odds, mu=prior.mu or _MU)
@@ -75,9 +91,9 @@ def complete_prior(
 
     # The Gram matrix of a few random centres, estimated on a sample of rows.
     count = int(np.clip(num_active, 1, _SAMPLE // 4))
-    rows = np.resize(_sample(total, _SAMPLE), _SAMPLE)
+    rows = np.resize(_sample(len(features), _SAMPLE), _SAMPLE)
     points = scaling(features[rows]).astype(np.float32)
-    columns = np.asarray(_columns(kernel, points), np.float64)[:count, : min(total, _SAMPLE)]
+    columns = np.asarray(_columns(kernel, points), np.float64)[:count, : len(features)]
     if not np.isfinite(columns).all():
         raise ValueError(
             "The kernel gives NaN or inf on these features. Set standardize=True, or use a "

@@ -10,7 +10,8 @@ from bkm_jax.estimator.targets import Training
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.prior import Prior
 from bkm_jax.model.supervision import Supervision
-from bkm_jax.sampler.problem import Effort, Problem, build_problem
+from bkm_jax.sampler.layout import Layout, Sizes, make_layout
+from bkm_jax.sampler.problem import Effort, Problem, Settings, build_problem, choose_probes
 
 
 class Choice(NamedTuple):
@@ -35,34 +36,33 @@ class Design:
     free_share: bool
     """Whether the share of positives is ours to choose."""
 
-    def typical_width(self, standardize: bool) -> float:
-        """Return the median squared distance between instances."""
+    def typical_widths(self, standardize: bool) -> tuple[float, float]:
+        """Return the mean and the median squared distance between instances."""
         features = self.training.bags.features
         scaling = defaults.feature_scaling(features, self.kernel, standardize)
-        return defaults.typical_width(features, scaling)
+        return defaults.typical_width(features, scaling), defaults.median_width(features, scaling)
 
-    def problem(self, choice: Choice) -> tuple[Problem, Prior]:
-        """Return the sampler's input, and the prior with nothing left open."""
+    def settings(self, choice: Choice, num_instances: int | None = None) -> Settings:
+        """Fix every setting. `num_instances` is N, if the training bags are only a sample."""
         features = self.training.bags.features
-        evidence = self.training.evidence(choice.supervision, capped=self.free_share)
+        total = num_instances or len(features)
         scaling = defaults.feature_scaling(features, self.kernel, choice.standardize)
         scaling = defaults.with_width(scaling, choice.kernel_width)
-        prior = defaults.complete_prior(self.prior, self.num_active, features, scaling, self.kernel)
         with np.errstate(over="ignore"):
-            problem = build_problem(
-                features,
-                evidence,
-                general=self.free_share,
-                scaling=scaling,
-                kernel=self.kernel,
-                prior=prior,
-                effort=self.effort,
-                fit_intercept=self.fit_intercept,
-                parameter_expansion=self.parameter_expansion,
+            probes = choose_probes(features, scaling)
+            prior = defaults.complete_prior(
+                self.prior, self.num_active, total, features, scaling, self.kernel
             )
-        if not np.all(problem.squared_norms < 1e36):
-            raise ValueError(
-                "The features overflow float32 at this kernel width. Set standardize=True or "
-                "raise kernel_width."
-            )
-        return problem, prior
+        flags = self.fit_intercept, self.parameter_expansion
+        return Settings(self.kernel, scaling, probes, prior, self.effort, *flags, total)
+
+    def layout(self, choice: Choice, least: Sizes | None = None) -> Layout:
+        """Lay out what the chosen supervision says of the training bags."""
+        evidence = self.training.evidence(choice.supervision, capped=self.free_share)
+        return make_layout(evidence, self.free_share, least)
+
+    def problem(self, choice: Choice) -> Problem:
+        """Return the sampler's input."""
+        return build_problem(
+            self.training.bags.features, self.layout(choice), self.settings(choice)
+        )

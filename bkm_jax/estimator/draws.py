@@ -1,6 +1,6 @@
 """Posterior draws of the classifier, stored sparsely, and prediction from them (eq. 12)."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -39,6 +39,10 @@ class Draws:
 
     def __len__(self) -> int:
         return len(self.intercepts)
+
+    def __post_init__(self) -> None:
+        if self.coefficients.shape != (len(self.intercepts), len(self.centres)):
+            raise ValueError("The coefficients do not match the centres and intercepts.")
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_padded"}
@@ -85,7 +89,10 @@ class Draws:
 
 
 def collect(
-    record: dict[str, np.ndarray], features: np.ndarray, kernel: Kernel, scaling: Scaling
+    record: dict[str, np.ndarray],
+    features_of: Callable[[np.ndarray], np.ndarray],
+    kernel: Kernel,
+    scaling: Scaling,
 ) -> Draws:
     """Compress the chains' records, keeping the features of the centres they used."""
     slots = record["centres"].reshape(-1, record["centres"].shape[-1])
@@ -94,7 +101,7 @@ def collect(
     starts = np.concatenate([[0], np.cumsum(active.sum(axis=1))])
     values = record["coefficients"].reshape(slots.shape)[active]
     coefficients = sparse.csr_array((values, columns, starts), shape=(len(slots), len(instances)))
-    centres = scaling(features[instances]).astype(np.float32)
+    centres = scaling(features_of(instances)).astype(np.float32)
     return Draws(kernel, scaling, centres, instances, coefficients, record["intercept"].ravel())
 
 

@@ -1,27 +1,22 @@
 """The estimator: the library's front door."""
 
+import os
 from typing import Any, Self
 
 import jax
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
-from tqdm.auto import tqdm
 
-from bkm_jax.estimator import defaults, diagnostics
-from bkm_jax.estimator.bags import as_bags
-from bkm_jax.estimator.design import Choice, Design
-from bkm_jax.estimator.draws import collect
-from bkm_jax.estimator.parameters import check_parameters, seed_of
-from bkm_jax.estimator.pooling import Pooling
+from bkm_jax.estimator import diagnostics
+from bkm_jax.estimator.fitting import Fit, Result
 from bkm_jax.estimator.predictor import BagPredictor
-from bkm_jax.estimator.sampling import Sample, sample
-from bkm_jax.estimator.targets import gather
-from bkm_jax.estimator.trials import score
-from bkm_jax.estimator.tuning import Request, tune
-from bkm_jax.model.kernels import Kernel, PairFunction
+from bkm_jax.estimator.storage import TYPES, own_kernels
+from bkm_jax.estimator.targets import Training
+from bkm_jax.estimator.tuning import Request
+from bkm_jax.io.archive import write_archive
+from bkm_jax.model.kernels import PairFunction
 from bkm_jax.model.prior import Prior
 from bkm_jax.model.supervision import Constraints, Supervision
-from bkm_jax.sampler.chains import Schedule
 from bkm_jax.sampler.problem import Problem
 
 
@@ -46,7 +41,7 @@ class BayesianKernelMachine(BagPredictor):
     prior
         A `Prior`. Whatever it leaves open is scaled to the data.
     num_active
-        The number of centres that the prior expects. By default 3√N, up to 200.
+        The number of centres that the prior expects. By default from 60 to 200, by N.
     standardize
         Whether to scale each feature to mean 0 and variance 1, or "auto".
     fit_intercept
@@ -62,6 +57,12 @@ class BayesianKernelMachine(BagPredictor):
         The most centres a draw can have. By default it follows `num_active`, and grows in warm-up.
     parameter_expansion
         Whether to take the step of §4.2, which speeds mixing.
+    distribute
+        "chains" splits the chains over all of JAX's devices. "bags" splits the data instead:
+        each process passes `fit` only its own bags.
+    max_memory
+        The bytes that the chains may take on a device; by default, what is free. Fewer chains
+        run at a time if that helps.
     random_state
         An integer seed, or None for a fresh one.
     progress_bar
@@ -79,6 +80,8 @@ class BayesianKernelMachine(BagPredictor):
         A dict of (chain, draw) arrays, which ArviZ takes as it is.
     supervision_, kernel_width_, standardize_, pooling_, prior_
         The settings that were used.
+    chosen_
+        The names of those that the fit chose.
 
     Examples
     --------
@@ -105,6 +108,8 @@ class BayesianKernelMachine(BagPredictor):
         thinning: int = 1,
         pool_size: int | None = None,
         parameter_expansion: bool = True,
+        distribute: str | None = None,
+        max_memory: float | None = None,
         random_state: int | None = 0,
         progress_bar: bool = True,
     ) -> None:
@@ -123,6 +128,8 @@ class BayesianKernelMachine(BagPredictor):
         self.thinning = thinning
         self.pool_size = pool_size
         self.parameter_expansion = parameter_expansion
+        self.distribute = distribute
+        self.max_memory = max_memory
         self.random_state = random_state
         self.progress_bar = progress_bar
 
@@ -157,6 +164,7 @@ class BayesianKernelMachine(BagPredictor):
         min_negative: Any = None,
         groups: Any = None,
         bag_ids: Any = None,
+        checkpoint: str | os.PathLike[str] | None = None,
     ) -> Self:
         """Draw from the posterior. After Ctrl-C the model keeps the draws made so far.
 
@@ -179,40 +187,41 @@ class BayesianKernelMachine(BagPredictor):
         bag_ids
             Each row's bag, or the name of the column that holds it. The other arguments may
             then have one value a row, or be a Series indexed by bag id.
+        checkpoint
+            A folder in which to keep the chains. A later fit with the same data and settings
+            goes on from there, also to a larger `num_samples`.
         """
-        design = self._design(
+        fit = Fit(
+            self.get_params(deep=False),
             bags,
             y,
-            bag_ids,
+            bag_ids=bag_ids,
             instance_labels=instance_labels,
             proportions=proportions,
             min_positive=min_positive,
             min_negative=min_negative,
             groups=groups,
         )
-        schedule, seed = self._schedule(design), seed_of(self.random_state)
-        choice, pooling = self._tune(design, schedule, seed)
-        problem, prior = design.problem(choice)
-        seeds = np.random.default_rng([seed, 1]).integers(2**32, size=(self.num_chains, 2))
-        with self._progress("Sampling", schedule.num_sweeps * self.num_chains) as bar:
-            kept, interrupted = sample(
-                problem, seeds.astype(np.uint32), schedule, self.pool_size is None, bar.update
-            )
-        if kept is not None:
-            self._keep(kept, design, problem, choice, prior, pooling)
+        result, interrupted = fit.run(checkpoint)
+        if result is not None:
+            self._keep(result, fit.site.training, fit.request)
         if interrupted:
             raise KeyboardInterrupt
         diagnostics.warn_of_trouble(self.posterior_)
         return self
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fitted model to one file, for `bkm_jax.load`."""
+        check_is_fitted(self, "posterior_")
+        write_archive(path, "model", self, MODEL_TYPES, self._own_code())
 
     def make_problem(self, bags: Any, y: Any = None, **labels: Any) -> Problem:
         """Return the input of `init` and `step`, for a chain of your own.
 
         It takes the data as `fit` does, and chooses any setting left at "auto" as `fit` would.
         """
-        design = self._design(bags, y, labels.pop("bag_ids", None), **labels)
-        choice, _ = self._tune(design, self._schedule(design), seed_of(self.random_state), False)
-        return jax.device_put(design.problem(choice)[0])
+        fit = Fit(self.get_params(deep=False) | {"distribute": None}, bags, y, **labels)
+        return jax.device_put(fit.design.problem(fit.plan(calibrate=False).choice))
 
     def summary(self) -> diagnostics.Summary:
         """Return a DataFrame of R-hat and effective sample sizes, headed by the settings used.
@@ -221,14 +230,13 @@ class BayesianKernelMachine(BagPredictor):
         """
         check_is_fitted(self, "posterior_")
         summary = diagnostics.diagnose(self.posterior_)
-        request = self._request()
         for name in Request._fields:
             value = getattr(self, f"{name}_")
             if name == "kernel_width":
                 value = np.array2string(
                     np.asarray(value), formatter={"all": "{:.4g}".format}, threshold=8
                 )
-            summary.attrs[name] = f"{value}{' (chosen)' if request.is_open(name) else ''}"
+            summary.attrs[name] = f"{value}{' (chosen)' if name in self.chosen_ else ''}"
         summary.attrs["prior"] = ", ".join(f"{k}={v:.4g}" for k, v in vars(self.prior_).items())
         summary.attrs["draws"] = "{} chains of {}".format(*self.posterior_["num_active"].shape)
         diagnostics.warn_of_disagreement(summary)
@@ -240,62 +248,13 @@ class BayesianKernelMachine(BagPredictor):
         tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
         return tags
 
-    def _request(self) -> Request:
-        return Request(self.supervision, self.standardize, self.kernel_width, self.pooling)
+    def _own_code(self) -> dict[int, Any]:
+        return own_kernels(self.kernel, self._draws.kernel.function)
 
-    def _design(self, bags: Any, y: Any, bag_ids: Any, **labels: Any) -> Design:
-        checked = as_bags(bags, bag_ids)
-        check_parameters(self.get_params(deep=False), checked.features.shape[1])
-        training = gather(checked, y, self.pos_label, **labels)
-        prior, total = self.prior or Prior(), len(checked.features)
-        num_active = defaults.expected_active(total, prior, self.num_active)
-        return Design(
-            training=training,
-            kernel=Kernel(self.kernel),
-            prior=prior,
-            num_active=num_active,
-            effort=defaults.choose_effort(total, num_active, self.pool_size),
-            fit_intercept=self.fit_intercept,
-            parameter_expansion=self.parameter_expansion,
-            free_share=self.supervision == "auto" and training.leaves_share_open,
-        )
-
-    def _schedule(self, design: Design) -> Schedule:
-        shape = design.training.bags.features.shape
-        counts = self.num_warmup, self.num_samples, self.thinning
-        return defaults.choose_schedule(shape, design.effort, *counts)
-
-    def _tune(
-        self, design: Design, schedule: Schedule, seed: int, calibrate: bool = True
-    ) -> tuple[Choice, Pooling | None]:
-        with self._progress("Tuning", None) as bar:
-            effort = schedule.num_warmup, self.num_chains, self.num_chains
-            return tune(design, self._request(), *effort, seed, bar.update, calibrate)
-
-    def _progress(self, stage: str, total: int | None) -> tqdm:
-        return tqdm(
-            desc=stage,
-            total=total,
-            unit=" sweeps",
-            leave=bool(total),
-            disable=not self.progress_bar,
-        )
-
-    def _keep(
-        self,
-        kept: Sample,
-        design: Design,
-        problem: Problem,
-        choice: Choice,
-        prior: Prior,
-        pooling: Pooling | None,
-    ) -> None:
-        training, bags = design.training, design.training.bags
-        self._draws = collect(kept.record, bags.features, design.kernel, problem.scaling)
-        if pooling is None:
-            fitted = self._draws.moments(bags.features)[0]
-            pooling = score(training, fitted, self._request().methods(choice.supervision)).pooling
-        self._pooling, self.pooling_ = pooling, pooling.method
+    def _keep(self, result: Result, training: Training, request: Request) -> None:
+        bags, pooling = training.bags, result.plan.pooling
+        assert pooling is not None
+        self._draws, self._pooling, self.pooling_ = result.draws, pooling, pooling.method
         self._positive_index = training.positive_index
         self.classes_ = training.classes
         self.pos_label_ = training.classes.tolist()[training.positive_index]
@@ -303,8 +262,12 @@ class BayesianKernelMachine(BagPredictor):
         vars(self).pop("feature_names_in_", None)
         if bags.feature_names is not None:
             self.feature_names_in_ = np.array(bags.feature_names, object)
-        self.supervision_, self.standardize_, self.kernel_width_ = choice
-        self.prior_ = prior
-        self.instance_proba_ = bags.split(kept.label_means[: len(bags.features)])
-        self.inclusion_proba_ = self._draws.inclusion(len(bags.features))
-        self.posterior_ = diagnostics.posterior_from(kept.record)
+        self.supervision_, self.standardize_, self.kernel_width_ = result.plan.choice
+        self.chosen_ = tuple(name for name in Request._fields if request.is_open(name))
+        self.prior_ = result.prior
+        self.instance_proba_ = bags.split(result.instance_proba)
+        self.inclusion_proba_ = result.inclusion_proba
+        self.posterior_ = diagnostics.posterior_from(result.record)
+
+
+MODEL_TYPES = TYPES | {"BayesianKernelMachine": BayesianKernelMachine}

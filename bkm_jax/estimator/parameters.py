@@ -10,7 +10,7 @@ from bkm_jax.model.prior import Prior
 from bkm_jax.model.supervision import Supervision
 
 
-def check_parameters(values: dict[str, Any], num_features: int) -> None:
+def check_parameters(values: dict[str, Any]) -> None:
     """Raise a ValueError that names the first unusable argument."""
     supervision, prior = values["supervision"], values["prior"]
     if not isinstance(supervision, Supervision) and supervision != "auto":
@@ -34,20 +34,14 @@ def check_parameters(values: dict[str, Any], num_features: int) -> None:
     for name, least in ("num_active", 1), ("num_warmup", 0), ("num_samples", 1), ("pool_size", 2):
         if values[name] is not None:
             check_count(name, values[name], least)
-    _check_width(values["kernel_width"], num_features)
-
-
-def _check_width(width: Any, num_features: int) -> None:
-    if isinstance(width, str):
+    check_choice("distribute", values["distribute"], (None, "chains", "bags"))
+    if values["max_memory"] is not None:
+        check_positive("max_memory", values["max_memory"])
+    if isinstance(width := values["kernel_width"], str):
         check_choice("kernel_width, if not a number,", width, ("auto", "per_feature"))
-        return
-    if np.shape(width) not in ((), (num_features,)):
-        raise ValueError(
-            f"kernel_width must be one number, or one for each of the {num_features} features; "
-            f"got shape {np.shape(width)}."
-        )
-    for value in np.ravel(width).tolist():
-        check_positive("kernel_width", value)
+    else:
+        for value in np.ravel(width).tolist():
+            check_positive("kernel_width", value)
 
 
 def seed_of(random_state: Any) -> int:

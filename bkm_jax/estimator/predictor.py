@@ -4,16 +4,17 @@ from typing import Any
 
 import numpy as np
 from scipy.special import expit
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from bkm_jax.estimator.bags import Bags, as_bags
 from bkm_jax.estimator.draws import Draws
 from bkm_jax.estimator.pooling import Pooling
+from bkm_jax.estimator.storage import Storable
 from bkm_jax.model.checks import check_choice, check_fraction
 
 
-class BagPredictor(ClassifierMixin, BaseEstimator):
+class BagPredictor(ClassifierMixin, Storable):
     """The prediction methods of `BayesianKernelMachine`.
 
     Each takes bags in any form that `fit` does. Results for a table with `bag_ids` come in the
@@ -25,6 +26,7 @@ class BagPredictor(ClassifierMixin, BaseEstimator):
     _draws: Draws
     _pooling: Pooling
     _positive_index: int
+    _private_state = ("_draws", "_pooling", "_positive_index")
 
     def predict(self, bags: Any, *, bag_ids: Any = None) -> np.ndarray:
         """Return the more probable class of each bag."""

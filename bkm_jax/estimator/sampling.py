@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bkm_jax.sampler import chains
-from bkm_jax.sampler.problem import Problem
+from bkm_jax.estimator.checkpoint import Checkpoint
+from bkm_jax.sampler.chains import Run, Schedule
 
 
 class Sample(NamedTuple):
@@ -17,30 +17,58 @@ class Sample(NamedTuple):
 
     record: dict[str, np.ndarray]
     """(chains, draws, ...) arrays."""
-    label_means: np.ndarray
-    """(rows,) each row's posterior probability of being positive."""
+    label_means: list[np.ndarray]
+    """For each local problem, (rows,): each row's posterior probability of being positive."""
 
 
 def sample(
-    problem: Problem,
-    seeds: np.ndarray,
-    schedule: chains.Schedule,
+    begin: Callable[[int], Run],
+    num_batches: int,
+    schedule: Schedule,
     grow: bool,
     on_sweeps: Callable[[int], object],
+    checkpoint: Checkpoint | None,
 ) -> tuple[Sample | None, bool]:
-    """Run one chain for each seed. Return the draws, if any, and whether Ctrl-C cut them short."""
-    shared = chains.share(problem, len(seeds))
-    run = chains.begin(seeds, shared)
+    """Run batches of chains in turn. Return the draws, if any, and whether Ctrl-C came."""
+    samples: list[Sample] = []
     with _deferred_interrupt() as interrupted:
-        for done in chains.advance(run, shared, schedule, grow):
-            on_sweeps(done * len(seeds))
+        for batch in range(num_batches):
+            run = begin(batch)
+            on_sweeps(run.num_done * len(run.seeds))
+            for done in () if interrupted.is_set() else run.advance(schedule, grow):
+                on_sweeps(done * len(run.seeds))
+                stopping = interrupted.is_set()
+                if checkpoint:
+                    is_last = stopping or run.num_done == schedule.num_sweeps
+                    checkpoint.write_chains(batch, run, force=is_last)
+                if stopping:
+                    break
+            record = run.record()
+            # Chains must be equally long, so a batch cut short counts only if it is the first.
+            if record and (run.num_done == schedule.num_sweeps or not samples):
+                count = record["num_active"].shape[1]
+                samples.append(Sample(record, [s.mean(axis=0) / count for s in run.label_sums()]))
+            # Free this batch's kernel columns before the next one makes its own.
+            del run
             if interrupted.is_set():
                 break
-    if not run.records:
-        return None, interrupted.is_set()
-    record = {key: np.concatenate([r[key] for r in run.records], axis=1) for key in run.records[0]}
-    label_means = np.asarray(run.label_sums).mean(axis=0) / record["num_active"].shape[1]
-    return Sample(record, label_means), interrupted.is_set()
+    return (_merge(samples) if samples else None), interrupted.is_set()
+
+
+def _merge(samples: list[Sample]) -> Sample:
+    slots = max(one.record["centres"].shape[2] for one in samples)
+
+    def widened(values: np.ndarray) -> np.ndarray:
+        """Fill up a pool that grew less than the others with inactive slots."""
+        if values.ndim == 2:
+            return values
+        return np.pad(values, ((0, 0), (0, 0), (0, slots - values.shape[2])), constant_values=-1)
+
+    record = {
+        key: np.concatenate([widened(one.record[key]) for one in samples])
+        for key in samples[0].record
+    }
+    return Sample(record, list(np.mean([one.label_means for one in samples], axis=0)))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Gathers all that `fit` is told about the labels, and turns it into evidence for the sampler."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +18,8 @@ from bkm_jax.model.supervision import (
     combine,
     no_evidence,
 )
+
+_PER_BAG = ("label", "proportions", "min_positive", "min_negative", "groups")
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,11 @@ class Training:
 
     def select(self, chosen: np.ndarray) -> "Training":
         """Keep the bags marked in a boolean array."""
-        arrays = ("label", "proportions", "min_positive", "min_negative", "groups")
         return replace(
             self,
             bags=self.bags.select(chosen),
             known=[self.known[index] for index in np.flatnonzero(chosen)],
-            **{name: getattr(self, name)[chosen] for name in arrays},
+            **{name: getattr(self, name)[chosen] for name in _PER_BAG},
         )
 
     @property
@@ -58,6 +60,23 @@ class Training:
         pairs = zip(self.known, self.label, strict=True)
         is_open = any(label == 1 and len(k) > 1 and UNKNOWN in k for k, label in pairs)
         return is_open and not (self.has_constraints or self.has_proportions)
+
+    def digest(self) -> str:
+        """Return a hash of the features and of all that is known about them."""
+        digest = hashlib.sha256(repr(self.classes.tolist()).encode())
+        per_bag = (getattr(self, name) for name in _PER_BAG)
+        for array in self.bags.features, self.bags.sizes, np.concatenate(self.known), *per_bag:
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
+
+    def check_both_classes(self) -> None:
+        """Require that some instance is, or may be, positive and that some may be negative."""
+        may_be_negative = (self.proportions != 1) & np.array([(k != 1).any() for k in self.known])
+        has_negative = (may_be_negative & np.isfinite(self.label)).any() or any(
+            0 in known for known in self.known
+        )
+        if not ((self.label == 1).any() and has_negative):
+            raise ValueError("All labelled instances have the same class. Add some of the other.")
 
     def evidence(self, supervision: Supervision, capped: bool = False) -> list[Evidence]:
         """Apply `supervision` to the positive bags. If `capped`, n₊ yields to known labels."""
@@ -109,6 +128,20 @@ class Training:
         )
 
 
+def join(parts: list[Training]) -> Training:
+    """Put several sets of training bags end to end. No group spans two of them."""
+    features = np.concatenate([part.bags.features for part in parts])
+    arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _PER_BAG}
+    source = np.repeat(np.arange(len(parts)), [len(part.bags) for part in parts])
+    arrays["groups"] = arrays["groups"] * len(parts) + source
+    return replace(
+        parts[0],
+        bags=Bags(features, np.concatenate([part.bags.sizes for part in parts])),
+        known=[known for part in parts for known in part.known],
+        **arrays,
+    )
+
+
 def _needs_positive(rule: Supervision) -> bool:
     return isinstance(rule, GroupStatistics) or rule.min_positive > 0
 
@@ -123,13 +156,20 @@ def gather(
     min_positive: Any = None,
     min_negative: Any = None,
     groups: Any = None,
+    other_labels: np.ndarray | None = None,
 ) -> Training:
-    """Check the arguments of `fit` against the bags and each other."""
+    """Check the arguments of `fit` against the bags and each other.
+
+    If these bags are one part of the data, `other_labels` has the values of y in all parts.
+    """
     known = _known_labels(bags, instance_labels)
     shares = _numbers(bags, proportions, "proportions", whole=False)
     classes, positive_index = np.array([0, 1]), 1
     if y is not None:
-        classes, positive_index, is_positive = encode_classes(bags.per_bag(y, "y"), pos_label)
+        own = bags.per_bag(y, "y")
+        every = own if other_labels is None else np.concatenate([own, other_labels])
+        classes, positive_index, is_positive = encode_classes(every, pos_label)
+        is_positive = is_positive[: len(own)]
         label = is_positive.astype(float)
         if (clash := np.isfinite(shares) & ((shares > 0) != is_positive)).any():
             index = int(np.argmax(clash))
@@ -142,7 +182,11 @@ def gather(
     else:
         by_instances = [1 if (k == 1).any() else np.nan if k.any() else 0 for k in known]
         label = np.where(np.isfinite(shares), shares > 0, by_instances)
-        _check_both_classes(bags, shares, np.concatenate(known), proportions is not None)
+        if instance_labels is None and np.isnan(shares).any():
+            raise ValueError(
+                f"The proportion of {bags.name(int(np.argmax(np.isnan(shares))))} is missing. "
+                "Fill it in, drop the bag, or pass y as well."
+            )
     codes = np.arange(len(bags))
     if groups is not None:
         codes = pd.factorize(bags.per_bag(groups, "groups"), use_na_sentinel=False)[0]
@@ -157,16 +201,6 @@ def gather(
         min_negative=_numbers(bags, min_negative, "min_negative", whole=True),
         groups=codes,
     )
-
-
-def _check_both_classes(bags: Bags, shares: np.ndarray, known: np.ndarray, given: bool) -> None:
-    if given and not (known != UNKNOWN).any() and np.isnan(shares).any():
-        raise ValueError(
-            f"The proportion of {bags.name(int(np.argmax(np.isnan(shares))))} is missing. "
-            "Fill it in, drop the bag, or pass y as well."
-        )
-    if not ((shares > 0).any() or (known == 1).any()) or not ((shares < 1).any() or 0 in known):
-        raise ValueError("All labelled instances have the same class. Add some of the other.")
 
 
 def _numbers(bags: Bags, values: Any, argument: str, whole: bool) -> np.ndarray:

@@ -5,7 +5,7 @@ the folds run side by side under `vmap`, on the code compiled for the fit itself
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,15 @@ def assign_folds(training: Training, num_folds: int, rng: np.random.Generator) -
     level = np.bincount(group, np.nan_to_num(share, nan=2)) / sizes
     order = np.lexsort((rng.random(len(sizes)), -sizes, level))
     return np.argsort(order)[group] % num_folds
+
+
+def sample_bags(training: Training, num_instances: int, min_bags: int, seed: int) -> Training:
+    """Return a sample of whole bags, stratified by label, with about so many instances."""
+    parts = min(-(-len(training.bags.features) // num_instances), len(training.bags) // min_bags)
+    if parts <= 1:
+        return training
+    singly = replace(training, groups=np.arange(len(training.bags)))
+    return training.select(assign_folds(singly, parts, np.random.default_rng(seed)) == 0)
 
 
 def can_calibrate(training: Training, at_least: int = 2) -> bool:
@@ -87,14 +96,14 @@ class Trials:
         training, rng = self.design.training, np.random.default_rng(self.seed)
         folds = np.repeat(assign_folds(training, self.num_folds, rng), training.bags.sizes)
         seeds = rng.integers(2**32, size=(self.num_folds, 2), dtype=np.uint32)
-        problem, _ = self.design.problem(choice)
+        problem = self.design.problem(choice)
         schedule = chains.Schedule(self.num_sweeps // 4, self.num_sweeps - self.num_sweeps // 4)
         probabilities = np.zeros(len(folds))
         for batch in np.arange(self.num_folds).reshape(-1, self.num_parallel):
-            hidden = chains.assign(problem, [hold_out(problem.layout, folds == f) for f in batch])
-            run = chains.begin(seeds[batch], hidden)
-            for done in chains.advance(run, hidden, schedule, grow=False):
+            layouts = [hold_out(problem.layout, folds == fold) for fold in batch]
+            run = chains.Run(seeds[batch], [problem], layouts=layouts)
+            for done in run.advance(schedule, grow=False):
                 self.on_sweeps(done * len(batch))
-            for fold, sums in zip(batch, np.asarray(run.label_sums), strict=True):
+            for fold, sums in zip(batch, run.label_sums()[0], strict=True):
                 probabilities[folds == fold] = sums[: len(folds)][folds == fold]
         return probabilities / schedule.num_samples

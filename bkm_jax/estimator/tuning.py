@@ -5,22 +5,24 @@ favour it. It ends before the chains start, and they all share its result, so th
 exact for the chosen settings.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bkm_jax.estimator.design import Choice, Design
 from bkm_jax.estimator.pooling import METHODS, Pooling
-from bkm_jax.estimator.trials import Outcome, Trials, assign_folds, beats, can_calibrate, score
+from bkm_jax.estimator.targets import Training
+from bkm_jax.estimator.trials import Outcome, Trials, beats, can_calibrate, sample_bags, score
+from bkm_jax.estimator.widths import learn_widths
 from bkm_jax.model.supervision import Constraints, GroupStatistics, Supervision
 
-# Least shares of a positive bag, besides a single instance.
+# Least shares of a positive bag; 0 stands for a single instance.
 _SHARES = (0.0, 0.15, 0.5, 1.0)
-# Kernel widths, as multiples of the median squared distance.
-_WIDTHS = (0.125, 0.25, 0.5, 1.0, 3.0)
-_FIRST_WIDTH = 0.5
+# The first width tried, in units of the mean squared distance, and the ratio between tries.
+_FIRST_WIDTH, _WIDTH_STEP = 0.5, 3.0
 _MAX_TRIALS = 10
 # Larger data is searched on a sample of its bags.
 _SEARCH_INSTANCES = 16384
@@ -38,6 +40,19 @@ class Request(NamedTuple):
         value = getattr(self, name)
         return isinstance(value, str) and value in ("auto", "per_feature")
 
+    def check_width(self, num_features: int) -> None:
+        if (shape := np.shape(self.kernel_width)) not in ((), (num_features,)):
+            raise ValueError(
+                f"kernel_width must be one number, or one for each of the {num_features} "
+                f"features; got shape {shape}."
+            )
+
+    def first_supervision(self, training: Training) -> Supervision:
+        """Return the user's supervision, or else the one that assumes least."""
+        if not self.is_open("supervision"):
+            return self.supervision
+        return GroupStatistics() if training.has_proportions else Constraints()
+
     def methods(self, supervision: Supervision) -> tuple[str, ...]:
         """Return the pooling methods to try, with the one that suits `supervision` first."""
         if not self.is_open("pooling"):
@@ -49,7 +64,8 @@ class Request(NamedTuple):
 class _Point(NamedTuple):
     share: float
     standardize: bool
-    width: float
+    width: int
+    """Steps up from the first width."""
 
 
 def tune(
@@ -69,17 +85,19 @@ def tune(
     trials = Trials(design, num_parallel, num_sweeps, seed, on_sweeps)
     is_large = len(training.bags.features) > _SEARCH_INSTANCES
     searched = replace(trials, design=_sample_bags(design, seed)) if is_large else trials
-    search = _Search(searched, request, design, max(budget // (trials.num_folds * num_sweeps), 1))
-    if _can_hold_out(searched.design):
+    search = _Search(searched, request, budget // (trials.num_folds * num_sweeps))
+    if search.max_trials > 1 and _can_hold_out(searched.design):
         search.run()
-    choice = search.choice(search.best)
+    choice, outcome = search.choice(search.best), search.outcomes.get(search.best)
+    if search.has_width and request.kernel_width == "per_feature":
+        widths = learn_widths(searched.design, choice, num_parallel, seed, on_sweeps)
+        choice, outcome = choice._replace(kernel_width=widths), None
     too_dear = is_large and num_warmup * num_chains < 200
     if not calibrate or too_dear or not _can_hold_out(design):
         return choice, None
-    if search.best in search.outcomes and not is_large:
-        return choice, search.outcomes[search.best].pooling
-    methods = request.methods(choice.supervision)
-    return choice, score(training, trials.held_out(choice), methods).pooling
+    if outcome is None or is_large:
+        outcome = score(training, trials.held_out(choice), request.methods(choice.supervision))
+    return choice, outcome.pooling
 
 
 def _can_hold_out(design: Design) -> bool:
@@ -90,52 +108,57 @@ def _can_hold_out(design: Design) -> bool:
 
 
 def _sample_bags(design: Design, seed: int) -> Design:
-    training = design.training
-    parts = -(-len(training.bags.features) // _SEARCH_INSTANCES)
-    # Too few bags would make every comparison a coin toss.
-    parts = max(min(parts, len(training.bags) // 48), 1)
-    singly = replace(training, groups=np.arange(len(training.bags)))
-    chosen = assign_folds(singly, parts, np.random.default_rng(seed)) == 0
-    return design if parts == 1 else replace(design, training=training.select(chosen))
+    return replace(design, training=sample_bags(design.training, _SEARCH_INSTANCES, 48, seed))
 
 
 class _Search:
-    def __init__(self, trials: Trials, request: Request, design: Design, max_trials: int) -> None:
-        self.trials, self.request, self.design = trials, request, design
+    def __init__(self, trials: Trials, request: Request, max_trials: int) -> None:
+        self.trials, self.request, self.design = trials, request, trials.design
         self.max_trials = min(max_trials, _MAX_TRIALS)
         standardize = True if request.is_open("standardize") else request.standardize
-        self.best = _Point(0.0, standardize, _FIRST_WIDTH)
+        self.best = _Point(0.0, standardize, 0)
         self.outcomes: dict[_Point, Outcome] = {}
+        self.typical_widths = cache(self.design.typical_widths)
+        # A user's own kernel function has its own idea of distance.
+        self.has_width = request.is_open("kernel_width") and not callable(self.design.kernel.function)
 
     def choice(self, point: _Point) -> Choice:
-        supervision, width = self.request.supervision, self.request.kernel_width
-        if self.design.free_share:
-            supervision = Constraints(min_positive_fraction=point.share or None)
-        elif self.request.is_open("supervision"):
-            by_share = self.design.training.has_proportions
-            supervision = GroupStatistics() if by_share else Constraints()
-        if self.request.is_open("kernel_width"):
-            is_own = callable(self.design.kernel.function)
-            width = 1.0 if is_own else point.width * self.design.typical_width(point.standardize)
+        supervision = self.request.first_supervision(self.design.training)
+        if point.share:
+            supervision = Constraints(min_positive_fraction=point.share)
+        width = 1.0 if self.request.is_open("kernel_width") else self.request.kernel_width
+        if self.has_width:
+            unit = self.typical_widths(point.standardize)[0]
+            width = unit * _FIRST_WIDTH * _WIDTH_STEP**point.width
         return Choice(supervision, point.standardize, width)
 
     def run(self) -> None:
-        if self.request.is_open("standardize"):
-            self._try("standardize", [False])
         if self.design.free_share:
             self._try("share", _SHARES)
-        if self.request.is_open("kernel_width"):
-            self._try("width", _WIDTHS)
+        if self.request.is_open("standardize"):
+            self._try("standardize", [False])
+        if self.has_width:
+            # A few far outliers inflate the mean distance, so try the median's scale too.
+            mean, median = self.typical_widths(self.best.standardize)
+            to_median = round(np.log(median / mean) / np.log(_WIDTH_STEP))
+            moved = self._try("width", sorted({-1, 1, to_median}))
+            while moved:
+                moved = self._try("width", [self.best.width - 1, self.best.width + 1])
+        if self.design.free_share:
+            # The share was judged under settings that may since have changed.
+            self._try("share", sorted(_SHARES, key=lambda share: abs(share - self.best.share)))
 
-    def _try(self, name: str, values: Any) -> None:
+    def _try(self, name: str, values: Sequence[Any]) -> bool:
+        """Try other values of one setting, as far as the budget goes. Return whether one won."""
         points = [self.best, *(self.best._replace(**{name: value}) for value in values)]
         for point in points:
             if point not in self.outcomes and len(self.outcomes) < self.max_trials:
                 choice = self.choice(point)
                 methods = self.request.methods(choice.supervision)
                 probabilities = self.trials.held_out(choice)
-                self.outcomes[point] = score(self.trials.design.training, probabilities, methods)
+                self.outcomes[point] = score(self.design.training, probabilities, methods)
         tried = [point for point in points if point in self.outcomes]
         challenger = min(tried, key=lambda point: self.outcomes[point].losses.sum())
-        if beats(self.outcomes[challenger].losses, self.outcomes[self.best].losses):
+        if wins := beats(self.outcomes[challenger].losses, self.outcomes[self.best].losses):
             self.best = challenger
+        return wins

@@ -18,7 +18,8 @@ def _gaussian(inner: Array, squared_distance: Array) -> Array:
 
 
 def _laplacian(inner: Array, squared_distance: Array) -> Array:
-    return jnp.exp(-jnp.sqrt(squared_distance))
+    # The root has no gradient at zero.
+    return jnp.exp(-jnp.sqrt(jnp.maximum(squared_distance, 1e-20)))
 
 
 def _cauchy(inner: Array, squared_distance: Array) -> Array:

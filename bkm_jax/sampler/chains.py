@@ -4,10 +4,10 @@ A sweep's random key depends only on its chain's seed and its number, so the dra
 on where a run is interrupted. Python regains control between chunks, for progress and Ctrl-C.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +17,8 @@ import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls, for `numeri
 from jax import Array, lax
 from threadpoolctl import ThreadpoolController
 
+from bkm_jax.sampler.devices import ONE_DEVICE, OneDevice
+from bkm_jax.sampler.layout import Layout
 from bkm_jax.sampler.problem import Problem
 from bkm_jax.sampler.shapes import round_up
 from bkm_jax.sampler.state import State
@@ -46,18 +48,12 @@ class Schedule(NamedTuple):
         return (after > 0) & (after % self.thinning == 0) & (sweep < self.num_sweeps)
 
 
-@dataclass
-class Run:
-    """Chains part of the way through a schedule. Every array has chains as its first axis."""
+class Progress(NamedTuple):
+    """All that a run needs to go on after a restart, as host arrays."""
 
-    seeds: np.ndarray
-    """(chains, 2) uint32."""
-    state: State
-    label_sums: Any
-    """(chains, rows) each row's probability of being positive, summed over the kept sweeps."""
-    num_done: int = 0
-    records: list[dict[str, np.ndarray]] = field(default_factory=list)
-    """The kept sweeps, a chunk at a time, as (chains, draws, ...) arrays."""
+    carry: tuple[State, np.ndarray]
+    num_done: int
+    record: dict[str, np.ndarray]
 
 
 @contextmanager
@@ -76,52 +72,110 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def share(problem: Problem, num_chains: int) -> Problem:
-    """Give every chain the same supervision."""
-    return assign(problem, [problem.layout] * num_chains)
+class Run:
+    """Chains part of the way through a schedule.
+
+    Parameters
+    ----------
+    seeds
+        (chains, 2) uint32.
+    problems
+        One for each local device.
+    layouts
+        A supervision for each chain in place of the problem's own, from `hold_out`.
+    resume
+        Where an earlier run on one device had got to.
+    """
+
+    def __init__(
+        self,
+        seeds: np.ndarray,
+        problems: Sequence[Problem],
+        devices: OneDevice = ONE_DEVICE,
+        layouts: Sequence[Layout] | None = None,
+        resume: Progress | None = None,
+    ) -> None:
+        self.seeds, self.devices = seeds, devices
+        self.num_instances = int(problems[0].num_instances)
+        self._num_each = len(seeds) // devices.num_teams
+        with numerics():
+            self._seeds = devices.deal(seeds)
+            self._problem = devices.put(
+                [_assign(one, layouts or [one.layout] * self._num_each) for one in problems]
+            )
+            if resume is None:
+                start_chains = devices.compile(_start_chains)
+                self._carry = jax.block_until_ready(start_chains(self._seeds, self._problem))
+            else:
+                self._carry = devices.put([resume.carry])
+        self.num_done = resume.num_done if resume else 0
+        self._records = [resume.record] if resume and resume.record else []
+
+    def advance(self, schedule: Schedule, grow: bool = True) -> Iterator[int]:
+        """Go on to the end of the schedule, yielding the number of sweeps in each chunk.
+
+        With `grow`, a pool that is nearly full is enlarged during warm-up.
+        """
+        run_chunk = self.devices.compile(_run_chunk, donate=(0,))
+        while self.num_done < schedule.num_sweeps:
+            problem = replace(self._problem, pool_size=self._carry[0].pool.index.shape[-1])
+            length = _chunk_length(problem, self._num_each)
+            sweeps = self.num_done + np.arange(length, dtype=np.int32)
+            runs = sweeps < min(schedule.num_sweeps, (self.num_done // _REVIEW + 1) * _REVIEW)
+            keeps = runs & schedule.keeps(sweeps)
+            with numerics():
+                plan = self.devices.put([(sweeps, runs, keeps)] * self.devices.num_local)
+                self._carry, record = run_chunk(self._carry, self._seeds, plan, problem)
+                record = self.devices.collect(record)
+                self.num_done += int(runs.sum())
+                if keeps.any():
+                    self._records.append({key: value[:, keeps] for key, value in record.items()})
+                warming = self.num_done <= NUM_SETTLING + schedule.num_warmup
+                if grow and warming and self.num_done % _REVIEW == 0:
+                    self._grow_pool(problem)
+            yield int(runs.sum())
+
+    def record(self) -> dict[str, np.ndarray]:
+        """Return the kept sweeps as (chains, draws, ...) arrays; nothing if there are none yet."""
+        if len(self._records) > 1:
+            self._records = [jax.tree.map(lambda *parts: np.concatenate(parts, 1), *self._records)]
+        return self._records[0] if self._records else {}
+
+    def label_sums(self) -> list[np.ndarray]:
+        """Return each row's probability summed over the kept sweeps: (chains, rows) a problem."""
+        sums = self._carry[1]
+        return (
+            [self.devices.collect(sums)] if self.devices.num_teams > 1 else self.devices.get(sums)
+        )
+
+    def progress(self) -> Progress:
+        """Return what `resume` takes. Its arrays may share memory with the run: save them now."""
+        return Progress(self.devices.get(self._carry)[0], self.num_done, self.record())
+
+    def _grow_pool(self, problem: Problem) -> None:
+        """Enlarge the pool by half if any chain has left too few slots for a refill."""
+        state, label_sums = self._carry
+        index, active = self.devices.collect((state.pool.index, state.pool.active))
+        size, total = problem.pool_size, self.num_instances
+        if size >= total or size - active.sum(axis=1).max() >= problem.refill_size // 2:
+            return
+        extra = round_up(size + size // 2, steps=2) - size
+        added = np.full((len(index), extra), -1, np.int32)
+        for chain, seed in enumerate(self.seeds):
+            others = np.setdiff1d(np.arange(total), index[chain])
+            chosen = np.random.default_rng([*seed, self.num_done]).permutation(others)[:extra]
+            added[chain, : len(chosen)] = chosen
+        state = self.devices.compile(_add_slots)(state, self.devices.deal(added), problem)
+        self._carry = jax.block_until_ready(state), label_sums
 
 
-def assign(problem: Problem, layouts: list[Any]) -> Problem:
-    """Give each chain its own supervision: `problem.layout`, or it with bags held out."""
+def _assign(problem: Problem, layouts: Sequence[Layout]) -> Problem:
     stacked = {name: np.stack([getattr(one, name) for one in layouts]) for name in _PER_CHAIN}
     return replace(problem, layout=problem.layout._replace(**stacked))
 
 
-def begin(seeds: np.ndarray, problem: Problem) -> Run:
-    """Start one chain for each seed, on a problem from `share` or `assign`."""
-    with numerics():
-        state = jax.block_until_ready(_start_chains(seeds, problem))
-        return Run(seeds, state, jax.device_put(np.zeros(state.latent.shape)))
-
-
-def advance(run: Run, problem: Problem, schedule: Schedule, grow: bool = True) -> Iterator[int]:
-    """Bring `run` to the end of the schedule, yielding the number of sweeps after each chunk.
-
-    With `grow`, a pool that is nearly full is enlarged during warm-up.
-    """
-    with numerics():
-        problem = jax.device_put(problem)
-    while run.num_done < schedule.num_sweeps:
-        problem = replace(problem, pool_size=run.state.pool.index.shape[1])
-        sweeps = run.num_done + np.arange(_chunk_length(problem, len(run.seeds)), dtype=np.int32)
-        stop = min(schedule.num_sweeps, (run.num_done // _REVIEW + 1) * _REVIEW)
-        runs, keeps = sweeps < stop, schedule.keeps(sweeps) & (sweeps < stop)
-        with numerics():
-            (run.state, run.label_sums), record = _run_chunk(
-                (run.state, run.label_sums), run.seeds, sweeps, runs, keeps, problem
-            )
-            record = jax.device_get(record)
-            run.num_done += int(runs.sum())
-            if keeps.any():
-                run.records.append({k: v[keeps].swapaxes(0, 1) for k, v in record.items()})
-            warming = run.num_done <= NUM_SETTLING + schedule.num_warmup
-            if grow and warming and run.num_done % _REVIEW == 0:
-                _grow_pool(run, problem)
-        yield int(runs.sum())
-
-
 def _chunk_length(problem: Problem, num_chains: int) -> int:
-    tiles, tile_rows, width = problem.features.shape
+    tiles, tile_rows, width = problem.features.shape[-3:]
     flops = 4 * problem.refill_size * tiles * tile_rows * (width + problem.pool_size)
     flops += 100 * problem.pool_size**3
     return min(round_up(int(_CHUNK_FLOPS / (flops * num_chains))), _REVIEW)
@@ -137,22 +191,19 @@ def _key(seed: Array, number: Array | int) -> Array:
     return jax.random.fold_in(jax.random.wrap_key_data(seed, impl="philox4x32"), number)
 
 
-@jax.jit
-def _start_chains(seeds: Array, problem: Problem) -> State:
+def _start_chains(seeds: Array, problem: Problem) -> tuple[State, Array]:
     start_chain = jax.vmap(lambda seed, one: start(_key(seed, 0), one), (0, _chain_axes(problem)))
-    return start_chain(seeds, problem)
+    state = start_chain(seeds, problem)
+    return state, jnp.zeros(state.latent.shape)
 
 
-@partial(jax.jit, donate_argnums=0)
 def _run_chunk(
-    carry: tuple[State, Array],
-    seeds: Array,
-    sweeps: Array,
-    runs: Array,
-    keeps: Array,
-    problem: Problem,
+    carry: tuple[State, Array], seeds: Array, plan: tuple[Array, Array, Array], problem: Problem
 ) -> tuple[tuple[State, Array], dict[str, Array]]:
-    """Run the sweeps marked in `runs`. The others fill the chunk up to its one compiled length."""
+    """Follow a plan: for each sweep its number, whether to run it, and whether to keep it.
+
+    Sweeps that are not run fill the chunk up to its one compiled length.
+    """
 
     def sweep_chain(
         carry: tuple[State, Array], seed: Array, problem: Problem, sweep: Array, keep: Array
@@ -170,11 +221,11 @@ def _run_chunk(
         }
 
     sweep_chains = jax.jit(jax.vmap(sweep_chain, (0, 0, _chain_axes(problem), None, None)))
-    shapes = sweep_chains.eval_shape(carry, seeds, problem, sweeps[0], keeps[0])[1]
+    shapes = sweep_chains.eval_shape(carry, seeds, problem, plan[0][0], plan[2][0])[1]
     blank = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
 
-    def maybe_sweep(carry: Any, plan: tuple[Array, Array, Array]) -> tuple[Any, Any]:
-        sweep, run, keep = plan
+    def maybe_sweep(carry: Any, entry: tuple[Array, Array, Array]) -> tuple[Any, Any]:
+        sweep, run, keep = entry
         # A loop of one turn or none, since `cond` would copy the kernel columns.
         return lax.fori_loop(
             0,
@@ -183,25 +234,10 @@ def _run_chunk(
             (carry, blank),
         )
 
-    return lax.scan(maybe_sweep, carry, (sweeps, runs, keeps))
+    carry, record = lax.scan(maybe_sweep, carry, plan)
+    return carry, jax.tree.map(lambda values: values.swapaxes(0, 1), record)
 
 
-def _grow_pool(run: Run, problem: Problem) -> None:
-    """Enlarge the pool by half if any chain has left too few slots for a refill."""
-    index, active = np.asarray(run.state.pool.index), np.asarray(run.state.pool.active)
-    size, total = index.shape[1], int(problem.num_instances)
-    if size >= total or size - active.sum(axis=1).max() >= problem.refill_size // 2:
-        return
-    extra = round_up(size + size // 2, steps=2) - size
-    added = np.full((len(index), extra), -1, np.int32)
-    for chain, seed in enumerate(run.seeds):
-        others = np.setdiff1d(np.arange(total), index[chain])
-        chosen = np.random.default_rng([*seed, run.num_done]).permutation(others)[:extra]
-        added[chain, : len(chosen)] = chosen
-    run.state = _add_slots(run.state, added, problem)
-
-
-@jax.jit
 def _add_slots(states: State, added: Array, problem: Problem) -> State:
     def add(state: State, added: Array, problem: Problem) -> State:
         index = jnp.concatenate([state.pool.index, added])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bkm_jax.model.supervision import UNKNOWN, Evidence
-from bkm_jax.sampler.shapes import pad, round_up
+from bkm_jax.sampler.shapes import pad, padded_rows, round_up
 
 MAX_BLOCK = 128
 PADDING = -2
@@ -49,12 +49,32 @@ class Layout(NamedTuple):
     """(states,) 0, 1, ...: the counts told apart in a block. The last means "or more"."""
 
 
-def make_layout(evidence: Sequence[Evidence], num_rows: int, general: bool = False) -> Layout:
-    """Lay out the evidence of all bags over `num_rows` rows, padding included.
+class Sizes(NamedTuple):
+    """The lengths of a layout's axes. The defaults are the least that are used."""
+
+    rows: int = 1
+    bags: int = 128
+    blocks: int = 128
+    lane_length: int = 16
+    lanes: int = 32
+    states: int = 17
+
+    @classmethod
+    def of(cls, layout: Layout) -> "Sizes":
+        axes = layout.known, layout.bag_size, layout.block_bag
+        return cls._make([*map(len, axes), *layout.cell_block.shape, len(layout.counts)])
+
+
+def make_layout(
+    evidence: Sequence[Evidence], general: bool = False, least: Sizes | None = None
+) -> Layout:
+    """Lay out the evidence of all bags, on axes no shorter than `least`.
 
     A `general` layout takes no shortcut that depends on how many positives a positive bag must
     have, so that it has the same shapes whatever share is tried.
     """
+    least = least or Sizes()
+    num_rows = padded_rows(max(sum(len(bag.known) for bag in evidence), least.rows))
     evidence = [_fix_forced(bag, general) for bag in evidence]
     rng = np.random.default_rng(0)
     known = pad(np.concatenate([bag.known for bag in evidence]), num_rows, PADDING)
@@ -72,7 +92,7 @@ def make_layout(evidence: Sequence[Evidence], num_rows: int, general: bool = Fal
         start += len(bag.known)
 
     sizes = np.array([len(rows) for rows in members], np.int32)
-    num_bags = round_up(len(evidence) + 1, minimum=128)
+    num_bags = round_up(len(evidence) + 1, least.bags)
     flat_members = np.concatenate([np.zeros(0, int), *members]).astype(np.int32)
     row_bag = np.full(num_rows, num_bags - 1, np.int32)
     row_bag[flat_members] = np.repeat(np.arange(len(sizes)), sizes)
@@ -84,10 +104,10 @@ def make_layout(evidence: Sequence[Evidence], num_rows: int, general: bool = Fal
         for offsets in np.array_split(np.arange(size), pieces[bag])
     ]
     block_sizes = np.array([len(offsets) for _, offsets in blocks], int)
-    length = round_up(block_sizes.max(initial=1), minimum=16)
+    length = round_up(block_sizes.max(initial=1), least.lane_length)
     first_step, lane = _pack(block_sizes, length)
-    num_lanes = round_up(lane.max(initial=0) + 1, minimum=max(512 // length, 32), steps=2)
-    max_blocks = round_up(len(blocks) + 1, minimum=128)
+    num_lanes = round_up(lane.max(initial=0) + 1, least.lanes, steps=2)
+    max_blocks = round_up(len(blocks) + 1, least.blocks)
     cell_block = np.full((length, num_lanes), max_blocks - 1, np.int32)
     cell_offset = np.zeros((length, num_lanes), np.int32)
     for block, (_, offsets) in enumerate(blocks):
@@ -112,7 +132,7 @@ def make_layout(evidence: Sequence[Evidence], num_rows: int, general: bool = Fal
         block_end=pad(block_end, max_blocks),
         num_blocks=np.int32(len(blocks)),
         num_rounds=np.int32(pieces.max(initial=1)),
-        counts=np.arange(min(round_up(flat_from, minimum=16), length) + 1, dtype=np.int32),
+        counts=np.arange(min(round_up(flat_from, least.states - 1), length) + 1, dtype=np.int32),
     )
 
 

@@ -68,7 +68,11 @@ def _inner(left: Array, right: Array) -> Array:
 
 def centre_features(index: Array, problem: Problem) -> Array:
     """Return the scaled features of the given instances."""
-    return problem.features.reshape(-1, problem.features.shape[-1])[index]
+    rows = problem.features.reshape(-1, problem.features.shape[-1])
+    local = jnp.maximum(index, 0) - problem.first
+    # Where rows are split between devices, each adds the ones that it holds.
+    is_here = (local >= 0) & (local < len(rows)) & problem.is_instance[local]
+    return problem.total(jnp.where(is_here[:, None], rows[local], 0))
 
 
 def project(pool: Pool, latent: Array, problem: Problem) -> Array:

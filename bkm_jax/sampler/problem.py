@@ -1,6 +1,5 @@
 """Everything that a chain conditions on: features, supervision, prior and effort."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,9 +9,8 @@ from jax import Array, lax
 
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.prior import Prior
-from bkm_jax.model.supervision import Evidence
-from bkm_jax.sampler.layout import PADDING, Layout, make_layout
-from bkm_jax.sampler.shapes import pad, tiling
+from bkm_jax.sampler.layout import PADDING, Layout
+from bkm_jax.sampler.shapes import pad, padded_rows, tiling
 
 _NUM_PROBES = 64
 
@@ -70,6 +68,8 @@ class Problem:
     scaling: Scaling
     num_instances: Any
     """N, without padding."""
+    first: Any
+    """The number, among all N, of the first instance here: 0 unless rows are split."""
     layout: Layout
     prior: Hyperparameters
     num_refills: Any
@@ -91,38 +91,55 @@ class Problem:
         return partial if self.axis_name is None else lax.psum(partial, self.axis_name)
 
 
-def build_problem(
-    features: np.ndarray,
-    evidence: Sequence[Evidence],
-    *,
-    general: bool = False,
-    scaling: Scaling,
-    kernel: Kernel,
-    prior: Prior,
-    effort: Effort,
-    fit_intercept: bool,
-    parameter_expansion: bool,
-) -> Problem:
-    """Scale, pad and tile the data. `prior` must be complete. The arrays stay on the host."""
-    num_tiles, tile_rows = tiling(len(features))
+class Settings(NamedTuple):
+    """All of a problem but its rows. Devices that split the rows share it."""
+
+    kernel: Kernel
+    scaling: Scaling
+    probes: np.ndarray
+    prior: Prior
+    """With no value left open."""
+    effort: Effort
+    fit_intercept: bool
+    parameter_expansion: bool
+    num_instances: int
+
+
+def choose_probes(features: np.ndarray, scaling: Scaling) -> np.ndarray:
+    """Return `Problem.probes`."""
+    rows = np.linspace(0, len(features) - 1, _NUM_PROBES).astype(int)
+    return scaling(features[rows]).astype(np.float32)
+
+
+def build_problem(features: np.ndarray, layout: Layout, settings: Settings) -> Problem:
+    """Scale the features, and pad and tile them to match the layout. Arrays stay on the host."""
+    num_tiles, tile_rows = tiling(len(layout.known))
     tiles = np.zeros((num_tiles, tile_rows, features.shape[1]), np.float32)
-    for tile, start in zip(tiles, range(0, len(features), tile_rows), strict=False):
-        tile[:] = pad(scaling(features[start : start + tile_rows]), tile_rows)
-    probes = np.linspace(0, len(features) - 1, _NUM_PROBES).astype(int)
-    values = asdict(prior) | {"intercept_scale": prior.intercept_scale * fit_intercept}
-    pool_size = min(effort.pool_size, num_tiles * tile_rows)
+    with np.errstate(over="ignore"):
+        for tile, start in zip(tiles, range(0, len(features), tile_rows), strict=False):
+            tile[:] = pad(settings.scaling(features[start : start + tile_rows]), tile_rows)
+        squared_norms = np.einsum("trd,trd->tr", tiles, tiles)
+    if not np.all(squared_norms < 1e36):
+        raise ValueError(
+            "The features overflow float32 at this kernel width. Set standardize=True or raise "
+            "kernel_width."
+        )
+    prior, effort = asdict(settings.prior), settings.effort
+    prior["intercept_scale"] *= settings.fit_intercept
+    pool_size = min(effort.pool_size, padded_rows(settings.num_instances))
     return Problem(
         features=tiles,
-        squared_norms=np.einsum("trd,trd->tr", tiles, tiles),
-        probes=tiles.reshape(-1, features.shape[1])[probes],
-        scaling=scaling,
-        num_instances=np.int32(len(features)),
-        layout=make_layout(evidence, num_tiles * tile_rows, general),
-        prior=Hyperparameters(**{name: np.float64(value) for name, value in values.items()}),
+        squared_norms=squared_norms,
+        probes=settings.probes,
+        scaling=settings.scaling,
+        num_instances=np.int32(settings.num_instances),
+        first=np.int32(0),
+        layout=layout,
+        prior=Hyperparameters(**{name: np.float64(value) for name, value in prior.items()}),
         num_refills=np.int32(effort.num_refills),
         num_cycles=np.int32(effort.num_cycles),
-        kernel=kernel,
+        kernel=settings.kernel,
         pool_size=pool_size,
         refill_size=min(effort.refill_size, pool_size),
-        parameter_expansion=parameter_expansion,
+        parameter_expansion=settings.parameter_expansion,
     )

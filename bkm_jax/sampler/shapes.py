@@ -1,5 +1,7 @@
 """Array sizes rounded up to a few values, so that similar problems share compiled code."""
 
+import math
+
 import numpy as np
 
 _MAX_TILE = 2048
@@ -18,6 +20,11 @@ def tiling(num_rows: int) -> tuple[int, int]:
         return 1, round_up(num_rows, minimum=32, steps=1 if num_rows <= 512 else 2)
     num_tiles = -(-num_rows // _MAX_TILE)
     return round_up(num_tiles, steps=8), _MAX_TILE
+
+
+def padded_rows(num_rows: int) -> int:
+    """Return the rows in all tiles."""
+    return math.prod(tiling(num_rows))
 
 
 def pad(array: np.ndarray, length: int, value: float = 0) -> np.ndarray:

@@ -31,6 +31,8 @@ class SelectionInfo(NamedTuple):
 
 def step_latent(key: Array, state: State, problem: Problem) -> State:
     """Draw the labels and z given f (eqs 15 to 17)."""
+    if problem.axis_name is not None:
+        key = jax.random.fold_in(key, jax.lax.axis_index(problem.axis_name))
     label_key, latent_key = jax.random.split(key)
     labels = draw_labels(label_key, state.response, state.latent > 0, problem.layout)
     latent = SignedNormal(state.response, labels, validate_args=False).sample(latent_key)

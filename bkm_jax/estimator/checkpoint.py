@@ -1,0 +1,118 @@
+"""A folder from which an interrupted fit goes on exactly as it would have."""
+
+import hashlib
+import os
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bkm_jax.estimator.design import Choice
+from bkm_jax.estimator.pooling import Pooling
+from bkm_jax.estimator.storage import TYPES
+from bkm_jax.estimator.targets import Training
+from bkm_jax.io.archive import read_archive, write_archive
+from bkm_jax.model.kernels import Kernel
+from bkm_jax.sampler.chains import Progress, Run, Schedule
+from bkm_jax.sampler.state import Pool, State
+
+# These change how a fit runs or how far, but not its draws.
+_FREE = ("num_samples", "progress_bar", "max_memory")
+_MIN_SECONDS = 1.0
+# At most about this share of the time goes to writing.
+_WRITING_SHARE = 0.1
+
+
+class Plan(NamedTuple):
+    """All that is decided before the chains start."""
+
+    seed: int
+    num_parallel: int
+    choice: Choice
+    pooling: Pooling | None
+
+
+_TYPES = TYPES | {cls.__name__: cls for cls in (Choice, Plan, Pool, Progress, State)}
+
+
+class Checkpoint:
+    """The plan in `plan.bkm`, and each batch of chains in a `chains-N.bkm` of its own."""
+
+    def __init__(
+        self, folder: str | os.PathLike[str], training: Training, parameters: dict[str, Any]
+    ) -> None:
+        self.folder = Path(folder)
+        if self.folder.exists() and not self.folder.is_dir():
+            raise ValueError(f"The checkpoint {self.folder} is a file. Name a folder.")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for unfinished in ".plan.bkm.*.tmp", ".chains-*.bkm.*.tmp":
+            for path in self.folder.glob(unfinished):
+                path.unlink(missing_ok=True)
+        self._identity = {"data": training.digest()} | {
+            name: _describe(value, training)
+            for name, value in parameters.items()
+            if name not in _FREE
+        }
+        self._due = time.monotonic() + _MIN_SECONDS
+
+    def read_plan(self) -> Plan | None:
+        """Return the plan of an earlier start, if it was on the same data and settings."""
+        stored = self._read("plan")
+        if stored is None:
+            if any(self.folder.glob("chains-*.bkm")):
+                raise ValueError(f"{self.folder} has chains but no plan.bkm. Use an empty folder.")
+            return None
+        for name, old in stored["identity"].items():
+            if (new := self._identity[name]) != old:
+                change = "other bags or labels" if name == "data" else f"{name}={old}, not {new}"
+                raise ValueError(
+                    f"The checkpoint in {self.folder} was made with {change}. Use the same data "
+                    "and settings to go on, or an empty folder to start afresh."
+                )
+        return stored["plan"]
+
+    def write_plan(self, plan: Plan) -> None:
+        self._write("plan", {"identity": self._identity, "plan": plan})
+
+    def read_chains(self, batch: int, schedule: Schedule) -> Progress | None:
+        progress: Progress | None = self._read(f"chains-{batch}")
+        if progress is not None and progress.num_done > schedule.num_sweeps:
+            least = (
+                schedule.num_samples
+                - (schedule.num_sweeps - progress.num_done) // schedule.thinning
+            )
+            raise ValueError(
+                f"The checkpoint in {self.folder} is past num_samples={schedule.num_samples}. "
+                f"Ask for at least {least}, or use an empty folder."
+            )
+        return progress
+
+    def write_chains(self, batch: int, run: Run, force: bool) -> None:
+        """Save the chains if it is time to."""
+        start = time.monotonic()
+        if force or start >= self._due:
+            self._write(f"chains-{batch}", run.progress())
+            now = time.monotonic()
+            self._due = now + max(_MIN_SECONDS, (now - start) / _WRITING_SHARE)
+
+    def _read(self, name: str) -> Any:
+        path = self.folder / f"{name}.bkm"
+        return read_archive(path, {"checkpoint": lambda: _TYPES}) if path.exists() else None
+
+    def _write(self, name: str, content: Any) -> None:
+        write_archive(self.folder / f"{name}.bkm", "checkpoint", content, _TYPES)
+
+
+def _describe(value: Any, training: Training) -> str:
+    """Describe a setting in a way that is the same in another process."""
+    if callable(value):
+        # A kernel function is known by what it does.
+        rows = training.bags.features[:8].astype(np.float32)
+        value = np.asarray(Kernel(value)(*[rows / max(np.abs(rows).max(), 1e-30)] * 2))
+    if np.ndim(value):
+        return f"<values {hashlib.sha256(np.asarray(value, float).tobytes()).hexdigest()[:12]}>"
+    if isinstance(value, np.random.Generator | np.random.RandomState):
+        return "None"
+    value = value.item() if isinstance(value, np.generic) else value
+    return repr(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -1,0 +1,80 @@
+"""Estimates a fit's memory before anything large is allocated."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import jax
+import psutil
+
+from bkm_jax.sampler.layout import MAX_BLOCK
+from bkm_jax.sampler.problem import Effort
+from bkm_jax.sampler.shapes import padded_rows
+
+# A container's or a SLURM job's limit and use, in cgroups v2 and v1.
+_CGROUP_FILES = (
+    ("", "memory.max", "anon"),
+    ("memory", "memory.limit_in_bytes", "total_rss"),
+)
+
+
+def host_memory() -> int:
+    """Return the bytes that this process can still take."""
+    free = psutil.virtual_memory().available
+    paths = {"/"}
+    with suppress(OSError):
+        paths |= {line.split(":", 2)[2] for line in Path("/proc/self/cgroup").read_text().split()}
+    for controller, limit_file, used_key in _CGROUP_FILES:
+        for own in paths:
+            for path in (Path(own), *Path(own).parents):
+                folder = Path("/sys/fs/cgroup", controller, *path.parts[1:])
+                with suppress(OSError, ValueError):
+                    limit = int((folder / limit_file).read_text())
+                    counts = (folder / "memory.stat").read_text().split()
+                    free = min(free, limit - int(counts[counts.index(used_key) + 1]))
+    return free
+
+
+def device_memory() -> int:
+    """Return the bytes free on the default device."""
+    statistics = jax.local_devices()[0].memory_stats() or {}
+    if "bytes_limit" in statistics:
+        return statistics["bytes_limit"] - statistics.get("bytes_in_use", 0)
+    return host_memory()
+
+
+def require_memory(needed: float, task: str, remedy: str, free: float | None = None) -> None:
+    """Refuse a task that needs more bytes than are free."""
+    free = host_memory() if free is None else free
+    if needed > free:
+        raise ValueError(
+            f"{task} needs about {needed / 1e9:.3g} GB of memory but {free / 1e9:.3g} GB is "
+            f"available. {remedy}"
+        )
+
+
+def estimate(shape: tuple[int, ...], effort: Effort, num_draws: int) -> tuple[int, int]:
+    """Return the bytes that all chains share, and those that each running chain adds."""
+    rows = padded_rows(shape[0])
+    pool = min(effort.pool_size, rows)
+    # Scaled features on the host and on the device, the layout, and the draws with a copy.
+    shared = rows * (8 * shape[1] + 100) + 32 * num_draws * pool
+    # Kernel columns, the label sampler's table at its largest, vectors, and P × P matrices.
+    return shared, rows * (4 * pool + 4 * (MAX_BLOCK + 1) + 100) + 100 * pool**2
+
+
+def chains_at_a_time(
+    shape: tuple[int, ...], effort: Effort, num_chains: int, num_samples: int, limit: float | None
+) -> int:
+    """Return the most chains that fit side by side, among the divisors of `num_chains`."""
+    free = device_memory() if limit is None else limit
+    shared, each = estimate(shape, effort, num_chains * num_samples)
+    require_memory(
+        shared + each,
+        f"One chain on {shape[0]:,} instances of {shape[1]:,} features, with a pool of "
+        f"{effort.pool_size:,} centres and {num_chains * num_samples:,} draws kept,",
+        "Lower num_active, pool_size or num_samples, use fewer instances or features, or split "
+        "the data over machines with distribute='bags'.",
+        free,
+    )
+    most = min(num_chains, int((free - shared) // each))
+    return max(count for count in range(1, most + 1) if num_chains % count == 0)

@@ -1,0 +1,170 @@
+"""The container of saved models and checkpoints: a zip of JSON and NumPy arrays, with no pickle.
+
+`manifest.json` holds the format's version, the kind of content, and the content as a tree in
+which arrays and objects are tagged. An object can only be of a class that the reader lists.
+"""
+
+import json
+import os
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from bkm_jax.io.atomic import atomic_write
+from bkm_jax.io.errors import DataFileError
+
+FORMAT_VERSION = 1
+_MAGIC = "bkm_jax"
+_MANIFEST = "manifest.json"
+
+Types = Mapping[str, type]
+"""The classes that may be stored, by the names under which they are."""
+
+
+class Outside:
+    """Stands for a user's own code, which a file cannot hold and `load` must be given."""
+
+    def __init__(self, argument: str, description: str) -> None:
+        self.argument, self.description = argument, description
+
+
+def write_archive(
+    path: str | os.PathLike[str],
+    kind: str,
+    content: Any,
+    types: Types,
+    outside: Mapping[int, Outside] | None = None,
+) -> None:
+    """Write `content` atomically. `outside` maps the `id` of each object to leave out."""
+    names = {cls: name for name, cls in types.items()}
+    arrays: list[np.ndarray] = []
+
+    def encode(value: Any) -> Any:
+        if outside and id(value) in outside:
+            return {"outside": vars(outside[id(value)])}
+        if type(value) in names:
+            state = {key: encode(item) for key, item in _state_of(value).items()}
+            return {"object": names[type(value)], "state": state}
+        if isinstance(value, np.generic):
+            return encode(value.item())
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if isinstance(value, list | tuple):
+            return {"list" if isinstance(value, list) else "tuple": [encode(v) for v in value]}
+        if isinstance(value, dict):
+            return {"dict": {key: encode(item) for key, item in value.items()}}
+        if isinstance(value, sparse.csr_array):
+            return {"csr": encode((value.data, value.indices, value.indptr, value.shape))}
+        if hasattr(value, "__array__"):
+            array = np.asarray(value)
+            if array.dtype == object:
+                return {"objects": encode(array.tolist())}
+            arrays.append(array)
+            return {"array": len(arrays) - 1}
+        raise ValueError(f"Cannot save {value!r}: replace it with plain numbers, text or arrays.")
+
+    tree = encode(content)
+    manifest = {"format": _MAGIC, "version": FORMAT_VERSION, "kind": kind, "content": tree}
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(_MANIFEST), json.dumps(manifest))
+        for number, array in enumerate(arrays):
+            with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def read_archive(
+    path: str | os.PathLike[str],
+    types_by_kind: Mapping[str, Callable[[], Types]],
+    supplied: Mapping[str, Any] | None = None,
+) -> Any:
+    """Return the content of a file of one of the given kinds."""
+    with open(path, "rb") as file, _as_damage(path), zipfile.ZipFile(file) as archive:
+        # We never compress, so nothing of ours unpacks to more than the file's own size.
+        members = archive.infolist()
+        is_ours = _MANIFEST in archive.namelist()
+        if is_ours and sum(member.file_size for member in members) > os.path.getsize(path):
+            raise DataFileError(path, "this file was repacked. Use it as `save` wrote it.")
+        manifest = json.loads(archive.read(_MANIFEST)) if is_ours else None
+        if not isinstance(manifest, dict) or manifest.get("format") != _MAGIC:
+            raise DataFileError(path, "this is not a file saved by bkm_jax. Check the path.")
+        if manifest["version"] > FORMAT_VERSION:
+            raise DataFileError(
+                path,
+                f"this file has format {manifest['version']}, newer than the {FORMAT_VERSION} "
+                "that this release reads. Upgrade bkm_jax.",
+            )
+        if manifest["kind"] not in types_by_kind:
+            wanted = " or ".join(types_by_kind)
+            raise DataFileError(path, f"this holds a {manifest['kind']}, not a {wanted}.")
+        types = types_by_kind[manifest["kind"]]()
+
+        def decode(node: Any) -> Any:
+            match node:
+                case {"outside": {"argument": argument, "description": description}}:
+                    if (supplied or {}).get(argument) is None:
+                        raise DataFileError(
+                            path,
+                            f"this model uses your own {description}, which a file cannot hold. "
+                            f"Pass it again: bkm_jax.load(path, {argument}=...).",
+                        )
+                    return (supplied or {})[argument]
+                case {"object": name, "state": state}:
+                    return _rebuild(types[name], {k: decode(v) for k, v in state.items()})
+                case {"list": items}:
+                    return [decode(item) for item in items]
+                case {"tuple": items}:
+                    return tuple(decode(item) for item in items)
+                case {"dict": items}:
+                    return {key: decode(item) for key, item in items.items()}
+                case {"csr": parts}:
+                    *arrays, shape = decode(parts)
+                    matrix = sparse.csr_array(tuple(arrays), shape=shape)
+                    matrix.check_format(full_check=True)
+                    return matrix
+                case {"objects": items}:
+                    return np.array(decode(items), object)
+                case {"array": number}:
+                    with archive.open(f"{number}.npy") as member:
+                        array = np.lib.format.read_array(member, allow_pickle=False)
+                        # The checksum is only compared once the member's end is reached.
+                        if member.read(1):
+                            raise ValueError("an array is longer than its header says")
+                    return array
+                case dict() | list():
+                    raise ValueError("it holds a value of unknown kind")
+            return node
+
+        return decode(manifest["content"])
+
+
+def _state_of(value: Any) -> dict[str, Any]:
+    if isinstance(value, tuple):
+        return value._asdict()  # type: ignore[attr-defined]
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    return value.saved_state()
+
+
+def _rebuild(cls: Any, state: dict[str, Any]) -> Any:
+    return cls.from_saved_state(state) if hasattr(cls, "from_saved_state") else cls(**state)
+
+
+@contextmanager
+def _as_damage(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except (DataFileError, ImportError):
+        raise
+    except Exception as error:  # zipfile, json and NumPy raise a dozen types on damaged input.
+        raise DataFileError(
+            path,
+            "this is not a file saved by bkm_jax, or it is truncated or damaged "
+            f"({type(error).__name__}: {str(error)[:100]}). Copy or save it again.",
+        ) from error

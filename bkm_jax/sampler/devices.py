@@ -1,0 +1,137 @@
+"""Where the chains run: on one device, or on all the devices of all processes."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from bkm_jax.sampler.shapes import pad, round_up
+
+AXIS = "devices"
+
+
+@dataclass(frozen=True)
+class OneDevice:
+    """JAX's default device. The base for `AllDevices`, whose methods mean the same."""
+
+    @property
+    def num_local(self) -> int:
+        """How many devices this process uses."""
+        return 1
+
+    @property
+    def num_teams(self) -> int:
+        """Into how many equal parts the chains are split."""
+        return 1
+
+    def put(self, trees: Sequence[Any]) -> Any:
+        """Place one tree of host arrays on each local device."""
+        return jax.device_put(trees[0])
+
+    def get(self, tree: Any) -> list[Any]:
+        """Undo `put`."""
+        return [jax.device_get(tree)]
+
+    def deal(self, per_chain: np.ndarray) -> Any:
+        """Place an array whose first axis is over all chains."""
+        return self.put([per_chain] * self.num_local)
+
+    def collect(self, tree: Any) -> Any:
+        """Undo `deal`, for every array of a tree."""
+        return self.get(tree)[0]
+
+    def compile(self, function: Callable[..., Any], donate: tuple[int, ...] = ()) -> Any:
+        """Return `function` compiled to run on each device, on that device's arguments."""
+        return _jit(function, donate)
+
+
+@dataclass(frozen=True)
+class AllDevices(OneDevice):
+    """Every device that JAX sees. Each placed array has a leading axis over the devices."""
+
+    split_chains: bool
+    """Whether each device has its own chains; otherwise it has its own bags."""
+
+    @property
+    def num_local(self) -> int:
+        return jax.local_device_count()
+
+    @property
+    def num_teams(self) -> int:
+        return jax.device_count() if self.split_chains else 1
+
+    def put(self, trees: Sequence[Any]) -> Any:
+        sharding = NamedSharding(_mesh(), PartitionSpec(AXIS))
+
+        def stack(*arrays: Any) -> jax.Array:
+            pairs = zip(arrays, jax.local_devices(), strict=True)
+            parts = [jax.device_put(np.asarray(array)[None], device) for array, device in pairs]
+            shape = (jax.device_count(), *np.shape(arrays[0]))
+            return jax.make_array_from_single_device_arrays(shape, sharding, parts)
+
+        return jax.tree.map(stack, *trees)
+
+    def get(self, tree: Any) -> list[Any]:
+        def on(device: Any) -> Any:
+            def part(array: jax.Array) -> np.ndarray:
+                return next(
+                    np.asarray(s.data)[0] for s in array.addressable_shards if s.device == device
+                )
+
+            return jax.tree.map(part, tree)
+
+        return [on(device) for device in jax.local_devices()]
+
+    def deal(self, per_chain: np.ndarray) -> Any:
+        if not self.split_chains:
+            return super().deal(per_chain)
+        parts = dict(zip(_mesh().devices, np.split(per_chain, self.num_teams), strict=True))
+        return self.put([parts[device] for device in jax.local_devices()])
+
+    def collect(self, tree: Any) -> Any:
+        if not self.split_chains:
+            return super().collect(tree)
+        parts = [part for process in exchange(self.get(tree)) for part in process]
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+    def compile(self, function: Callable[..., Any], donate: tuple[int, ...] = ()) -> Any:
+        return _jit(_on_each_device(function), donate)
+
+
+ONE_DEVICE = OneDevice()
+
+
+def exchange(value: Any) -> list[Any]:
+    """Return the `value` that each process passed, in order of process. All must call it."""
+    if jax.process_count() == 1:
+        return [value]
+    # Pickle is safe here: the other processes are copies of this program, started by its user.
+    message = np.frombuffer(pickle.dumps(value), np.uint8)
+    longest = int(np.max(process_allgather(np.int32(len(message)))))
+    messages = process_allgather(pad(message, round_up(longest, minimum=4096)))
+    return [pickle.loads(np.asarray(row).tobytes()) for row in messages]
+
+
+def _mesh() -> Mesh:
+    return Mesh(np.array(sorted(jax.devices(), key=lambda d: (d.process_index, d.id))), (AXIS,))
+
+
+@cache
+def _jit(function: Callable[..., Any], donate: tuple[int, ...]) -> Any:
+    return jax.jit(function, donate_argnums=donate)
+
+
+@cache
+def _on_each_device(function: Callable[..., Any]) -> Callable[..., Any]:
+    def local(*arguments: Any) -> Any:
+        result = function(*jax.tree.map(lambda array: array.squeeze(0), arguments))
+        return jax.tree.map(lambda array: array[None], result)
+
+    spec = PartitionSpec(AXIS)
+    return jax.shard_map(local, mesh=_mesh(), in_specs=spec, out_specs=spec, check_vma=False)
