@@ -11,10 +11,12 @@ from sklearn.exceptions import NotFittedError
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import cross_val_score
 
-from bkm_jax import Constraints
+from bkm_jax import BayesianKernelMachine, Constraints
+from bkm_jax.estimator.bags import as_bags
+from bkm_jax.estimator.targets import gather
 from bkm_jax.vision import CRF, ObjectRecognizer, Regions, default_model
 
-pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::bkm_jax.ConvergenceWarning")
 
 BACKDROPS = [data.brick(), data.gravel(), data.grass(), data.coins(), data.text()]
 FACE = Image.fromarray(data.astronaut()[40:190, 150:300]).convert("L")
@@ -38,16 +40,30 @@ def scenes(count, seed):
     return images, np.arange(count) % 2, masks
 
 
-IMAGES, LABELS, MASKS = scenes(20, 0)
+IMAGES, LABELS, MASKS = scenes(40, 0)
 NEW_IMAGES, NEW_LABELS, NEW_MASKS = scenes(10, 1)
 
 
-def make(features="log", model=None, **settings):
+def make(features="log"):
     quick = default_model(
-        num_chains=1, num_warmup=30, num_samples=30, num_active=30, progress_bar=False
+        num_chains=1, num_warmup=40, num_samples=40, num_active=60, progress_bar=False
     )
-    quick.set_params(**model or {})
-    return ObjectRecognizer(features, model=quick, working_pixels=120 * 160, **settings)
+    return ObjectRecognizer(features, model=quick, working_pixels=120 * 160)
+
+
+class Recorder(BayesianKernelMachine):
+    """Checks and keeps what the model is given, to spare compiling a sampler for every test."""
+
+    def fit(self, bags, y, **labels):
+        training = gather(as_bags(bags, None), y, self.pos_label, **labels)
+        self.evidence_ = training.evidence(self.supervision)
+        self.classes_, self.labels_ = training.classes, labels
+        self.instance_proba_ = [bag.known for bag in self.evidence_]
+        self.inclusion_proba_ = np.zeros(sum(map(len, bags)))
+        return self
+
+    def decision_function(self, bags):
+        return np.array([bag.max() for bag in bags])
 
 
 @pytest.fixture(scope="module")
@@ -107,20 +123,22 @@ def test_pickle_and_clone(fitted):
 
 
 def test_masks_and_crops_fix_labels_and_constraints_are_capped():
-    images = [*IMAGES, BLANK, BLANK, FACE]
-    labels = np.array(["scene", "face"])[[*LABELS, 1, 0, 1]]
-    masks = [None, MASKS[1], MASKS[2], "", np.nan, *[None] * 18]
-    recognizer = make(model={"supervision": Constraints(min_positive=500)}, pos_label="face")
-    with pytest.warns(UserWarning, match=r"no regions.*\[20\]"):
-        recognizer.fit(images, labels, masks, all_object=np.arange(23) == 22)
+    images = [*IMAGES[:4], BLANK, BLANK, FACE]
+    labels = np.array(["scene", "face"])[[0, 1, 0, 1, 1, 0, 1]]
+    masks = [None, MASKS[1], MASKS[2], "", np.nan, None, None]
+    model = Recorder(Constraints(min_positive=500, min_negative=3))
+    recognizer = ObjectRecognizer("log", model=model, working_pixels=None, pos_label="face")
+    with pytest.warns(UserWarning, match=r"no regions.*\[4\]"):
+        recognizer.fit(images, labels, masks, np.arange(7) == 6, groups=list("abcdefg"))
     regions = recognizer.regions_[1]
     on_object = MASKS[1][np.rint(regions.y).astype(int), np.rint(regions.x).astype(int)]
     assert 0 < on_object.mean() < 1
-    np.testing.assert_allclose(recognizer.instance_proba_[1], on_object)
-    np.testing.assert_allclose(recognizer.instance_proba_[3], 1)
-    assert recognizer.instance_proba_[22].min() == 1
-    assert recognizer.classes_.tolist() == ["face", "scene"]
-    assert recognizer.predict([BLANK]).tolist() == ["scene"]
+    np.testing.assert_array_equal(recognizer.instance_proba_[1], on_object)
+    assert set(recognizer.instance_proba_[6]) == {1}
+    given = recognizer.model_.labels_
+    assert given["groups"].tolist() == list("abcdg")
+    assert given["min_positive"][3] == recognizer.regions_[3].size - 3
+    assert given["min_negative"][3:] == [3, 0]
 
 
 def test_learning_the_crf_lowers_the_loss_on_other_images(fitted):
@@ -150,7 +168,8 @@ class Tiles:
 def test_cross_validation_with_an_extractor_of_ones_own():
     images = [np.where(mask, 255, image // 2) for image, mask in zip(IMAGES, MASKS, strict=True)]
     extractor = Tiles()
-    scores = cross_val_score(make(extractor), images, LABELS, cv=2, scoring="roc_auc")
+    recognizer = ObjectRecognizer(extractor, model=Recorder(Constraints()), working_pixels=None)
+    scores = cross_val_score(recognizer, images, LABELS, cv=2, scoring="roc_auc")
     assert scores.min() == 1
     assert extractor.mean is None
 
