@@ -1,4 +1,4 @@
-"""Time the detectors and `localize` against OpenCV's own SIFT, at 640 x 480 on one thread.
+"""Time the detectors and `localize` against OpenCV's own SIFT, in CPU time at 640 x 480.
 
     python -m experiments.benchmark_vision [--quick]
 
@@ -18,8 +18,7 @@ from PIL import Image
 from skimage import data
 from threadpoolctl import threadpool_limits
 
-from bkm_jax import BayesianKernelMachine
-from bkm_jax.vision import ObjectRecognizer, SiftFeatures
+from bkm_jax.vision import ObjectRecognizer, SiftFeatures, default_model
 from bkm_jax.vision.images import load_image
 from bkm_jax.vision.opencv import cv2
 from bkm_jax.vision.sift_features import DETECTORS
@@ -53,7 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="use four images and save nothing")
     quick = parser.parse_args().quick
-    images, labels = photographs(2 if quick else 6)
+    images, labels = photographs(2 if quick else 5)
     cv2.setNumThreads(1)
 
     jobs: dict[str, Callable] = {
@@ -62,13 +61,12 @@ def main() -> None:
     # The detectors get the full 640 x 480, four times the recognizer's working area.
     for name in ("harris_laplace", "kadir_brady", "log"):
         jobs[name] = SiftFeatures(DETECTORS[name]).fit(images[:2]).extract
-    model = BayesianKernelMachine(num_chains=1, num_warmup=50, num_samples=200, progress_bar=False)
-    for name, pixels in (("localize", 320 * 240), ("localize, not resized", None)):
-        recognizer = ObjectRecognizer(model=model, working_pixels=pixels, progress_bar=False)
-        jobs[name] = recognizer.fit(images, labels).localize
+    model = default_model(num_chains=1, num_warmup=50, num_samples=200, num_active=200)
+    recognizer = ObjectRecognizer(model=model, progress_bar=False).fit(images, labels)
+    jobs["localize"] = recognizer.localize
 
     with threadpool_limits(1):
-        milliseconds = cpu_milliseconds(jobs, images, 1 if quick else 3)
+        milliseconds = cpu_milliseconds(jobs, images, 1 if quick else 2)
     table = pd.DataFrame({"cpu_ms": milliseconds, "ratio": milliseconds / milliseconds.iloc[0]})
     print(table.round(2).to_string())
     if not quick:

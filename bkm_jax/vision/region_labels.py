@@ -1,6 +1,7 @@
 """Turn what a user knows about training images into supervision for their regions (§6.3)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -82,7 +83,7 @@ def region_labels(
     return labels
 
 
-def capped_constraints(supervision: object, known: Sequence[NDArray]) -> dict[str, list[int]]:
+def capped_constraints(supervision: object, known: Sequence[NDArray]) -> dict[str, Any]:
     """Return n₊ and n₋ for each image, lowered to what its regions and their labels allow."""
     if not isinstance(supervision, Constraints):
         return {}

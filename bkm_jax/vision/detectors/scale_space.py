@@ -66,7 +66,7 @@ def octaves(image: ImageSource, min_radius: float, extra_levels: int = 0) -> Ite
             if target > sigma:
                 current, sigma = blur(current, np.sqrt(target**2 - sigma**2)), target
             blurred.append(current)
-        laplacian = np.stack([cv2.filter2D(level, -1, _LAPLACIAN) for level in blurred])
+        laplacian: NDArray = np.stack([cv2.filter2D(level, -1, _LAPLACIAN) for level in blurred])
         np.abs(laplacian, out=laplacian)
         laplacian *= (sigmas**2).astype(np.float32)[:, None, None]
         yield Octave(step, sigmas, blurred, laplacian)
