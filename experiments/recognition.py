@@ -3,7 +3,7 @@
     python -m experiments.recognition [--quick] [--tasks wildcats ...] [--features combo ...]
 
 Training uses no masks, and one chain of 300 sweeps. Each row is stored as it is finished, so an
-interrupted run carries on where it stopped.
+interrupted run carries on where it stopped. Delete `cache/recognition` after changing the library.
 """
 
 import argparse
