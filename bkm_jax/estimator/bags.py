@@ -32,7 +32,7 @@ class Bags:
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def name(self, index: int) -> str:
+    def name(self, index: int | np.integer) -> str:
         """Name a bag for a message."""
         return f"bag {index if self.ids is None else repr(self.ids.tolist()[index])}"
 
@@ -50,12 +50,10 @@ class Bags:
 
     def per_bag(self, values: Any, argument: str) -> np.ndarray:
         """Return one value a bag, from that or, for a table, from one a row or a map by id."""
-        if self.ids is not None and isinstance(values, Mapping | pd.Series):
-            values = pd.Series(values)
-            by_row = len(values) == len(self.features) and values.index.name != self.ids.name
-            by_row |= len(values) == len(self.features) and self.ids.name is None
-            if not by_row and values.index.is_unique and self.ids.isin(values.index).all():
-                values = values.loc[self.ids]
+        if self.ids is not None and self._is_keyed_by_id(values):
+            if missing := [key for key in self.ids.tolist() if key not in values]:
+                raise ValueError(f"{argument} has no value for bag {missing[0]!r}. Add one.")
+            values = pd.Series(values).loc[self.ids]
         array = np.asarray(values)
         if array.ndim == 2 and array.shape[1] == 1:
             array = array[:, 0]
@@ -76,6 +74,15 @@ class Bags:
             f"{argument} must have one value for each of the {len(self)} bags; "
             f"got shape {array.shape}.{advice}"
         )
+
+    def _is_keyed_by_id(self, values: Any) -> bool:
+        if not isinstance(values, pd.Series) or self.ids is None:
+            return isinstance(values, Mapping)
+        if not (values.index.is_unique and self.ids.isin(values.index).all()):
+            return False
+        # A column of the table can have row numbers that look like ids.
+        is_named = self.ids.name is not None and values.index.name == self.ids.name
+        return is_named or len(values) != len(self.features)
 
 
 def as_bags(

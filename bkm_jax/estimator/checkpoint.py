@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from bkm_jax.estimator.design import Choice
@@ -109,7 +110,8 @@ def _describe(value: Any, training: Training) -> str:
     if callable(value):
         # A kernel function is known by what it does.
         rows = training.bags.features[:8].astype(np.float32)
-        value = np.asarray(Kernel(value)(*[rows / max(np.abs(rows).max(), 1e-30)] * 2))
+        points = jnp.asarray(rows / max(np.abs(rows).max(), 1e-30))
+        value = np.asarray(Kernel(value)(points, points))
     if np.ndim(value):
         return f"<values {hashlib.sha256(np.asarray(value, float).tobytes()).hexdigest()[:12]}>"
     if isinstance(value, np.random.Generator | np.random.RandomState):

@@ -117,7 +117,10 @@ def choose_effort(num_instances: int, num_active: float, pool_size: int | None) 
     refill_size = min(max(target // 2, 16), 100)
     if pool_size is None:
         pool_size = -(-(target + refill_size + target // 10) // 16) * 16
-    return Effort(pool_size, min(refill_size, pool_size), 2 if target >= 200 else 1, 2)
+    # More cycles for each refill give more effective samples a second. With a large pool they
+    # are held to two, which keeps a sweep of 200 births within three times its bare products.
+    num_refills, num_cycles = (2, 2) if target >= 200 else (1, 4)
+    return Effort(pool_size, min(refill_size, pool_size), num_refills, num_cycles)
 
 
 def choose_schedule(
@@ -130,7 +133,7 @@ def choose_schedule(
     """Fill in the sweep counts left as None, with fewer sweeps for more data."""
     births = effort.refill_size * effort.num_refills
     flops = 2 * births * shape[0] * (shape[1] + effort.pool_size)
-    sweeps = int(np.clip(_BUDGET_FLOPS / (4 * flops), 160, 320)) // 20 * 20
+    sweeps = int(np.clip(_BUDGET_FLOPS / (4 * flops), 160, 240)) // 20 * 20
     return Schedule(
         sweeps // 4 if num_warmup is None else num_warmup,
         sweeps - sweeps // 4 if num_samples is None else num_samples,

@@ -259,7 +259,7 @@ class BayesianKernelMachine(BagPredictor):
         self.classes_ = training.classes
         self.pos_label_ = training.classes.tolist()[training.positive_index]
         self.n_features_in_ = bags.features.shape[1]
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if bags.feature_names is not None:
             self.feature_names_in_ = np.array(bags.feature_names, object)
         self.supervision_, self.standardize_, self.kernel_width_ = result.plan.choice

@@ -46,7 +46,9 @@ class Storable(BaseEstimator):
     def from_saved_state(cls, state: dict[str, Any]) -> Self:
         """Undo `saved_state`. Use `bkm_jax.load`."""
         estimator = cls(**state["parameters"])
-        vars(estimator).update({k: v for k, v in state["fitted"].items() if cls._is_fitted_name(k)})
+        estimator.__dict__.update(
+            {k: v for k, v in state["fitted"].items() if cls._is_fitted_name(k)}
+        )
         return estimator
 
     @classmethod

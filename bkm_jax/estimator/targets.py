@@ -99,8 +99,8 @@ class Training:
             if np.isfinite(self.min_positive[index]):
                 rule = Constraints(int(self.min_positive[index]), rule.min_negative)
             elif capped:
-                most = max(np.count_nonzero(known), 1)
-                rule = Constraints(int(min(rule.required_positives(size), most)))
+                most = max(int(np.count_nonzero(known)), 1)
+                rule = Constraints(min(rule.required_positives(size), most))
             if np.isfinite(self.min_negative[index]):
                 rule = replace(rule, min_negative=int(self.min_negative[index]))
         evidence = combine(known, rule.log_weights(size))
@@ -131,7 +131,9 @@ class Training:
 def join(parts: list[Training]) -> Training:
     """Put several sets of training bags end to end. No group spans two of them."""
     features = np.concatenate([part.bags.features for part in parts])
-    arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _PER_BAG}
+    arrays: dict[str, Any] = {
+        name: np.concatenate([getattr(part, name) for part in parts]) for name in _PER_BAG
+    }
     source = np.repeat(np.arange(len(parts)), [len(part.bags) for part in parts])
     arrays["groups"] = arrays["groups"] * len(parts) + source
     return replace(
@@ -165,6 +167,9 @@ def gather(
     known = _known_labels(bags, instance_labels)
     shares = _numbers(bags, proportions, "proportions", whole=False)
     classes, positive_index = np.array([0, 1]), 1
+    if y is not None and other_labels is None and (shares > 0).all():
+        # Bags that all hold some positives have one class, and y then adds nothing.
+        y = None if len(set(bags.per_bag(y, "y").tolist())) == 1 else y
     if y is not None:
         own = bags.per_bag(y, "y")
         every = own if other_labels is None else np.concatenate([own, other_labels])

@@ -120,7 +120,9 @@ class _Search:
         self.outcomes: dict[_Point, Outcome] = {}
         self.typical_widths = cache(self.design.typical_widths)
         # A user's own kernel function has its own idea of distance.
-        self.has_width = request.is_open("kernel_width") and not callable(self.design.kernel.function)
+        self.has_width = request.is_open("kernel_width") and not callable(
+            self.design.kernel.function
+        )
 
     def choice(self, point: _Point) -> Choice:
         supervision = self.request.first_supervision(self.design.training)

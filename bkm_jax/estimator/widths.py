@@ -32,7 +32,9 @@ def learn_widths(
     rng = np.random.default_rng([seed, 2])
     offsets = np.zeros(design.training.bags.features.shape[1])
     for _ in range(_ROUNDS):
-        problem = design.problem(choice._replace(kernel_width=choice.kernel_width * np.exp(offsets)))
+        problem = design.problem(
+            choice._replace(kernel_width=choice.kernel_width * np.exp(offsets))
+        )
         run = Run(rng.integers(2**32, size=(num_parallel, 2), dtype=np.uint32), [problem])
         for done in run.advance(Schedule(_SWEEPS, 0), grow=False):
             on_sweeps(done * num_parallel)
@@ -45,7 +47,9 @@ def collapsed_log_likelihood(change: Array, state: State, problem: Problem) -> A
     """Return log p(z | γ, δ²) (eq. 25) up to a constant, with log widths moved by `change`."""
     factor, active = jnp.exp(-change / 2)[None, :], state.pool.active
     points = problem.features.reshape(-1, len(change))
-    columns = problem.kernel(centre_features(state.pool.index, problem) * factor, points * factor)
+    columns = problem.kernel(
+        centre_features(state.pool.instances, problem) * factor, points * factor
+    )
     columns = jnp.where(problem.is_instance[None, :], columns, 0)
     pool = state.pool._replace(
         columns=columns,
@@ -54,7 +58,9 @@ def collapsed_log_likelihood(change: Array, state: State, problem: Problem) -> A
         gram=columns @ columns.T,
     )
     gaussian = conditional(state._replace(pool=pool, projection=columns @ state.latent), problem)
-    prior, posterior = (factorize(m, active) for m in (gaussian.prior_precision, gaussian.precision))
+    prior, posterior = (
+        factorize(m, active) for m in (gaussian.prior_precision, gaussian.precision)
+    )
     whitened = solve_triangular(posterior, jnp.where(active, gaussian.projection, 0), lower=True)
     return jnp.sum(jnp.log(jnp.diag(prior) / jnp.diag(posterior)) + whitened**2 / 2)
 

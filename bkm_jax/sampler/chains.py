@@ -26,7 +26,7 @@ from bkm_jax.sampler.sweep import NUM_SETTLING, fill_pool, instance_probabilitie
 
 # A chunk is about this much arithmetic: a second on two cores.
 _CHUNK_FLOPS = 6e10
-# The pool's size is reviewed after every so many sweeps of warm-up.
+# The pool's size is reviewed after every so many sweeps of warm-up, and at its end.
 _REVIEW = 16
 # The parts of the supervision that may differ between chains, for held-out bags.
 _PER_CHAIN = ("known", "log_weights", "first_labels")
@@ -118,10 +118,12 @@ class Run:
         """
         run_chunk = self.devices.compile(_run_chunk, donate=(0,))
         while self.num_done < schedule.num_sweeps:
-            problem = replace(self._problem, pool_size=self._carry[0].pool.index.shape[-1])
+            problem = replace(self._problem, pool_size=self._carry[0].pool.instances.shape[-1])
             length = _chunk_length(problem, self._num_each)
             sweeps = self.num_done + np.arange(length, dtype=np.int32)
-            runs = sweeps < min(schedule.num_sweeps, (self.num_done // _REVIEW + 1) * _REVIEW)
+            warm = NUM_SETTLING + schedule.num_warmup
+            review = min((self.num_done // _REVIEW + 1) * _REVIEW, warm)
+            runs = sweeps < (review if self.num_done < warm else schedule.num_sweeps)
             keeps = runs & schedule.keeps(sweeps)
             with numerics():
                 plan = self.devices.put([(sweeps, runs, keeps)] * self.devices.num_local)
@@ -130,8 +132,7 @@ class Run:
                 self.num_done += int(runs.sum())
                 if keeps.any():
                     self._records.append({key: value[:, keeps] for key, value in record.items()})
-                warming = self.num_done <= NUM_SETTLING + schedule.num_warmup
-                if grow and warming and self.num_done % _REVIEW == 0:
+                if grow and self.num_done == review:
                     self._grow_pool(problem)
             yield int(runs.sum())
 
@@ -155,7 +156,7 @@ class Run:
     def _grow_pool(self, problem: Problem) -> None:
         """Enlarge the pool by half if any chain has left too few slots for a refill."""
         state, label_sums = self._carry
-        index, active = self.devices.collect((state.pool.index, state.pool.active))
+        index, active = self.devices.collect((state.pool.instances, state.pool.active))
         size, total = problem.pool_size, self.num_instances
         if size >= total or size - active.sum(axis=1).max() >= problem.refill_size // 2:
             return
@@ -216,7 +217,7 @@ def _run_chunk(
         return (state, label_sums), info._asdict() | {
             "log_delta2": state.log_delta2,
             "intercept": state.intercept,
-            "centres": jnp.where(state.pool.active, state.pool.index, -1),
+            "centres": jnp.where(state.pool.active, state.pool.instances, -1),
             "coefficients": state.coefficients.astype(jnp.float32),
         }
 
@@ -240,7 +241,7 @@ def _run_chunk(
 
 def _add_slots(states: State, added: Array, problem: Problem) -> State:
     def add(state: State, added: Array, problem: Problem) -> State:
-        index = jnp.concatenate([state.pool.index, added])
+        index = jnp.concatenate([state.pool.instances, added])
         active = jnp.pad(state.pool.active, (0, len(added)))
         filled = fill_pool(state.latent, index, active, problem)
         coefficients = jnp.pad(state.coefficients, (0, len(added)))

@@ -16,13 +16,13 @@ def refill(key: Array, state: State, problem: Problem) -> tuple[State, Array]:
     """
     pool = state.pool
     slot_key, draw_key = jax.random.split(key)
-    idle = ~pool.active & (pool.index >= 0)
+    idle = ~pool.active & (pool.instances >= 0)
     priority = jnp.where(idle, jax.random.uniform(slot_key, idle.shape, jnp.float32), -1)
     slots = lax.top_k(priority, problem.refill_size)[1]
     draws = jax.random.randint(draw_key, slots.shape, 0, problem.num_instances, jnp.int32)
-    taken = jnp.concatenate([pool.index, jnp.where(idle[slots], draws, -1)])
+    taken = jnp.concatenate([pool.instances, jnp.where(idle[slots], draws, -1)])
     fresh = idle[slots] & (jnp.sum(draws[:, None] == taken[None, :], axis=1) == 1)
-    state = load_slots(state, slots, jnp.where(fresh, draws, pool.index[slots]), problem)
+    state = load_slots(state, slots, jnp.where(fresh, draws, pool.instances[slots]), problem)
     return state, jnp.sum(idle[slots], dtype=jnp.int32)
 
 
@@ -46,7 +46,7 @@ def load_slots(state: State, slots: Array, index: Array, problem: Problem) -> St
         moments += _inner(new, against).astype(wide)
         return columns, products, moments
 
-    zeros = jnp.zeros((len(slots), len(pool.index)), wide), jnp.zeros((len(slots), 2), wide)
+    zeros = jnp.zeros((len(slots), len(pool.instances)), wide), jnp.zeros((len(slots), 2), wide)
     columns, *partial = lax.fori_loop(0, len(latent), add_tile, (pool.columns, *zeros))
     products, moments, latent_sum = problem.total((*partial, jnp.sum(latent, dtype=wide)))
 
@@ -56,7 +56,7 @@ def load_slots(state: State, slots: Array, index: Array, problem: Problem) -> St
     rows = products + jnp.outer(moments[:, 0], shifts) + jnp.outer(shift, sums)
     gram = pool.gram.at[slots].set(rows).at[:, slots].set(rows.T)
     return state._replace(
-        pool=Pool(pool.index.at[slots].set(index), pool.active, columns, shifts, sums, gram),
+        pool=Pool(pool.instances.at[slots].set(index), pool.active, columns, shifts, sums, gram),
         projection=state.projection.at[slots].set(moments[:, 1] + shift * latent_sum),
     )
 

@@ -12,7 +12,7 @@ class Pool(NamedTuple):
     the inactive instances. Only these P columns of the N × N kernel matrix ever exist.
     """
 
-    index: Array
+    instances: Array
     """(P,) each slot's instance, or -1 for the slots left over when N < P."""
     active: Array
     """(P,) bool: γ."""

@@ -65,10 +65,10 @@ def step_selection(key: Array, state: State, problem: Problem) -> tuple[State, S
     refill_key, flip_key = jax.random.split(key)
     state, num_proposed = refill(refill_key, state, problem)
     pool, wide = state.pool, state.projection.dtype
-    order, uniform = jax.random.uniform(flip_key, (2, len(pool.index)), wide)
+    order, uniform = jax.random.uniform(flip_key, (2, len(pool.instances)), wide)
     turn = jnp.argsort(order).astype(jnp.int32)
     offers = Offers(
-        turn=jnp.where(pool.index >= 0, turn, -1),
+        turn=jnp.where(pool.instances >= 0, turn, -1),
         log_uniform=jnp.log(uniform),
         log_odds=log_prior_odds(jnp.arange(len(turn), dtype=wide), problem) - state.log_delta2 / 2,
     )

@@ -85,7 +85,7 @@ def step(key: Array, state: State, problem: Problem) -> tuple[State, Info]:
 def predict(state: State, problem: Problem, features: ArrayLike) -> Array:
     """Return Φ(f) under one state (eq. 1) for an (n, d) array of the user's features."""
     points = problem.scaling(jnp.asarray(features)).astype(problem.features.dtype)
-    columns = problem.kernel(centre_features(state.pool.index, problem), points)
+    columns = problem.kernel(centre_features(state.pool.instances, problem), points)
     return ndtr(jnp.matmul(state.coefficients, columns, precision="highest") + state.intercept)
 
 

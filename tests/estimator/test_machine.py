@@ -82,7 +82,7 @@ def test_a_positive_class_that_sorts_first(quick, fitted, make_bags):
         model.predict_interval(bags), 1 - fitted.predict_interval(bags)[:, ::-1]
     )
     assert model.score(bags, names) > 0.9
-    assert cross_val_score(model, bags, names, cv=2, scoring="roc_auc").min() > 0.9
+    assert cross_val_score(model, bags, names, cv=6, scoring="roc_auc").min() > 0.9
 
 
 def test_seed_clone_and_pickle(fitted, make_bags):
@@ -161,7 +161,7 @@ def test_awkward_data_fits(quick, make_bags, case, prior):
 def test_pure_noise_in_one_instance_bags_reaches_no_centres(quick):
     rng = np.random.default_rng(0)
     bags = rng.normal(size=(300, 1, 2))
-    model = quick(prior=VAGUE, num_active=1, num_samples=400).fit(bags, rng.random(300) < 0.5)
+    model = quick(prior=VAGUE, num_active=10, num_samples=400).fit(bags, rng.random(300) < 0.5)
     assert model.posterior_["num_active"].min() == 0
     assert all(np.isfinite(trace).all() for trace in model.posterior_.values())
     assert np.abs(model.predict_proba(bags) - 0.5).mean() < 0.1
@@ -169,10 +169,10 @@ def test_pure_noise_in_one_instance_bags_reaches_no_centres(quick):
 
 def test_the_pool_grows_in_warm_up_or_says_that_it_filled(quick):
     rng = np.random.default_rng(0)
-    bags, y = rng.normal(size=(400, 1, 2)), rng.random(400) < 0.5
-    # Each centre reaches one instance, so the likelihood asks for more of them than the prior.
-    prior = Prior(a=1, mu=100, nu=500, epsilon=0.01)
-    model = quick(kernel_width=0.01, prior=prior, num_warmup=80)
+    # Each centre reaches one of 100 clusters, so the data asks for far more than the prior's 16.
+    clusters = np.arange(400) % 100
+    bags, y = 10 * rng.normal(size=(100, 1, 2))[clusters], clusters % 2
+    model = quick(kernel_width=0.01, prior=Prior(a=1, mu=100, nu=3000, epsilon=0.01), num_warmup=80)
     assert model.fit(bags, y).posterior_["num_active"].max() > 48
     with pytest.warns(ConvergenceWarning, match="pool of centres was full.*pool_size"):
         model.set_params(pool_size=48).fit(bags, y)
@@ -200,11 +200,13 @@ def test_ctrl_c_keeps_the_draws_so_far(quick, fitted, make_bags, monkeypatch, ca
             os.kill(os.getpid(), signal.SIGINT)
 
     monkeypatch.setattr(tqdm, "update", interrupt_late)
-    model = quick(num_samples=10**6, progress_bar=True)
+    # A shell starts background jobs with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    model = quick(num_samples=2000, progress_bar=True)
     with pytest.raises(KeyboardInterrupt):
         model.fit(*make_bags()[:2])
     kept = model.posterior_["delta2"]
-    np.testing.assert_array_equal(kept, fitted.posterior_["delta2"][:, : 64 - 35])
+    np.testing.assert_array_equal(kept, fitted.posterior_["delta2"][:, :32])
     assert model.score(*make_bags()[:2]) > 0.9
     assert "Sampling" in capsys.readouterr().err
 

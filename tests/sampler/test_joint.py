@@ -80,7 +80,7 @@ def replicate(key, draw, problem):
 
     state, _ = jax.lax.scan(observe_and_sweep, state, jax.random.split(key, SWEEPS))
     pool = state.pool
-    return pool.index, pool.active, state.coefficients, state.intercept, state.log_delta2
+    return pool.instances, pool.active, state.coefficients, state.intercept, state.log_delta2
 
 
 @pytest.mark.parametrize("fit_intercept", [False, True])

@@ -61,7 +61,7 @@ def test_latent(given):
             stats.kstest(drawn.latent[:, row], stats.truncnorm(*cuts, loc=mean).cdf).pvalue > 1e-4
         )
     assert not drawn.latent[:, N:].any()
-    expected = drawn.latent[:, :N] @ PSI[:, state.pool.index]
+    expected = drawn.latent[:, :N] @ PSI[:, state.pool.instances]
     np.testing.assert_allclose(drawn.projection, expected, atol=1e-4)
 
 
@@ -111,7 +111,7 @@ def test_selection_with_a_pool_smaller_than_the_data(given):
 
     def step(state, key):
         state, info = sampler.step_selection(key, state, problem)
-        return state, (state.pool.index, state.pool.active, info.pool_full)
+        return state, (state.pool.instances, state.pool.active, info.pool_full)
 
     index, active, full = jax.device_get(jax.lax.scan(step, state, keys(60_000))[1])
     expected = [sum(w for w, s in zip(weights, subsets, strict=True) if k in s) for k in range(N)]
@@ -132,9 +132,9 @@ def test_refills_keep_the_pool_true_across_tiles(quick):
             state, proposed = jax.jit(refill)(key, state, problem)
         projection = project(state.pool, state.latent, problem)
     pool = jax.device_get(state.pool)
-    columns = np.exp(-cdist(features, features[pool.index], "sqeuclidean") / 3)
-    assert proposed == problem.refill_size <= np.sum(pool.index != index)
-    assert (pool.index[::3] == index[::3]).all() and len(set(pool.index)) == len(index)
+    columns = np.exp(-cdist(features, features[pool.instances], "sqeuclidean") / 3)
+    assert proposed == problem.refill_size <= np.sum(pool.instances != index)
+    assert (pool.instances[::3] == index[::3]).all() and len(set(pool.instances)) == len(index)
     np.testing.assert_allclose(pool.gram, columns.T @ columns, rtol=1e-4, atol=1e-3)
     for values in state.projection, projection:
         np.testing.assert_allclose(values, features[:, 0] @ columns, atol=2e-3)

@@ -1,0 +1,5 @@
+"""`python -m bkm_jax` is the `bkm` command."""
+
+from bkm_jax.cli.main import main
+
+main()

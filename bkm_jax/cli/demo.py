@@ -1,0 +1,81 @@
+"""`bkm demo`: the whole system, on scenes composed from photographs that scikit-image ships."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from PIL import Image
+from skimage import data
+
+from bkm_jax import Constraints
+from bkm_jax.cli.data import check_output
+from bkm_jax.io import atomic_write
+from bkm_jax.vision import ObjectRecognizer, default_model
+from bkm_jax.vision.metrics import pixel_roc
+from bkm_jax.vision.plots import plot_localization, plot_regions
+
+_BACKDROPS = ("brick", "chelsea", "coffee", "grass", "gravel", "moon", "rocket", "text")
+_WIDTH, _HEIGHT = 200, 150
+_SHOWN = 5
+
+
+def compose_scenes(
+    count: int, crops: range, seed: int
+) -> tuple[list[np.ndarray], np.ndarray, list[np.ndarray]]:
+    """Return scenes, their labels and their masks. Every other scene has a face.
+
+    The rest have a crop of something else, so that a pasted edge does not give the label away.
+    """
+    rng = np.random.default_rng(seed)
+    backdrops = [Image.fromarray(getattr(data, name)()).convert("L") for name in _BACKDROPS]
+    # A hundred faces from Labeled Faces in the Wild, then a hundred crops of their backgrounds.
+    pasted = (data.lfw_subset() * 255).astype(np.uint8).reshape(2, 100, 25, 25)
+    scenes, labels, masks = [], 1 - np.arange(count) % 2, []
+    for label in labels:
+        backdrop = backdrops[rng.integers(len(backdrops))]
+        zoom = rng.uniform(0.5, 1) * min(backdrop.width / _WIDTH, backdrop.height / _HEIGHT)
+        left, top = rng.random(2) * (backdrop.size - zoom * np.array([_WIDTH, _HEIGHT]))
+        box = left, top, left + zoom * _WIDTH, top + zoom * _HEIGHT
+        scene = backdrop.resize((_WIDTH, _HEIGHT), box=box)
+        side = int(rng.integers(55, 85))
+        x, y = int(rng.integers(_WIDTH - side)), int(rng.integers(_HEIGHT - side))
+        scene.paste(
+            Image.fromarray(pasted[1 - label, rng.choice(crops)]).resize((side, side)), (x, y)
+        )
+        mask = np.zeros((_HEIGHT, _WIDTH), bool)
+        mask[y : y + side, x : x + side] = label
+        scenes.append(np.asarray(scene))
+        masks.append(mask)
+    return scenes, labels, masks
+
+
+def run_demo(output: Path) -> None:
+    check_output(output)
+    # No face is in both sets.
+    train, train_labels, _ = compose_scenes(120, range(60), seed=0)
+    test, labels, masks = compose_scenes(80, range(60, 100), seed=1)
+    model = default_model(num_chains=2, num_warmup=50, num_samples=100)
+    model.set_params(supervision=Constraints(min_positive_fraction=0.1))
+    recognizer = ObjectRecognizer("log", model=model, working_pixels=None)
+    recognizer.fit(train, train_labels)
+    probabilities = recognizer.predict_proba(test)[:, 1]
+    maps = [recognizer.localize(scene) for scene in test[:20]]
+    print(f"Trained on {len(train)} scenes, labelled only 'face' or 'no face'.")
+    print(
+        f"Held-out accuracy: {np.mean((probabilities > 0.5) == labels):.3f} on {len(test)} scenes"
+    )
+    print(f"Pixel ROC AUC: {pixel_roc(maps, masks[:20]).auc:.3f} on the first {len(maps)} of them")
+
+    figure = Figure(figsize=(2.3 * _SHOWN, 5.4), layout="constrained")
+    columns = figure.subplots(3, _SHOWN).T
+    for index, (regions, chances) in enumerate(recognizer.predict_regions(test[:_SHOWN])):
+        top, middle, bottom = columns[index]
+        top.imshow(test[index], cmap="gray", vmin=0, vmax=255)
+        top.set_axis_off()
+        top.set_title(f"P(face) = {probabilities[index]:.2f}")
+        is_last = index == _SHOWN - 1
+        plot_regions(test[index], regions, chances, colorbar=is_last, ax=middle)
+        plot_localization(test[index], maps[index], colorbar=is_last, ax=bottom)
+    with atomic_write(output) as file:
+        figure.savefig(file, format=output.suffix[1:] or "png", dpi=90)
+    print(f"Figure: {output}")

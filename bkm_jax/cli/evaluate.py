@@ -1,0 +1,115 @@
+"""`bkm evaluate`."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn import metrics
+from sklearn.model_selection import GroupKFold, StratifiedGroupKFold
+
+from bkm_jax.cli.data import Dataset, read_dataset
+from bkm_jax.cli.options import ModelOptions, ReadOptions
+from bkm_jax.cli.predict import load_for_use, positive_probability
+from bkm_jax.cli.settings import is_recognizer, machine_of, new_model
+from bkm_jax.cli.train import fit
+
+_DEFAULT_FOLDS = 5
+
+
+def run_evaluate(
+    model_path: Path | None,
+    path: Path,
+    folds: int | None,
+    reading: ReadOptions,
+    options: ModelOptions,
+) -> None:
+    model = load_for_use(model_path) if model_path else None
+    data = read_dataset(path, reading, is_recognizer(model) if model else None)
+    if data.get("proportions") is None:
+        data.require_labels()
+
+    def trained_on(part: Dataset) -> Any:
+        return fit(new_model(part, options, like=model), part, options)
+
+    if folds or reading.group or (model is None and data.get("splits") is None):
+        splits, parts = _folds(data, folds), []
+        for number, (train, test) in enumerate(splits, 1):
+            if not options.quiet:
+                print(f"Fold {number} of {len(splits)}", file=sys.stderr)
+            parts.append(_outcomes(trained_on(data.take(train)), data.take(test)))
+        method = f"{len(splits)}-fold cross-validation by {reading.group or 'bag'}"
+    else:
+        if model and replace(options, quiet=False, cache_dir=None) != ModelOptions():
+            raise ValueError(
+                "MODEL is fitted already. Drop the options for fitting, or add --folds."
+            )
+        if model and is_recognizer(model):
+            model.set_params(cache_dir=options.cache_dir, progress_bar=not options.quiet)
+        parts = [_outcomes(model or trained_on(data.split("train")), data.split("test"))]
+        method = "held out"
+    print(f"method: {method}")
+    pooled = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+    for name, value in _scores(pooled, data.is_images).items():
+        print(f"{name}: {value:.4f}" if isinstance(value, float) else f"{name}: {value}")
+
+
+def _folds(data: Dataset, folds: int | None) -> list[Any]:
+    groups = np.arange(len(data.ids)) if data.get("groups") is None else data.get("groups")
+    labels, count = data.get("labels"), len(set(groups))
+    if labels is not None:
+        count = min(count, np.unique(labels, return_counts=True)[1].max())
+    folds = folds or max(min(_DEFAULT_FOLDS, count), 2)
+    if folds > count:
+        raise ValueError(
+            f"{data.path} has too few bags or groups for {folds} folds. Lower --folds."
+        )
+    kind = GroupKFold if labels is None else StratifiedGroupKFold
+    splits = kind(folds, shuffle=True, random_state=0).split(groups, labels, groups)
+    return [(train, test) for train, test in splits if len(test)]
+
+
+def _outcomes(model: Any, data: Dataset) -> dict[str, np.ndarray]:
+    """Return the truth and the model's word on it, for each kind of label that `data` has."""
+    outcomes = {}
+    if data.get("labels") is not None:
+        labels, classes = data.get("labels").astype(str), model.classes_.astype(str)
+        if strangers := sorted(set(labels.tolist()) - set(classes.tolist())):
+            raise ValueError(
+                f"{data.path} has the label {strangers[0]!r}, but the model's classes are "
+                f"{classes.tolist()}. Use the same names."
+            )
+        outcomes["label"] = labels == str(machine_of(model).pos_label_)
+        outcomes["probability"] = positive_probability(model, data)
+    if data.get("instance_labels") is not None or data.get("proportions") is not None:
+        instances = model.predict_instance_proba(data.items)
+        if data.get("proportions") is not None:
+            outcomes["share_error"] = [p.mean() for p in instances] - data.get("proportions")
+        if data.get("instance_labels") is not None:
+            known = np.concatenate(data.get("instance_labels"))
+            outcomes["instance_label"] = known[np.isfinite(known)] == 1
+            outcomes["instance_probability"] = np.concatenate(instances)[np.isfinite(known)]
+    return outcomes
+
+
+def _scores(outcomes: dict[str, np.ndarray], is_images: bool) -> dict[str, Any]:
+    scores: dict[str, Any] = {}
+    if "label" in outcomes:
+        truth, probability = outcomes["label"], outcomes["probability"]
+        scores["images" if is_images else "bags"] = len(truth)
+        scores["accuracy"] = float(np.mean((probability > 0.5) == truth))
+        scores["log_loss"] = metrics.log_loss(truth, probability, labels=[False, True])
+        if len(set(truth)) == 2:
+            scores["roc_auc"] = metrics.roc_auc_score(truth, probability)
+            if is_images:
+                from bkm_jax.vision.metrics import equal_error_accuracy
+
+                scores["equal_error_accuracy"] = equal_error_accuracy(truth, probability)
+    if "share_error" in outcomes:
+        scores["mean_absolute_share_error"] = float(np.nanmean(np.abs(outcomes["share_error"])))
+    if len(set(outcomes.get("instance_label", ()))) == 2:
+        pair = outcomes["instance_label"], outcomes["instance_probability"]
+        scores["instance_roc_auc"] = metrics.roc_auc_score(*pair)
+        scores["instance_average_precision"] = metrics.average_precision_score(*pair)
+    return scores

@@ -1,0 +1,53 @@
+"""The command's entry point: runs a subcommand, and turns mistakes into one plain message."""
+
+import os
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from bkm_jax.cli.app import app
+from bkm_jax.cli.options import ModelOptions, ReadOptions
+
+# The library's messages name Python arguments, whose flags are the same words.
+_ARGUMENT = re.compile(r"(?<![\w'\"/.-])`?([a-z]+(?:_[a-z]+)+|(?<=`)[a-z]+)`?(?![\w'\"/]|\.\w)(=?)")
+_FLAGS = {field.name for kind in (ModelOptions, ReadOptions) for field in fields(kind)}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run `bkm`."""
+    # Keep compiled code between runs. This is the application's choice; the library makes none.
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "bkm_jax")
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+        try:
+            app(arguments, prog_name="bkm")
+        except OSError as error:
+            _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error))
+        except MemoryError:
+            _fail("Out of memory. Use less data, or lower --num-chains or --num-active.")
+        except (ValueError, ImportError) as error:
+            _fail(str(error))
+
+
+def _with_flags(message: str) -> str:
+    def flag(match: re.Match[str]) -> str:
+        name = "group" if match[1] == "group_column" else match[1]
+        return f"--{name.replace('_', '-')}{match[2]}" if name in _FLAGS else match[0]
+
+    return _ARGUMENT.sub(flag, message)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    text = _with_flags(str(message)).replace("summary()", "`bkm summary`")
+    print(f"Warning: {text}", file=sys.stderr)
+
+
+def _fail(message: str) -> None:
+    print(f"Error: {_with_flags(message)}", file=sys.stderr)
+    sys.exit(1)

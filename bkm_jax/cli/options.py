@@ -1,0 +1,88 @@
+"""The options that several commands share. Each has the name of its Python argument."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How to read a table."""
+
+    bag_column: Annotated[str | None, Option(help="The column of bag ids.")] = None
+    label_column: Annotated[str | None, Option(help="The column of bag labels.")] = None
+    feature_columns: Annotated[str | None, Option(help="The features, between commas.")] = None
+    ignore_columns: Annotated[str | None, Option(help="Columns to skip, between commas.")] = None
+    instance_label_column: Annotated[str | None, Option(help="The instances' own labels.")] = None
+    proportion_column: Annotated[str | None, Option(help="Each bag's share of positives.")] = None
+    image_column: Annotated[str | None, Option(help="The column of image paths.")] = None
+    group: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="Bags that share its value are held out together."),
+    ] = None
+    decimal: Annotated[str | None, Option(help="The decimal mark, if it is unclear.")] = None
+    encoding: Annotated[str | None, Option(help="The text's encoding, if not UTF-8.")] = None
+    sheet: Annotated[str | None, Option(help="The sheet of a workbook.")] = None
+    max_bytes: Annotated[int | None, Option(help="The most that a file may unpack to.")] = None
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """How to fit. What is left out is the library's default."""
+
+    pos_label: Annotated[str | None, Option(help="The class that holds the positives.")] = None
+    min_positive: Annotated[int | None, Option(help="Least positives in a positive bag.")] = None
+    min_positive_fraction: Annotated[float | None, Option(help="The same, as a share.")] = None
+    min_negative: Annotated[int | None, Option(help="Least negatives in a positive bag.")] = None
+    fraction: Annotated[float | None, Option(help="Or: the likely share of positives.")] = None
+    confidence: Annotated[float | None, Option(help="How firmly a share is held.")] = None
+    kernel: Annotated[str | None, Option(help="gaussian, laplacian, polynomial, ...")] = None
+    kernel_width: Annotated[str | None, Option(help="A number, auto or per_feature.")] = None
+    standardize: Annotated[bool | None, Option(help="Whether to z-score the features.")] = None
+    pooling: Annotated[str | None, Option(help="max, softmax, mean, sum or auto.")] = None
+    num_active: Annotated[int | None, Option(help="The expected number of centres.")] = None
+    num_chains: Annotated[int | None, Option(help="Chains to run.")] = None
+    num_warmup: Annotated[int | None, Option(help="Sweeps to discard in each.")] = None
+    num_samples: Annotated[int | None, Option(help="Draws to keep from each.")] = None
+    thinning: Annotated[int | None, Option(help="Sweeps for each draw kept.")] = None
+    pool_size: Annotated[int | None, Option(help="The most centres in a draw.")] = None
+    max_memory: Annotated[float | None, Option(help="Bytes that the chains may take.")] = None
+    random_state: Annotated[int | None, Option("--random-state", "--seed", help="The seed.")] = None
+    parameters: Annotated[
+        Path | None, Option(help="A parameter file of the paper authors' program.")
+    ] = None
+    use_instance_labels: Annotated[
+        bool, Option("--use-instance-labels", help="Train on a bag file's instance labels too.")
+    ] = False
+    use_masks: Annotated[bool, Option("--use-masks", help="Train on a table's masks too.")] = False
+    features: Annotated[
+        str | None, Option(help="For images: combo, harris_laplace, kadir_brady, log or dinov2.")
+    ] = None
+    cache_dir: Annotated[Path | None, Option(help="A folder to keep image features in.")] = None
+    quiet: Annotated[bool, Option("--quiet", "-q", help="Show no progress.")] = False
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of a command's dataclass arguments as options of their own."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: one.annotation for name, one in parameters.items() if is_dataclass(one.annotation)
+    }
+
+    @wraps(command)
+    def wrapper(**values: Any) -> None:
+        for name, kind in groups.items():
+            values[name] = kind(**{field.name: values.pop(field.name) for field in fields(kind)})
+        command(**values)
+
+    flat = [one for name, one in parameters.items() if name not in groups]
+    flat += [one for kind in groups.values() for one in inspect.signature(kind).parameters.values()]
+    flat = [one.replace(kind=inspect.Parameter.KEYWORD_ONLY) for one in flat]
+    wrapper.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {one.name: one.annotation for one in flat}
+    return wrapper

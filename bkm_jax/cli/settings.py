@@ -1,0 +1,103 @@
+"""Turns the command line's options into an unfitted model."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from sklearn.base import clone
+
+from bkm_jax import BayesianKernelMachine, Constraints, GroupStatistics, Prior
+from bkm_jax.cli.data import Dataset
+from bkm_jax.cli.options import ModelOptions
+from bkm_jax.io import read_parameters
+
+
+def is_recognizer(model: Any) -> bool:
+    return not isinstance(model, BayesianKernelMachine)
+
+
+def machine_of(fitted: Any) -> BayesianKernelMachine:
+    """Return a fitted estimator, or the one inside a fitted recognizer."""
+    return fitted.model_ if is_recognizer(fitted) else fitted
+
+
+def new_model(data: Dataset, options: ModelOptions, like: Any = None) -> Any:
+    """Return the model for `data`: the defaults or those of `like`, changed by the options."""
+    if not data.is_images:
+        if options.features or options.use_masks or options.cache_dir:
+            raise ValueError(
+                f"--features, use_masks and cache_dir need images; {data.path} has bags."
+            )
+        return _configure(clone(like) if like else BayesianKernelMachine(), data, options)
+
+    from bkm_jax.vision import ObjectRecognizer, default_model
+
+    recognizer = clone(like) if like else ObjectRecognizer()
+    features = options.features or recognizer.features
+    machine = clone(like.model_) if like and not options.features else default_model(features)
+    return recognizer.set_params(
+        features=features,
+        model=_configure(machine, data, options),
+        pos_label=None,
+        random_state=None,
+        cache_dir=options.cache_dir,
+        progress_bar=not options.quiet,
+    )
+
+
+def _configure(model: BayesianKernelMachine, data: Dataset, options: ModelOptions) -> Any:
+    if options.parameters:
+        model = from_authors_file(options.parameters)
+    given = {name: value for name, value in asdict(options).items() if value is not None}
+    changes = {name: value for name, value in given.items() if name in model.get_params(deep=False)}
+    if options.kernel_width not in (None, "auto", "per_feature"):
+        try:
+            changes["kernel_width"] = float(given["kernel_width"])
+        except ValueError:
+            raise ValueError(
+                f"kernel_width must be a number, auto or per_feature; got {options.kernel_width!r}."
+            ) from None
+    if options.pos_label is not None and data.get("labels") is not None:
+        # The readers turn yes and no into 1 and 0, but a flag is always text.
+        by_text = {str(label): label for label in data.get("labels").tolist()}
+        if set(by_text) == {"0", "1"} and options.pos_label.lower() in ("yes", "true", "positive"):
+            by_text[options.pos_label] = by_text["1"]
+        changes["pos_label"] = by_text.get(options.pos_label, options.pos_label)
+    if options.num_active is not None and model.prior is not None:
+        changes["prior"] = replace(model.prior, b=None)
+
+    rules = [
+        (kind, values)
+        for kind in (Constraints, GroupStatistics)
+        if (values := {name: given[name] for name in vars(kind()) if name in given})
+    ]
+    if len(rules) > 1:
+        raise ValueError("Give constraints (--min-...) or --fraction and --confidence, not both.")
+    for kind, values in rules:
+        # A new n₊ replaces the old one, in whichever form that was given.
+        is_new = not isinstance(model.supervision, kind) or any("positive" in k for k in values)
+        old = {} if is_new else vars(model.supervision)
+        if kind is Constraints and isinstance(model.supervision, Constraints):
+            old = old or {"min_negative": model.supervision.min_negative}
+        changes["supervision"] = kind(**old | values)
+    return model.set_params(**changes, progress_bar=not options.quiet)
+
+
+def from_authors_file(path: Path) -> BayesianKernelMachine:
+    """Return the paper's model, changed by a parameter file of its authors' program."""
+    values: dict[str, Any] = read_parameters(path)
+    model = BayesianKernelMachine.paper()
+
+    def renamed(**keys: str) -> dict[str, Any]:
+        return {name: values[key] for name, key in keys.items() if key in values}
+
+    hyperparameters = renamed(a="a", b="b", mu="mu", nu="nu", epsilon="epsilon", mu_alpha="mua")
+    changes = renamed(kernel_width="sigma", num_samples="ns", thinning="nskip")
+    changes["prior"] = replace(model.prior or Prior(), **hyperparameters)
+    if "b" in values:
+        changes["num_active"] = None
+    if counts := renamed(min_positive="nc1", min_negative="nc2"):
+        changes["supervision"] = Constraints(**counts)
+    if shares := renamed(fraction="m", confidence="chi"):
+        changes["supervision"] = GroupStatistics(**shares)
+    return model.set_params(**changes)

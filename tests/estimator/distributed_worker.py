@@ -1,0 +1,40 @@
+"""One of two processes that fit the exact cases together. Run by test_distributed.py."""
+
+import json
+import pickle
+import sys
+from pathlib import Path
+
+import jax
+
+port, process, split, output = sys.argv[1], int(sys.argv[2]), sys.argv[3], Path(sys.argv[4])
+address = f"127.0.0.1:{port}"
+jax.distributed.initialize(
+    address, num_processes=2, process_id=process, coordinator_bind_address=address
+)
+
+from bkm_jax import BayesianKernelMachine, Constraints, Prior  # noqa: E402
+
+cases = json.loads((Path(__file__).parents[1] / "data" / "exact_posteriors.json").read_text())
+case = cases["partly_labelled"]
+# With split bags, the second process has only positive ones.
+own = case["bags"] if split == "chains" else [case["bags"][:2], case["bags"][2:]][process]
+bags, y = [bag["x"] for bag in own], [bag["label"] for bag in own]
+model = BayesianKernelMachine(
+    supervision=Constraints(1, 1),
+    kernel_width=case["sigma"],
+    prior=Prior(**case["prior"]),
+    standardize=False,
+    fit_intercept=False,
+    num_chains=8,
+    num_warmup=50,
+    num_samples=1200,
+    distribute=split,
+    progress_bar=False,
+)
+try:
+    model.fit(bags if process else [[[0, float("nan")]], *bags[1:]], y)
+except ValueError as error:
+    message = str(error)
+model.fit(bags, y, instance_labels=[bag.get("known") for bag in own])
+output.write_bytes(pickle.dumps((model, message, case)))

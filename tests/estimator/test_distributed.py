@@ -1,0 +1,54 @@
+"""Two processes on loopback, against an exact posterior."""
+
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+
+def run_pair(split, folder):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    worker = Path(__file__).with_name("distributed_worker.py")
+    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    environment["JAX_PLATFORMS"] = "cpu"
+    outputs = [folder / f"{process}.pickle" for process in range(2)]
+    processes = [
+        subprocess.Popen([sys.executable, worker, port, str(number), split, path], env=environment)
+        for number, path in enumerate(outputs)
+    ]
+    try:
+        assert [process.wait(280) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    return zip(*(pickle.loads(path.read_bytes()) for path in outputs), strict=True)
+
+
+@pytest.mark.parametrize("split", ["chains", "bags"])
+def test_two_processes_reach_the_exact_posterior(split, tmp_path):
+    models, messages, (case, _) = run_pair(split, tmp_path)
+    expected = case["expected"]
+    np.testing.assert_equal(models[0].posterior_, models[1].posterior_)
+    assert len(set(models[0].posterior_["delta2"][:, 0])) == 8
+    # A mistake in one process is raised in both, so that neither waits for ever.
+    assert all(message.startswith("In process 0: In bag 0") for message in messages)
+
+    holders = models if split == "bags" else models[:1]
+    inclusion = np.concatenate([model.inclusion_proba_ for model in holders])
+    labels = np.concatenate([bag for model in holders for bag in model.instance_proba_])
+    np.testing.assert_allclose(inclusion, expected["inclusion"], atol=0.02)
+    np.testing.assert_allclose(labels, expected["instance_positive"], atol=0.02)
+    for model in models:
+        (predictive,) = model.predict_instance_proba([case["x_new"]])
+        np.testing.assert_allclose(predictive, expected["predictive"], atol=0.02)
+    means = models[0].summary()
+    for name in "log_delta2", "num_active":
+        mean, spread, size = means.loc[name, ["mean", "sd", "ess_bulk"]]
+        assert abs(mean - expected[f"mean_{name}"]) < 4 * spread / size**0.5
