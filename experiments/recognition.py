@@ -9,6 +9,7 @@ interrupted run carries on where it stopped. Delete `cache/recognition` after ch
 import argparse
 import json
 import time
+from typing import Any
 
 import joblib
 import pandas as pd
@@ -32,11 +33,11 @@ BASELINES = {"translation": "harris_laplace", "translation_combo": "combo"}
 def make_recognizer(features: str, quick: bool) -> ObjectRecognizer:
     """Return the default recognizer, with one short chain."""
     warmup, samples = (10, 20) if quick else (100, 200)
-    model = default_model(num_chains=1, num_warmup=warmup, num_samples=samples)
+    model = default_model(features, num_chains=1, num_warmup=warmup, num_samples=samples)
     return ObjectRecognizer(features, model=model, cache_dir=FEATURES, n_jobs=1, progress_bar=False)
 
 
-def run_recognizer(recognizer: ObjectRecognizer, train: Split, test: Split) -> dict[str, float]:
+def run_recognizer(recognizer: ObjectRecognizer, train: Split, test: Split) -> dict[str, Any]:
     """Measure classification and, where test images have masks, localisation."""
     # Fill the cache first, so that the time is that of learning alone.
     Extraction(cache_dir=FEATURES, n_jobs=1).fit_extract(
@@ -44,7 +45,8 @@ def run_recognizer(recognizer: ObjectRecognizer, train: Split, test: Split) -> d
     )
     start = time.process_time()
     recognizer.fit(train.images, train.labels, all_object=train.all_object)
-    row = {"fit_cpu_seconds": time.process_time() - start}
+    row: dict[str, Any] = {"fit_cpu_seconds": time.process_time() - start}
+    row["pooling"] = recognizer.model_.pooling_
     row["accuracy"] = equal_error_accuracy(test.labels, recognizer.decision_function(test.images))
     annotated = [pair for pair in zip(test.images, test.masks, strict=True) if pair[1] is not None]
     for crf, suffix in ((False, "regions"), (True, "crf")) if annotated else ():

@@ -7,14 +7,13 @@ from matplotlib.figure import Figure
 from PIL import Image
 from skimage import data
 
-from bkm_jax import Constraints
 from bkm_jax.cli.data import check_output
 from bkm_jax.io import atomic_write
 from bkm_jax.vision import ObjectRecognizer, default_model
 from bkm_jax.vision.metrics import pixel_roc
 from bkm_jax.vision.plots import plot_localization, plot_regions
 
-_BACKDROPS = ("brick", "chelsea", "coffee", "grass", "gravel", "moon", "rocket", "text")
+_BACKDROPS = ("brick", "chelsea", "coffee", "coins", "moon", "rocket", "text")
 _WIDTH, _HEIGHT = 200, 150
 _SHOWN = 5
 
@@ -37,7 +36,7 @@ def compose_scenes(
         left, top = rng.random(2) * (backdrop.size - zoom * np.array([_WIDTH, _HEIGHT]))
         box = left, top, left + zoom * _WIDTH, top + zoom * _HEIGHT
         scene = backdrop.resize((_WIDTH, _HEIGHT), box=box)
-        side = int(rng.integers(55, 85))
+        side = int(rng.integers(65, 95))
         x, y = int(rng.integers(_WIDTH - side)), int(rng.integers(_HEIGHT - side))
         scene.paste(
             Image.fromarray(pasted[1 - label, rng.choice(crops)]).resize((side, side)), (x, y)
@@ -52,10 +51,9 @@ def compose_scenes(
 def run_demo(output: Path) -> None:
     check_output(output)
     # No face is in both sets.
-    train, train_labels, _ = compose_scenes(120, range(60), seed=0)
+    train, train_labels, _ = compose_scenes(160, range(60), seed=0)
     test, labels, masks = compose_scenes(80, range(60, 100), seed=1)
-    model = default_model(num_chains=2, num_warmup=50, num_samples=100)
-    model.set_params(supervision=Constraints(min_positive_fraction=0.1))
+    model = default_model("log", num_chains=1, num_warmup=80, num_samples=120)
     recognizer = ObjectRecognizer("log", model=model, working_pixels=None)
     recognizer.fit(train, train_labels)
     probabilities = recognizer.predict_proba(test)[:, 1]

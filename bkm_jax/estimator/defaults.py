@@ -22,6 +22,7 @@ _RIDGE = 0.1
 """ε, in units of a kernel column's squared deviation from its mean."""
 _FIRMNESS = 10.0
 """a, in units of the expected K."""
+_MOST_ACTIVE = 200
 
 _SAMPLE = 1024
 _BLOCK = 65536
@@ -70,7 +71,15 @@ def expected_active(num_instances: int, prior: Prior, num_active: int | None) ->
         return num_instances * prior.a / (prior.a + prior.b)
     if num_active is not None:
         return min(num_active, 0.9 * num_instances)
-    return min(200, max(60, 0.7 * num_instances**0.5), num_instances / 2)
+    return min(_MOST_ACTIVE, max(60, 0.7 * num_instances**0.5), num_instances / 2)
+
+
+def with_ceiling(prior: Prior, num_active: int | None) -> Prior:
+    """Give a prior on K that is ours to derive a soft limit, a little above its target."""
+    if prior.a or prior.b or prior.ceiling:
+        return prior
+    target = num_active or _MOST_ACTIVE
+    return replace(prior, ceiling=round(target + 1.5 * target**0.5))
 
 
 def complete_prior(

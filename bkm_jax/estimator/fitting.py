@@ -57,7 +57,7 @@ class Fit:
         self.design = Design(
             training=site.sample,
             kernel=Kernel(given["kernel"]),
-            prior=prior,
+            prior=defaults.with_ceiling(prior, given["num_active"]),
             num_active=num_active,
             effort=defaults.choose_effort(total, num_active, given["pool_size"]),
             fit_intercept=given["fit_intercept"],

@@ -213,7 +213,8 @@ class BayesianKernelMachine(BagPredictor):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted model to one file, for `bkm_jax.load`."""
         check_is_fitted(self, "posterior_")
-        write_archive(path, "model", self, MODEL_TYPES, self._own_code())
+        outside = own_kernels(self.kernel, self._draws.kernel.function)
+        write_archive(path, "model", self, MODEL_TYPES, outside)
 
     def make_problem(self, bags: Any, y: Any = None, **labels: Any) -> Problem:
         """Return the input of `init` and `step`, for a chain of your own.
@@ -237,7 +238,8 @@ class BayesianKernelMachine(BagPredictor):
                     np.asarray(value), formatter={"all": "{:.4g}".format}, threshold=8
                 )
             summary.attrs[name] = f"{value}{' (chosen)' if name in self.chosen_ else ''}"
-        summary.attrs["prior"] = ", ".join(f"{k}={v:.4g}" for k, v in vars(self.prior_).items())
+        prior = {name: value for name, value in vars(self.prior_).items() if value is not None}
+        summary.attrs["prior"] = ", ".join(f"{name}={value:.4g}" for name, value in prior.items())
         summary.attrs["draws"] = "{} chains of {}".format(*self.posterior_["num_active"].shape)
         diagnostics.warn_of_disagreement(summary)
         return summary
@@ -247,9 +249,6 @@ class BayesianKernelMachine(BagPredictor):
         tags.classifier_tags.multi_class = False
         tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
         return tags
-
-    def _own_code(self) -> dict[int, Any]:
-        return own_kernels(self.kernel, self._draws.kernel.function)
 
     def _keep(self, result: Result, training: Training, request: Request) -> None:
         bags, pooling = training.bags, result.plan.pooling

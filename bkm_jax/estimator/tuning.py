@@ -58,7 +58,8 @@ class Request(NamedTuple):
         if not self.is_open("pooling"):
             return (self.pooling,)
         few = isinstance(supervision, Constraints) and supervision.required_positives(100) <= 1
-        return METHODS[:3] if few else METHODS[2::-1]
+        first = "max" if few else "mean"
+        return first, *(method for method in METHODS if method != first)
 
 
 class _Point(NamedTuple):

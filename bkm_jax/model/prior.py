@@ -25,6 +25,10 @@ class Prior:
         chains mix and not the posterior. The paper's ν_α cancels out.
     intercept_scale
         Prior standard deviation of the intercept, whose prior mean is zero.
+    ceiling
+        A soft limit on the number of centres K: beyond it the prior falls by a further factor
+        of exp(−(K − ceiling)²/4). Large data would otherwise ask for ever more, at ever
+        more cost. The paper has none, and nor does a prior whose `a` or `b` you give.
 
     Examples
     --------
@@ -39,6 +43,7 @@ class Prior:
     epsilon: float | None = None
     mu_alpha: float = 0.01
     intercept_scale: float = 2.0
+    ceiling: float | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):

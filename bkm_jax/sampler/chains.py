@@ -188,8 +188,13 @@ def _chain_axes(problem: Problem) -> Problem:
 
 
 def _key(seed: Array, number: Array | int) -> Array:
-    # On CPUs Philox compiles and runs several times faster than JAX's default generator.
-    return jax.random.fold_in(jax.random.wrap_key_data(seed, impl="philox4x32"), number)
+    # On CPUs Philox compiles and runs several times faster than JAX's default generator, but
+    # JAX 0.10 cannot lower it under `shard_map`.
+    is_plain_cpu = (
+        jax.default_backend() == "cpu" and not jax.sharding.get_abstract_mesh().manual_axes
+    )
+    key = jax.random.wrap_key_data(seed, impl="philox4x32" if is_plain_cpu else "threefry2x32")
+    return jax.random.fold_in(key, number)
 
 
 def _start_chains(seeds: Array, problem: Problem) -> tuple[State, Array]:

@@ -26,6 +26,8 @@ class Hyperparameters(NamedTuple):
     mu_alpha: Any
     intercept_scale: Any
     """0 for a model with no intercept."""
+    ceiling: Any
+    """inf for none."""
 
 
 class Scaling(NamedTuple):
@@ -98,7 +100,7 @@ class Settings(NamedTuple):
     scaling: Scaling
     probes: np.ndarray
     prior: Prior
-    """With no value left open."""
+    """With no value left open, but for a ceiling."""
     effort: Effort
     fit_intercept: bool
     parameter_expansion: bool
@@ -126,6 +128,7 @@ def build_problem(features: np.ndarray, layout: Layout, settings: Settings) -> P
         )
     prior, effort = asdict(settings.prior), settings.effort
     prior["intercept_scale"] *= settings.fit_intercept
+    prior["ceiling"] = prior["ceiling"] or np.inf
     pool_size = min(effort.pool_size, padded_rows(settings.num_instances))
     return Problem(
         features=tiles,

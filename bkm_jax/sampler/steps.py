@@ -88,7 +88,7 @@ def log_prior_odds(others: Array, problem: Problem) -> Array:
     odds = (others + prior.a) / (total - 1 - others + prior.b)
     # The inactive slots are a uniform sample of the inactive instances; this pays for them.
     pool_factor = (total - others) / (jnp.minimum(problem.pool_size, total) - others)
-    return jnp.log(odds * pool_factor)
+    return jnp.log(odds * pool_factor) - jnp.maximum(others + 0.5 - prior.ceiling, 0) / 2
 
 
 def step_coefficients(key: Array, state: State, problem: Problem) -> tuple[State, Array]:

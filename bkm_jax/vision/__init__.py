@@ -1,6 +1,7 @@
 """Recognise and localise objects in photographs, from labels on whole images."""
 
 from bkm_jax.vision.crf import CRF
+from bkm_jax.vision.dinov2 import DinoV2
 from bkm_jax.vision.features import FeatureExtractor
 from bkm_jax.vision.images import list_images
 from bkm_jax.vision.recognizer import ObjectRecognizer, default_model
@@ -10,6 +11,7 @@ from bkm_jax.vision.sift_features import SiftFeatures
 
 __all__ = [
     "CRF",
+    "DinoV2",
     "FeatureExtractor",
     "ObjectRecognizer",
     "Regions",

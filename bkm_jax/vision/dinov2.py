@@ -31,7 +31,7 @@ class DinoV2:
     key, and keeps their leading principal components. The network's output tokens are not used:
     each knows the whole image, so the background of a positive image looks positive too.
 
-    Needs the extra: ``pip install 'bkm_jax[dinov2]'``.
+    Needs the extra: ``pip install '.[dinov2]'`` in a clone.
 
     Parameters
     ----------

@@ -9,15 +9,19 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
-from sklearn.base import BaseEstimator, ClassifierMixin, clone
+from sklearn.base import ClassifierMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
 from bkm_jax.estimator.classes import encode_classes
-from bkm_jax.estimator.machine import BayesianKernelMachine
-from bkm_jax.model.supervision import Constraints
+from bkm_jax.estimator.machine import MODEL_TYPES, BayesianKernelMachine
+from bkm_jax.estimator.storage import Storable, own_kernels
+from bkm_jax.io.archive import Outside, write_archive
+from bkm_jax.model.supervision import Constraints, GroupStatistics
 from bkm_jax.vision import localization
 from bkm_jax.vision import region_labels as annotations
 from bkm_jax.vision.crf import CRF
+from bkm_jax.vision.detectors import HarrisLaplace, KadirBrady, LaplacianOfGaussian
+from bkm_jax.vision.dinov2 import DinoV2
 from bkm_jax.vision.extraction import Extraction
 from bkm_jax.vision.features import FeatureExtractor
 from bkm_jax.vision.images import (
@@ -29,25 +33,30 @@ from bkm_jax.vision.images import (
     load_mask,
 )
 from bkm_jax.vision.regions import Regions
+from bkm_jax.vision.sift import Sift
 from bkm_jax.vision.sift_features import DETECTORS, SiftFeatures
 
 
-def default_model(**changes: Any) -> BayesianKernelMachine:
-    """Return the model that `ObjectRecognizer` fits to SIFT features, with any `changes`.
+def default_model(
+    features: str | FeatureExtractor = "combo", **changes: Any
+) -> BayesianKernelMachine:
+    """Return the model that `ObjectRecognizer` fits to `features`, with any `changes`.
 
-    At least a quarter of a positive image's regions are taken to lie on the object, and the
-    kernel width is about half the median squared distance between unit-length descriptors.
+    About a quarter of a positive image's regions are taken to lie on the object. The kernel
+    width suits the scale of our own descriptors, and is chosen from the data for others.
     """
-    settings: dict[str, Any] = {
-        "supervision": Constraints(min_positive_fraction=0.25),
-        "kernel_width": 0.3,
-        "standardize": False,
-        "pooling": "mean",
-    }
+    settings: dict[str, Any] = {"supervision": Constraints(min_positive_fraction=0.25)}
+    extractor = _new_extractor(features)
+    if isinstance(extractor, SiftFeatures):
+        settings |= {"kernel_width": 0.3, "standardize": False}
+    elif isinstance(extractor, DinoV2):
+        # A firm share would force background patches into the positive class of a small object.
+        supervision = GroupStatistics(fraction=0.25, confidence=30)
+        settings = {"supervision": supervision, "kernel_width": 1.3, "standardize": False}
     return BayesianKernelMachine(**settings | changes)
 
 
-class ObjectRecognizer(ClassifierMixin, BaseEstimator):
+class ObjectRecognizer(ClassifierMixin, Storable):
     """Learn what an object looks like, and where it is, from labels on whole images.
 
     Each image becomes a bag of regions, a `BayesianKernelMachine` learns which regions lie on the
@@ -59,8 +68,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         "harris_laplace", "kadir_brady" or "log" for SIFT on that detector's regions, "combo" for
         all three, "dinov2" for dense transformer features, or an extractor such as `SiftFeatures`.
     model : BayesianKernelMachine, optional
-        A configured model, which is cloned. By default `default_model()`, left to choose its own
-        kernel width for features other than SIFT.
+        A configured model, which is cloned. By default `default_model(features)`.
     crf : CRF, optional
         The settings of `localize`, in place of ``CRF()``.
     working_pixels : int or None
@@ -120,6 +128,8 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         masks: Iterable[ImageSource | None] | None = None,
         all_object: ArrayLike | None = None,
         groups: ArrayLike | None = None,
+        *,
+        checkpoint: str | os.PathLike | None = None,
     ) -> Self:
         """Learn from images that do and do not show the object.
 
@@ -136,11 +146,13 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         groups : array, optional
             Images that belong together, such as frames of one film, are held out together when
             the model tunes itself.
+        checkpoint : path, optional
+            A folder from which an interrupted fit goes on, as for `BayesianKernelMachine.fit`.
         """
         images = as_image_list(images)
         labels = np.asarray(annotations.check_per_image("labels", labels, len(images)))
         extractor = _new_extractor(self.features)
-        model = self._new_model(extractor)
+        model = self._new_model()
         if not isinstance(self.crf, CRF | None):
             raise TypeError(f"crf must be a CRF, such as CRF(), or None; got {self.crf!r}.")
         positive = encode_classes(labels, model.pos_label).is_positive
@@ -152,20 +164,35 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         regions, bags = zip(*self._extraction().fit_extract(extractor, images), strict=True)
         known = annotations.region_labels(images, regions, positive, mask_list, flags)
         used = _images_with_regions(regions, positive)
-        model.fit(
-            [bags[index] for index in used],
-            labels[used],
-            instance_labels=[known[index] for index in used],
-            groups=None if groups is None else groups[used],
-            **annotations.capped_constraints(model.supervision, [known[index] for index in used]),
-        )
-
-        self.model_, self.features_, self.crf_ = model, extractor, self.crf or CRF()
-        self.classes_, self.regions_ = model.classes_, list(regions)
-        ends = np.cumsum([found.size for found in regions])[:-1]
-        self.instance_proba_ = np.split(np.concatenate(model.instance_proba_), ends)
-        self.inclusion_proba_ = np.split(model.inclusion_proba_, ends)
+        known = [known[index] for index in used]
+        try:
+            model.fit(
+                [bags[index] for index in used],
+                labels[used],
+                instance_labels=known,
+                groups=None if groups is None else groups[used],
+                checkpoint=checkpoint,
+                **annotations.capped_constraints(model.supervision, known),
+            )
+        finally:
+            # After Ctrl-C the model has the draws so far, and so should we.
+            if hasattr(model, "instance_proba_"):
+                self.model_, self.features_, self.crf_ = model, extractor, self.crf or CRF()
+                self.classes_, self.regions_ = model.classes_, list(regions)
+                ends = np.cumsum([found.size for found in regions])[:-1]
+                self.instance_proba_ = np.split(np.concatenate(model.instance_proba_), ends)
+                self.inclusion_proba_ = np.split(model.inclusion_proba_, ends)
         return self
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write the fitted recognizer to one file, for `bkm_jax.load`."""
+        check_is_fitted(self)
+        outside = own_kernels(self.model_.kernel, getattr(self.model, "kernel", None))
+        for extractor in self.features, self.features_:
+            if type(extractor) not in (str, *RECOGNIZER_TYPES.values()):
+                description = f"fitted extractor {type(extractor).__name__}"
+                outside[id(extractor)] = Outside("features", description)
+        write_archive(path, "recognizer", self, RECOGNIZER_TYPES, outside)
 
     def fit_crf(self, images: Iterable[ImageSource], masks: Iterable[ImageSource | None]) -> Self:
         """Learn the weights of `crf_` from a few masks, after `fit`; None skips an image.
@@ -214,11 +241,9 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         enlarged = probabilities.resize(image_shape(image)[::-1], Image.Resampling.BILINEAR)
         return np.clip(np.asarray(enlarged), 0, 1)
 
-    def _new_model(self, extractor: FeatureExtractor) -> BayesianKernelMachine:
+    def _new_model(self) -> BayesianKernelMachine:
         if self.model is None:
-            model = default_model(progress_bar=self.progress_bar)
-            if not isinstance(extractor, SiftFeatures):
-                model.set_params(kernel_width="auto")
+            model = default_model(self.features, progress_bar=self.progress_bar)
         elif isinstance(self.model, BayesianKernelMachine):
             model = clone(self.model)
         else:
@@ -240,12 +265,24 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         return image, regions.rescale(image_shape(source), image.shape), probabilities
 
 
+# These names, and their classes' fields, are part of the file format.
+RECOGNIZER_TYPES = MODEL_TYPES | {
+    "CRF": CRF,
+    "DinoV2": DinoV2,
+    "HarrisLaplace": HarrisLaplace,
+    "KadirBrady": KadirBrady,
+    "LaplacianOfGaussian": LaplacianOfGaussian,
+    "ObjectRecognizer": ObjectRecognizer,
+    "Regions": Regions,
+    "Sift": Sift,
+    "SiftFeatures": SiftFeatures,
+}
+
+
 def _new_extractor(features: str | FeatureExtractor) -> FeatureExtractor:
     if isinstance(features, FeatureExtractor) and not isinstance(features, type):
         return copy.deepcopy(features)
     if features == "dinov2":
-        from bkm_jax.vision.dinov2 import DinoV2
-
         return DinoV2()
     if isinstance(features, str) and features in DETECTORS:
         return SiftFeatures(DETECTORS[features])

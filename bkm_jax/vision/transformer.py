@@ -199,5 +199,6 @@ def _locate(source: str) -> list[Path]:
 
 def _missing_extra(package: str) -> ImportError:
     return ImportError(
-        f"DINOv2 features need the {package} package: pip install 'bkm_jax[dinov2]'."
+        f"DINOv2 features need {package}, from the extra bkm_jax[dinov2]: "
+        "pip install huggingface_hub safetensors"
     )

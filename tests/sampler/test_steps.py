@@ -16,7 +16,7 @@ from bkm_jax.sampler.pool import project, refill
 from bkm_jax.sampler.sweep import fill_pool
 
 N, POOL, DELTA2 = 9, 5, 4.0
-PRIOR = Prior(a=2, b=5, mu=6, nu=30, epsilon=0.1, mu_alpha=3, intercept_scale=1.5)
+PRIOR = Prior(a=2, b=5, mu=6, nu=30, epsilon=0.1, mu_alpha=3, intercept_scale=1.5, ceiling=3)
 rng = np.random.default_rng(1)
 X = rng.normal(size=(N, 2))
 Z = np.float32(2 * X[:, 0] + 1)
@@ -105,6 +105,7 @@ def test_selection_with_a_pool_smaller_than_the_data(given):
         [
             stats.multivariate_normal(cov=latent_covariance(s)).logpdf(Z)
             + betaln(len(s) + PRIOR.a, N - len(s) + PRIOR.b)
+            - max(len(s) - PRIOR.ceiling, 0) ** 2 / 4
             for s in subsets
         ]
     )

@@ -1,0 +1,119 @@
+"""The `bkm` command on photographs, and the saved recognizer."""
+
+import io
+import json
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+import bkm_jax
+from bkm_jax.cli.demo import compose_scenes
+from bkm_jax.cli.main import main
+from bkm_jax.io import DataFileError
+from bkm_jax.vision import ObjectRecognizer
+
+DATA = Path(__file__).parents[1] / "data"
+QUICK = shlex.split(
+    "-q --features log --num-active 16 --num-chains 1 --num-warmup 20 --num-samples 20"
+)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Scenes in one subfolder a class, a table of them, and a model fitted on the subfolders."""
+    root, rows = tmp_path_factory.mktemp("scenes"), []
+    for index, (scene, label, mask) in enumerate(
+        zip(*compose_scenes(20, range(60), 0), strict=True)
+    ):
+        name = f"photos/{'face' if label else 'no_face'}/bild_ä{index // 2}.PNG"
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(scene).save(root / name)
+        Image.fromarray(mask).save(root / f"mask{index}.png")
+        rows.append((name, label, "train" if index < 16 else "test", f"mask{index}.png"))
+    (root / "photos" / ".DS_Store").write_bytes(b"\0")
+    pd.DataFrame(rows, columns=["image", "label", "split", "mask"]).to_csv(
+        root / "list.csv", index=False
+    )
+    with pytest.raises(SystemExit) as stop:
+        main(["fit", str(root / "photos"), "-o", str(root / "model.bkm"), *QUICK])
+    assert not stop.value.code
+    return root
+
+
+def test_predict_and_evaluate(bkm, folder):
+    table = pd.read_csv(io.StringIO(bkm("predict", folder / "model.bkm", folder / "photos").out))
+    assert np.mean(table["image"].str.split("/").str[0] == table["prediction"]) > 0.8
+    regions = bkm(
+        "predict", folder / "model.bkm", folder / "photos" / table["image"][0], "--instances"
+    )
+    assert regions.out.startswith("image,x,y,radius,probability\n") and regions.out.count("\n") > 20
+    assert bkm("evaluate", folder / "model.bkm", folder / "photos").fields["images"] == "20"
+
+
+def test_a_table_trains_on_its_train_rows_and_on_masks_only_if_asked(bkm, folder, tmp_path):
+    certain = []
+    for extra in [], ["--use-masks"]:
+        assert bkm("fit", folder / "list.csv", "-o", tmp_path / "m", *QUICK, *extra).code == 0
+        probabilities = bkm_jax.load(tmp_path / "m").instance_proba_
+        assert len(probabilities) == 16
+        certain.append(np.isin(probabilities[0], [0, 1]).all())
+    assert certain == [False, True]
+    assert bkm("evaluate", tmp_path / "m", folder / "list.csv").fields["images"] == "4"
+
+
+def test_localize_goes_past_a_corrupt_file(bkm, folder, tmp_path):
+    broken = folder / "broken.jpg"
+    broken.write_bytes(b"not a photograph")
+    images = [folder / "photos" / name / "bild_ä0.PNG" for name in ("face", "no_face")]
+    result = bkm(
+        "localize", folder / "model.bkm", broken, *images, "-o", tmp_path, "--threshold", 0.3
+    )
+    assert result.code == 1 and "broken.jpg" in result.err
+    rows = pd.read_csv(io.StringIO(result.out))
+    assert len(set(rows["mask"])) == 2 and Image.open(rows["overlay"][0]).size == (200, 150)
+    expected = bkm_jax.load(folder / "model.bkm").localize(images[0]) >= 0.3
+    np.testing.assert_array_equal(np.asarray(Image.open(rows["mask"][0])) == 255, expected)
+
+
+def test_a_recognizer_is_the_same_after_saving(folder, tmp_path):
+    scenes = compose_scenes(20, range(60), 0)
+    like = bkm_jax.load(folder / "model.bkm")
+    recognizer = ObjectRecognizer(**like.get_params(deep=False)).fit(*scenes[:2])
+    recognizer.save(tmp_path / "saved")
+    loaded = bkm_jax.load(tmp_path / "saved")
+    np.testing.assert_array_equal(
+        loaded.predict_proba(scenes[0]), recognizer.predict_proba(scenes[0])
+    )
+    np.testing.assert_array_equal(loaded.localize(scenes[0][0]), recognizer.localize(scenes[0][0]))
+    np.testing.assert_equal(loaded.regions_, recognizer.regions_)
+
+
+def test_an_own_extractor_is_passed_again(folder, tmp_path):
+    recognizer = bkm_jax.load(folder / "model.bkm")
+
+    class Own:
+        extract = recognizer.features_.extract
+
+    recognizer.features, recognizer.features_ = Own(), Own()
+    recognizer.save(tmp_path / "saved")
+    with pytest.raises(DataFileError, match="features=..."):
+        bkm_jax.load(tmp_path / "saved")
+    assert isinstance(bkm_jax.load(tmp_path / "saved", features=Own()).features_, Own)
+
+
+def test_format_1_still_opens():
+    recognizer = bkm_jax.load(DATA / "format_1_recognizer.bkm")
+    expected = json.loads((DATA / "format_1_expected.json").read_text())["recognizer"]
+    scenes = [np.asarray(Image.open(DATA / name)) for name in expected["images"]]
+    np.testing.assert_allclose(recognizer.predict_proba(scenes), expected["proba"], atol=0.03)
+    assert recognizer.localize(scenes[0]).shape == scenes[0].shape
+
+
+def test_demo(bkm, tmp_path):
+    result = bkm("demo", "-o", tmp_path / "demo.png")
+    assert float(result.out.split("Held-out accuracy: ")[1].split()[0]) > 0.8
+    assert Image.open(tmp_path / "demo.png").width > 800
