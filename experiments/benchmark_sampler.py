@@ -6,13 +6,9 @@ Every measurement of memory is the peak of a process of its own.
 """
 
 import argparse
-import json
-import resource
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +19,8 @@ from bkm_jax import BayesianKernelMachine, Constraints, Prior
 from bkm_jax.estimator.diagnostics import diagnose
 from bkm_jax.sampler import Problem, chains
 from experiments import authors_program
-from experiments.data import RESULTS
-from experiments.workload import paper_sized_bags, synthetic_bags
-
-Result = dict[str, Any]
+from experiments.measure import Result, alone, peak_gb, report, seconds
+from experiments.workload import BAG_SIZE, paper_sized_bags, synthetic_bags
 
 
 def make_model(**changes: Any) -> BayesianKernelMachine:
@@ -58,28 +52,12 @@ def sweeps(problem: Problem, num_chains: int) -> tuple[chains.Run, Iterator[floa
     return run, timed()
 
 
-def seconds(function: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    jax.block_until_ready(function())
-    return time.perf_counter() - start
-
-
-def peak_gb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-
-
-def alone(function: Callable[..., Result], *arguments: Any) -> Result:
-    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def sweep(authors: Path | None) -> Result:
     """Time one chain, four chains and the bare products of 200 births, in turn."""
     bags, labels, source = paper_sized_bags()
-    # The data would otherwise take K some way below the prior's 200.
-    problem = make_model(num_active=None, prior=_prior_for_200(bags)).make_problem(bags, labels)
-    default = make_model().make_problem(bags, labels)
-    problem = replace(problem, pool_size=default.pool_size, refill_size=default.refill_size)
+    # With a prior mean of 200 the data takes K well below that, so aim above and cap it.
+    prior = Prior(a=2000, b=2000 * (sum(map(len, bags)) / 400 - 1), ceiling=200)
+    problem = make_model(num_active=None, prior=prior, pool_size=320).make_problem(bags, labels)
     (run, one), (_, four) = sweeps(problem, 1), sweeps(problem, 4)
     features = np.concatenate(bags)
     new, old = np.random.default_rng(0).random((2, 200, len(features)), np.float32)
@@ -96,7 +74,7 @@ def sweep(authors: Path | None) -> Result:
         "products_jax": lambda: seconds(lambda: products(*on_device)),
         "products_numpy": lambda: seconds(lambda: (centres @ features.T, new @ old.T)),
     }
-    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(21)][1:]
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(9)][1:]
     result: Result = {name: np.median([times[name] for times in rounds]) for name in timers}
     record = run.record()
     result |= {key: record[key].mean() for key in ("num_active", "num_proposed", "num_flips")}
@@ -109,17 +87,21 @@ def sweep(authors: Path | None) -> Result:
     return {"data": source, "instances": len(features)} | result
 
 
-def _prior_for_200(bags: list[np.ndarray]) -> Prior:
-    return Prior(a=2000, b=2000 * (sum(map(len, bags)) / 260 - 1))
-
-
-def endurance(num_sweeps: int) -> Result:
-    """Fit four chains through the front door."""
+def endurance(num_sweeps: int, every: int) -> Result:
+    """Fit four chains through the front door, on one bag in `every`."""
     bags, labels, _ = paper_sized_bags()
     model = make_model(num_warmup=100, num_samples=num_sweeps - 100)
-    elapsed = seconds(lambda: model.fit(bags, labels))
+    elapsed = seconds(lambda: model.fit(bags[::every], labels[::every]))
+    return {"sweeps": num_sweeps, "seconds": elapsed} | _describe(model)
+
+
+def _describe(model: BayesianKernelMachine) -> Result:
     summary = diagnose(model.posterior_)
-    return {"sweeps": num_sweeps, "seconds": elapsed, "peak_gb": peak_gb()} | {
+    return {
+        "instances": len(model.inclusion_proba_),
+        "draws": model.posterior_["num_active"].shape,
+        "num_active": model.posterior_["num_active"].mean(),
+        "peak_gb": peak_gb(),
         "ess": summary["ess_bulk"].to_dict(),
         "r_hat": summary["r_hat"].to_dict(),
     }
@@ -129,13 +111,17 @@ def default_fit() -> Result:
     """Fit with no settings at all, compilation included."""
     bags, labels, _ = paper_sized_bags()
     model = BayesianKernelMachine(progress_bar=False)
-    return {"seconds": seconds(lambda: model.fit(bags, labels)), "peak_gb": peak_gb()}
+    return {"seconds": seconds(lambda: model.fit(bags, labels))} | _describe(model)
 
 
 def at_size(num_bags: int) -> Result:
     """Time one chain on synthetic bags."""
     _, timed = sweeps(make_model().make_problem(*synthetic_bags(num_bags)), 1)
     return {"seconds": np.median([next(timed) for _ in range(5)]), "peak_gb": peak_gb()}
+
+
+def scaling() -> Result:
+    return {str(BAG_SIZE * count): alone(at_size, count) for count in (85, 850, 8500)}
 
 
 def effort(num_sweeps: int) -> Result:
@@ -161,24 +147,21 @@ def effort(num_sweeps: int) -> Result:
 def main() -> None:
     parts: dict[str, Callable[[], Result]] = {
         "sweep": lambda: sweep(options.authors),
-        "scaling": lambda: {str(100 * n): alone(at_size, n) for n in (85, 850, 8500)},
-        "effort": lambda: effort(options.sweeps // 4),
+        "scaling": scaling,
+        "effort": lambda: effort(400),
         "default_fit": lambda: alone(default_fit),
-        "endurance": lambda: alone(endurance, options.sweeps),
+        "endurance": lambda: alone(endurance, options.sweeps, options.every),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     parser.add_argument("--authors", type=Path, help="the authors' compiled ssmcmc program")
     parser.add_argument("--sweeps", type=int, default=2000, help="length of the endurance run")
+    parser.add_argument("--every", type=int, default=1, help="and its use of one bag in so many")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"unknown parts {sorted(unknown)}; choose from {list(parts)}")
     for name in options.parts or parts:
-        result = {"device": jax.devices()[0].device_kind, "jax": jax.__version__} | parts[name]()
-        text = json.dumps(result, indent=1, default=float)
-        print(name, text, flush=True)
-        RESULTS.mkdir(exist_ok=True)
-        (RESULTS / f"sampler_{name}.json").write_text(text + "\n")
+        report(f"sampler_{name}", parts[name]())
 
 
 if __name__ == "__main__":

@@ -9,11 +9,11 @@ from experiments.data import CACHE
 BAG_SIZE, WIDTH = 100, 128
 
 
-def synthetic_bags(num_bags: int) -> tuple[list[np.ndarray], np.ndarray]:
+def synthetic_bags(num_bags: int, seed: int = 0) -> tuple[list[np.ndarray], np.ndarray]:
     """Return bags drawn from 400 clusters, of which 60 occur only in the positive bags."""
     rng = np.random.default_rng(0)
     clusters = rng.normal(size=(400, 12)) @ rng.normal(size=(12, WIDTH)) / 12**0.5
-    labels = np.arange(num_bags) % 2
+    rng, labels = np.random.default_rng([seed, 1]), np.arange(num_bags) % 2
     bags = []
     for label in labels:
         is_positive = rng.random(BAG_SIZE) < 0.3 * label

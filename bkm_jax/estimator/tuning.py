@@ -144,7 +144,7 @@ class _Search:
             # A few far outliers inflate the mean distance, so try the median's scale too.
             mean, median = self.typical_widths(self.best.standardize)
             to_median = round(np.log(median / mean) / np.log(_WIDTH_STEP))
-            moved = self._try("width", sorted({-1, 1, to_median}))
+            moved = self._try("width", list(dict.fromkeys([1, -1, to_median, -2])))
             while moved:
                 moved = self._try("width", [self.best.width - 1, self.best.width + 1])
         if self.design.free_share:

@@ -16,13 +16,15 @@ from bkm_jax.sampler.pool import centre_features
 from bkm_jax.sampler.problem import Problem
 from bkm_jax.sampler.state import State
 
-# z carries the mark of the widths it was drawn under, so drawing and fitting take turns.
+# The labels and centres depend on the widths, so drawing and fitting take turns.
 _ROUNDS = 3
 _SWEEPS = 20
 _STEPS = 40
 _LEARNING_RATE = 0.1
 # The prior spread of a feature's log width around the common one.
 _SPREAD = 1.5
+# A drawn z is f plus noise, and favours the widths that made f. Its signs alone do so far less.
+_MARGIN = 2.0
 
 
 def learn_widths(
@@ -75,8 +77,9 @@ def _ascend(offsets: Array, states: State, problem: Problem) -> Array:
 
     def update(number: Array, carry: tuple) -> tuple:
         change, memory = carry
-        # Each step takes the next chain's state, so that no one draw of z is fitted closely.
+        # Each step takes the next chain's state, so that no one draw is fitted closely.
         state = jax.tree.map(lambda array: array[number % len(array)], states)
+        state = state._replace(latent=_MARGIN * jnp.sign(state.latent))
         updates, memory = optimizer.update(jax.grad(loss)(change, state), memory)
         return optax.apply_updates(change, updates), memory
 

@@ -24,8 +24,9 @@ from bkm_jax.sampler.shapes import round_up
 from bkm_jax.sampler.state import State
 from bkm_jax.sampler.sweep import NUM_SETTLING, fill_pool, instance_probabilities, start, step
 
-# A chunk is about this much arithmetic: a second on two cores.
-_CHUNK_FLOPS = 6e10
+# A chunk is about this much arithmetic: two seconds on two cores. Shorter ones would spend
+# much of their time on mapping fresh scratch memory.
+_CHUNK_FLOPS = 1.7e11
 # The pool's size is reviewed after every so many sweeps of warm-up, and at its end.
 _REVIEW = 16
 # The parts of the supervision that may differ between chains, for held-out bags.

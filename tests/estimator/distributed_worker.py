@@ -26,9 +26,9 @@ model = BayesianKernelMachine(
     prior=Prior(**case["prior"]),
     standardize=False,
     fit_intercept=False,
-    num_chains=8,
-    num_warmup=50,
-    num_samples=1200,
+    num_chains=40,
+    num_warmup=20,
+    num_samples=240,
     distribute=split,
     progress_bar=False,
 )

@@ -36,7 +36,7 @@ def test_two_processes_reach_the_exact_posterior(split, tmp_path):
     models, messages, (case, _) = run_pair(split, tmp_path)
     expected = case["expected"]
     np.testing.assert_equal(models[0].posterior_, models[1].posterior_)
-    assert len(set(models[0].posterior_["delta2"][:, 0])) == 8
+    assert len(set(models[0].posterior_["delta2"][:, 0])) == 40
     # A mistake in one process is raised in both, so that neither waits for ever.
     assert all(message.startswith("In process 0: In bag 0") for message in messages)
 
