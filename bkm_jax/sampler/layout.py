@@ -122,7 +122,7 @@ def make_layout(
         known=known,
         row_bag=row_bag,
         members=pad(flat_members, num_rows),
-        bag_start=pad(np.cumsum(sizes, dtype=np.int32) - sizes, num_bags, sizes.sum()),
+        bag_start=pad(np.cumsum(sizes, dtype=np.int32) - sizes, num_bags, int(sizes.sum())),
         bag_size=pad(sizes, num_bags),
         log_weights=pad(all_weights, num_rows + num_bags),
         first_labels=first_labels,
@@ -132,7 +132,7 @@ def make_layout(
         block_end=pad(block_end, max_blocks),
         num_blocks=np.int32(len(blocks)),
         num_rounds=np.int32(pieces.max(initial=1)),
-        counts=np.arange(min(round_up(flat_from, least.states - 1), length) + 1, dtype=np.int32),
+        counts=np.arange(min(round_up(int(flat_from), least.states - 1), length) + 1, dtype=np.int32),
     )
 
 
