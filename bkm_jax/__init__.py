@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from bkm_jax.model.supervision import Constraints, GroupStatistics
     from bkm_jax.sampler import init, step
 
+__version__ = "0.1.0"
 __all__ = [
     "BayesianKernelMachine",
     "Constraints",

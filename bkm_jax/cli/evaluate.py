@@ -59,7 +59,7 @@ def _folds(data: Dataset, folds: int | None) -> list[Any]:
     groups = np.arange(len(data.ids)) if data.get("groups") is None else data.get("groups")
     labels, count = data.get("labels"), len(set(groups))
     if labels is not None:
-        count = min(count, np.unique(labels, return_counts=True)[1].max())
+        count = min(count, int(np.unique(labels, return_counts=True)[1].max()))
     folds = folds or max(min(_DEFAULT_FOLDS, count), 2)
     if folds > count:
         raise ValueError(

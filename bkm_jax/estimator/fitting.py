@@ -15,7 +15,7 @@ from bkm_jax.estimator.draws import Draws, collect
 from bkm_jax.estimator.parameters import check_parameters, seed_of
 from bkm_jax.estimator.sampling import sample
 from bkm_jax.estimator.sites import SITES
-from bkm_jax.estimator.trials import score
+from bkm_jax.estimator.trials import sample_bags, score
 from bkm_jax.estimator.tuning import Request, tune
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.prior import Prior
@@ -116,9 +116,11 @@ class Fit:
             return None, interrupted
         draws = collect(kept.record, site.features_of, settings.kernel, settings.scaling)
         if plan.pooling is None:
-            fitted = draws.moments(site.sample.bags.features)[0]
+            # After Ctrl-C the user is waiting, so fewer bags are scored.
+            some = sample_bags(site.sample, 2**13 if interrupted else 2**18, 48, plan.seed)
+            fitted = draws.moments(some.bags.features)[0]
             methods = self.request.methods(plan.choice.supervision)
-            plan = plan._replace(pooling=score(site.sample, fitted, methods).pooling)
+            plan = plan._replace(pooling=score(some, fitted, methods).pooling)
         own = site.own_rows(kept.label_means)
         inclusion = draws.inclusion(site.num_instances)[site.first : site.first + len(own)]
         return Result(plan, settings.prior, draws, kept.record, own, inclusion), interrupted

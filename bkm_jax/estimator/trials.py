@@ -54,7 +54,9 @@ def can_calibrate(training: Training, at_least: int = 2) -> bool:
 
 def score(training: Training, probabilities: np.ndarray, methods: tuple[str, ...]) -> Outcome:
     """Pick and calibrate a pooling: the first of `methods`, unless another is clearly better."""
-    bags, best = training.bags, Outcome(Pooling(methods[0]), np.zeros(0))
+    # Uncalibrated, only the maximum reads as "this bag holds a positive".
+    plain = Pooling("max" if "max" in methods else methods[0])
+    bags, best = training.bags, Outcome(plain, np.zeros(0))
     # A few empty or pure bags among proportions are too little to calibrate on.
     if can_calibrate(training, 5 if training.has_proportions else 1):
         labelled = np.isfinite(training.label) & (bags.sizes > 0)

@@ -132,7 +132,9 @@ def make_layout(
         block_end=pad(block_end, max_blocks),
         num_blocks=np.int32(len(blocks)),
         num_rounds=np.int32(pieces.max(initial=1)),
-        counts=np.arange(min(round_up(int(flat_from), least.states - 1), length) + 1, dtype=np.int32),
+        counts=np.arange(
+            min(round_up(int(flat_from), least.states - 1), length) + 1, dtype=np.int32
+        ),
     )
 
 

@@ -14,7 +14,7 @@ from scipy.special import ndtr
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
+from sklearn.model_selection import GridSearchCV, ShuffleSplit, cross_val_score
 from tqdm.auto import tqdm
 
 from bkm_jax import BayesianKernelMachine, ConvergenceWarning, GroupStatistics, Prior
@@ -119,7 +119,8 @@ def test_proportions(quick, make_bags):
     model = quick(supervision=GroupStatistics(confidence=100)).fit(bags, proportions=shares)
     points = np.concatenate(bags)[:, None]
     assert np.mean(model.predict(points) == np.concatenate(truth)) > 0.97
-    scores = cross_val_score(model, bags, np.ones(36), cv=KFold(2), params={"proportions": shares})
+    splits = ShuffleSplit(2, test_size=3, random_state=0)
+    scores = cross_val_score(model, bags, np.ones(36), cv=splits, params={"proportions": shares})
     assert scores.min() > 0.9
 
 

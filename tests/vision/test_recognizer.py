@@ -54,7 +54,7 @@ def make(features="log"):
 class Recorder(BayesianKernelMachine):
     """Checks and keeps what the model is given, to spare compiling a sampler for every test."""
 
-    def fit(self, bags, y, **labels):
+    def fit(self, bags, y, checkpoint, **labels):
         training = gather(as_bags(bags, None), y, self.pos_label, **labels)
         self.evidence_ = training.evidence(self.supervision)
         self.classes_, self.labels_ = training.classes, labels
