@@ -237,6 +237,8 @@ class BayesianKernelMachine(BagPredictor):
                 value = np.array2string(
                     np.asarray(value), formatter={"all": "{:.4g}".format}, threshold=8
                 )
+            if name == "pooling" and self._pooling.size_slope:
+                value = f"{value}, with the bag's size"
             summary.attrs[name] = f"{value}{' (chosen)' if name in self.chosen_ else ''}"
         prior = {name: value for name, value in vars(self.prior_).items() if value is not None}
         summary.attrs["prior"] = ", ".join(f"{name}={value:.4g}" for name, value in prior.items())

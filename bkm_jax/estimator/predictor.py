@@ -42,7 +42,7 @@ class BagPredictor(ClassifierMixin, Storable):
         """Return each bag's log odds of `classes_[1]`."""
         checked = self._check_bags(bags, bag_ids)
         pooled = self._pooling.pool(self._draws.moments(checked.features)[0], checked)
-        log_odds = self._pooling.log_odds(pooled, checked.sizes == 0)
+        log_odds = self._pooling.log_odds(pooled, checked.sizes)
         return log_odds if self._positive_index else -log_odds
 
     def predict_instance_proba(
@@ -82,7 +82,7 @@ class BagPredictor(ClassifierMixin, Storable):
         low, high = np.quantile(pooled, tails, axis=0)
         # A very skewed posterior can have its mean, which `predict_proba` uses, in a tail.
         ends = np.minimum(low, pooled.mean(axis=0)), np.maximum(high, pooled.mean(axis=0))
-        log_odds = np.column_stack([self._pooling.log_odds(e, checked.sizes == 0) for e in ends])
+        log_odds = np.column_stack([self._pooling.log_odds(e, checked.sizes) for e in ends])
         return expit(log_odds if self._positive_index else -log_odds[:, ::-1])
 
     def _sum_by_bag(self, bags: Bags, weights: np.ndarray | None) -> np.ndarray:

@@ -63,14 +63,22 @@ def score(training: Training, probabilities: np.ndarray, methods: tuple[str, ...
         rows = np.repeat(labelled, bags.sizes)
         inputs = probabilities[rows], bags.select(labelled), training.label[labelled] == 1
         best, *others = (Outcome(*calibrate(method, *inputs)) for method in methods)
-        challenger = min(others, key=lambda outcome: outcome.losses.sum(), default=best)
-        best = challenger if beats(challenger.losses, best.losses) else best
+        best = _challenge(best, others)
+        if others:
+            sized = (calibrate(method, *inputs, sized=True) for method in ("mean", "softmax"))
+            # The extra parameter is fitted on these same bags, so it pays a nat for that.
+            best = _challenge(best, [Outcome(one, loss + 1 / len(loss)) for one, loss in sized])
     if training.has_proportions:
         given = np.isfinite(training.proportions) & (bags.sizes > 0)
         error = Pooling("mean").pool(probabilities, bags) - training.proportions
         # Twice n·error² is the log loss of a share near one half, up to a constant.
         return best._replace(losses=2 * (bags.sizes * error**2)[given])
     return best
+
+
+def _challenge(best: Outcome, others: list[Outcome]) -> Outcome:
+    challenger = min(others, key=lambda outcome: outcome.losses.sum(), default=best)
+    return challenger if beats(challenger.losses, best.losses) else best
 
 
 def beats(losses: np.ndarray, others: np.ndarray) -> bool:

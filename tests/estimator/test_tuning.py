@@ -12,7 +12,7 @@ from bkm_jax import BayesianKernelMachine, Constraints, Prior
 from bkm_jax.estimator.bags import as_bags
 from bkm_jax.estimator.pooling import Pooling, calibrate
 from bkm_jax.estimator.targets import gather
-from bkm_jax.estimator.trials import assign_folds
+from bkm_jax.estimator.trials import assign_folds, score
 from bkm_jax.estimator.widths import collapsed_log_likelihood
 from bkm_jax.sampler.chains import numerics
 from bkm_jax.sampler.sweep import start
@@ -94,10 +94,23 @@ def test_pooling_methods():
 
 def test_calibration_recovers_a_logistic_curve():
     rng = np.random.default_rng(0)
-    score = rng.normal(-2, 1, 5000)
-    y = rng.logistic(size=5000) < 2 * score + 3
-    pooling, _ = calibrate("max", 1 / (1 + np.exp(-score)), as_bags(np.ones((5000, 1, 1))), y)
+    level = rng.normal(-2, 1, 5000)
+    y = rng.logistic(size=5000) < 2 * level + 3
+    pooling, _ = calibrate("max", 1 / (1 + np.exp(-level)), as_bags(np.ones((5000, 1, 1))), y)
     assert (pooling.slope, pooling.offset) == pytest.approx((2, 3), rel=0.1)
+
+
+def test_bag_size_counts_only_where_it_helps_and_within_the_sizes_seen():
+    rng = np.random.default_rng(0)
+    sizes, level = rng.integers(2, 40, 600), rng.normal(-1, 1, 600)
+    bags = as_bags([np.ones((size, 1)) for size in sizes])
+    probabilities = np.repeat(1 / (1 + np.exp(-level)), sizes)
+    for weight in 0, 3:
+        y = rng.logistic(size=600) < 2 * (level + 1) + weight * np.log(sizes / 16)
+        pooling = score(gather(bags, y, None), probabilities, ("mean", "max")).pooling
+        assert pooling.size_slope == pytest.approx(weight, rel=0.2)
+    at_39, at_9999 = pooling.log_odds(np.full(2, 0.1), np.array([39, 9999]))
+    assert at_39 == at_9999
 
 
 @pytest.mark.parametrize("several", [False, True])
