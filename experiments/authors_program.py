@@ -3,17 +3,17 @@
 import re
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 
 def time_sweep(program: Path, bags: list[np.ndarray], labels: np.ndarray) -> dict[str, float]:
     """Return the seconds of its first sweep, which starts from 200 centres.
 
     Reading the data and the k-means start are left out: the clock runs between the program's
-    own reports of sweep 0 and sweep 1.
+    own reports of sweep 0 and sweep 1. It has one thread, so this is its CPU time.
     """
     with tempfile.TemporaryDirectory() as name:
         _write_inputs(Path(name), bags, labels)
@@ -26,7 +26,9 @@ def time_sweep(program: Path, bags: list[np.ndarray], labels: np.ndarray) -> dic
             while len(reports) < 2 and (byte := process.stdout.read(1)):
                 text += byte
                 if report := re.search(rb"\d+ \((\d+)(\|\d+)?\)$", text[-40:]):
-                    reports.append((time.perf_counter(), int(report[1])))
+                    reports.append(
+                        (sum(psutil.Process(process.pid).cpu_times()[:2]), int(report[1]))
+                    )
             process.kill()
     if len(reports) < 2:
         raise SystemExit(f"{program} stopped before its first sweep: {text[-300:]!r}")

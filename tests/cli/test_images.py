@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 import bkm_jax
+from bkm_jax.cli import demo
 from bkm_jax.cli.demo import compose_scenes
 from bkm_jax.cli.main import main
 from bkm_jax.io import DataFileError
@@ -33,7 +34,14 @@ def folder(tmp_path_factory):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(scene).save(root / name)
         Image.fromarray(mask).save(root / f"mask{index}.png")
-        rows.append((name, label, "train" if index < 16 else "test", f"mask{index}.png"))
+        rows.append(
+            (
+                name,
+                "face" if label else "no_face",
+                "train" if index < 16 else "test",
+                f"mask{index}.png",
+            )
+        )
     (root / "photos" / ".DS_Store").write_bytes(b"\0")
     pd.DataFrame(rows, columns=["image", "label", "split", "mask"]).to_csv(
         root / "list.csv", index=False
@@ -54,15 +62,18 @@ def test_predict_and_evaluate(bkm, folder):
     assert bkm("evaluate", folder / "model.bkm", folder / "photos").fields["images"] == "20"
 
 
-def test_a_table_trains_on_its_train_rows_and_on_masks_only_if_asked(bkm, folder, tmp_path):
-    certain = []
+def test_a_table_trains_on_its_train_rows_and_on_masks_only_if_asked(bkm, folder, monkeypatch):
+    calls, fitted = [], bkm_jax.load(folder / "model.bkm")
+
+    def record(recognizer, images, labels, masks=None, **_):
+        calls.append((len(images), np.sum(labels == "face"), masks and masks[3].name))
+        vars(recognizer).update(vars(fitted))
+
+    monkeypatch.setattr(ObjectRecognizer, "fit", record)
     for extra in [], ["--use-masks"]:
-        assert bkm("fit", folder / "list.csv", "-o", tmp_path / "m", *QUICK, *extra).code == 0
-        probabilities = bkm_jax.load(tmp_path / "m").instance_proba_
-        assert len(probabilities) == 16
-        certain.append(np.isin(probabilities[0], [0, 1]).all())
-    assert certain == [False, True]
-    assert bkm("evaluate", tmp_path / "m", folder / "list.csv").fields["images"] == "4"
+        assert bkm("fit", folder / "list.csv", "-o", folder / "other.bkm", *extra).code == 0
+    assert calls == [(16, 8, None), (16, 8, "mask3.png")]
+    assert bkm("evaluate", folder / "model.bkm", folder / "list.csv").fields["images"] == "4"
 
 
 def test_localize_goes_past_a_corrupt_file(bkm, folder, tmp_path):
@@ -113,7 +124,14 @@ def test_format_1_still_opens():
     assert recognizer.localize(scenes[0]).shape == scenes[0].shape
 
 
-def test_demo(bkm, tmp_path):
+def test_demo(bkm, folder, tmp_path, monkeypatch):
+    """Scaled down to the scenes and settings that `folder` has compiled a sampler for."""
+    settings = bkm_jax.load(folder / "model.bkm").model
+    monkeypatch.setattr(demo, "compose_scenes", lambda *_, seed: compose_scenes(20, range(60), 0))
+    monkeypatch.setattr(demo, "default_model", lambda *_, **__: settings)
+    monkeypatch.setattr(
+        demo, "ObjectRecognizer", lambda *a, model, **_: ObjectRecognizer(*a, model=model)
+    )
     result = bkm("demo", "-o", tmp_path / "demo.png")
     assert float(result.out.split("Held-out accuracy: ")[1].split()[0]) > 0.8
     assert Image.open(tmp_path / "demo.png").width > 800

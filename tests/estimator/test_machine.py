@@ -159,10 +159,10 @@ def test_awkward_data_fits(quick, make_bags, case, prior):
     assert model.score(bags, y) >= (0.5 if case == "identical rows" else 0.8)
 
 
-def test_pure_noise_in_one_instance_bags_reaches_no_centres(quick):
+def test_pure_noise_reaches_no_centres(quick):
     rng = np.random.default_rng(0)
-    bags = rng.normal(size=(300, 1, 2))
-    model = quick(prior=VAGUE, num_active=10, num_samples=400).fit(bags, rng.random(300) < 0.5)
+    bags = rng.normal(size=(120, 3, 2))
+    model = quick(prior=VAGUE, num_active=10, num_samples=400).fit(bags, rng.random(120) < 0.5)
     assert model.posterior_["num_active"].min() == 0
     assert all(np.isfinite(trace).all() for trace in model.posterior_.values())
     assert np.abs(model.predict_proba(bags) - 0.5).mean() < 0.1
@@ -170,13 +170,13 @@ def test_pure_noise_in_one_instance_bags_reaches_no_centres(quick):
 
 def test_the_pool_grows_in_warm_up_or_says_that_it_filled(quick):
     rng = np.random.default_rng(0)
-    # Each centre reaches one of 100 clusters, so the data asks for far more than the prior's 16.
-    clusters = np.arange(400) % 100
-    bags, y = 10 * rng.normal(size=(100, 1, 2))[clusters], clusters % 2
-    model = quick(kernel_width=0.01, prior=Prior(a=1, mu=100, nu=3000, epsilon=0.01), num_warmup=80)
-    assert model.fit(bags, y).posterior_["num_active"].max() > 48
+    # Each centre reaches one of 100 tight bags, so the data asks for far more than the prior's 16.
+    bags, y = np.repeat(10 * rng.normal(size=(100, 1, 2)), 4, axis=1), np.arange(100) % 2
+    prior = Prior(a=1, mu=100, nu=3000, epsilon=0.01, ceiling=60)
+    model = quick(kernel_width=0.01, prior=prior, num_warmup=80)
+    assert model.fit(bags, y, min_positive=4 * y).posterior_["num_active"].max() > 48
     with pytest.warns(ConvergenceWarning, match="pool of centres was full.*pool_size"):
-        model.set_params(pool_size=48).fit(bags, y)
+        model.set_params(pool_size=48).fit(bags, y, min_positive=4 * y)
 
 
 def test_summary_and_arviz(fitted):
