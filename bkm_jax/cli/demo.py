@@ -13,7 +13,7 @@ from bkm_jax.vision import ObjectRecognizer, default_model
 from bkm_jax.vision.metrics import pixel_roc
 from bkm_jax.vision.plots import plot_localization, plot_regions
 
-_BACKDROPS = ("brick", "chelsea", "coffee", "moon", "rocket", "text")
+_BACKDROPS = ("brick", "chelsea", "coffee", "coins", "moon", "rocket", "text")
 _WIDTH, _HEIGHT = 200, 150
 _SHOWN = 5
 
