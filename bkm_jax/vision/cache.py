@@ -48,18 +48,22 @@ class FeatureCache:
     def write(self, key: str, features: Features) -> None:
         """Store features. Readers see the whole file or none, even if this process is killed."""
         regions, descriptors = features
-        # SIFT's values are bytes, and take a quarter of the room as such.
-        as_bytes = descriptors.clip(0, 255).astype(np.uint8)
-        stored = as_bytes if np.array_equal(as_bytes, descriptors) else descriptors
         partial = self._folder / f"{uuid.uuid4().hex}.partial"
         try:
             with open(partial, "wb") as file:
-                np.savez(file, regions=np.stack(regions), descriptors=stored)
+                np.savez(file, regions=np.stack(regions), descriptors=_narrowed(descriptors))
             partial.replace(self._folder / f"{key}.npz")
         except OSError as error:
             partial.unlink(missing_ok=True)
             message = f"Features are not being cached in {self._folder}: {error.strerror}."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _narrowed(descriptors: np.ndarray) -> np.ndarray:
+    """Use the smallest type that loses nothing: bytes for SIFT, half precision for DINOv2."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        narrow = (descriptors.astype(dtype) for dtype in (np.uint8, np.float16))
+        return next((one for one in narrow if np.array_equal(one, descriptors)), descriptors)
 
 
 def _settings_key(extractor: FeatureExtractor, pixels: int | None) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 
@@ -21,6 +21,44 @@ _MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 _STD = np.array([0.229, 0.224, 0.225], np.float32)
 _NUM_FIT_IMAGES = 48
 _LOADING = threading.Lock()  # Extraction's threads should share one download and one copy.
+
+
+@dataclass(frozen=True)
+class Patches:
+    """The network's view of an image, before any projection.
+
+    It depends on nothing fitted, so one cached copy serves every training set.
+    """
+
+    weights: str
+    num_patches: int
+    color: bool
+
+    def extract(self, image: NDArray[np.uint8]) -> Features:
+        """Return the cells and their tokens and keys, side by side and each of unit length."""
+        image = check_image(image)
+        with _LOADING:
+            network = load_network(self.weights)
+        picture = Image.fromarray(image).convert("RGB" if self.color else "L")
+        is_blank = not np.ptp(np.asarray(picture), axis=(0, 1)).any()
+        if is_blank or min(picture.size) < network.patch_size:
+            return Regions.of([], [], [], []), np.empty((0, 0), np.float32)
+
+        rows = round((self.num_patches * picture.height / picture.width) ** 0.5)
+        rows = min(max(rows, 1), self.num_patches)
+        columns = self.num_patches // rows
+        size = (columns * network.patch_size, rows * network.patch_size)
+        resized = picture.resize(size, Image.Resampling.BICUBIC).convert("RGB")
+        pixels = (np.asarray(resized, np.float32) / 255 - _MEAN) / _STD
+        halves = forward(network, pixels, self.num_patches)
+        tokens = np.hstack([half / np.linalg.norm(half, axis=1, keepdims=True) for half in halves])
+
+        # Half precision halves the cache. Rounding here keeps results the same without one.
+        tokens = tokens.astype(np.float16).astype(np.float32)
+
+        y, x = np.indices((rows, columns)).reshape(2, -1)
+        # Circles through the cells' corners leave no pixel uncovered.
+        return Regions.of(x, y, 0.5**0.5, 1).rescale((rows, columns), image.shape), tokens
 
 
 @dataclass
@@ -66,10 +104,16 @@ class DinoV2:
 
     def fit(self, images: Sequence[NDArray[np.uint8]]) -> "DinoV2":
         """Find the principal components on a fixed sample of up to 48 of these images."""
+        [patches] = self.candidates()
+        self.fit_components(len(images), lambda index: patches.extract(images[index]))
+        return self
+
+    def fit_components(self, num_images: int, patches_of: Callable[[int], Features]) -> None:
+        """Do as `fit` does, given a way to get the candidates of the image at an index."""
         sample: list[np.ndarray] = []
         # Not every k-th image, which would see only one class if the labels alternate.
-        for index in np.random.default_rng(0).permutation(len(images)).tolist():
-            regions, tokens = self._describe(images[index])
+        for index in np.random.default_rng(0).permutation(num_images).tolist():
+            regions, tokens = patches_of(index)
             sample += [tokens] if regions.size else []
             if len(sample) == _NUM_FIT_IMAGES:
                 break
@@ -91,37 +135,21 @@ class DinoV2:
         _, axes = scipy.linalg.eigh(scaled.T @ scaled, subset_by_index=leading)
         self.mean = mean.astype(np.float32)
         self.projection = (scale[:, None] * axes[:, ::-1]).astype(np.float32)
-        return self
 
     def extract(self, image: NDArray[np.uint8]) -> Features:
         """Return the circle around each cell, row by row, and its descriptor.
 
         A blank image, or one narrower than a patch of the network, has no regions.
         """
+        return self.select([source.extract(image) for source in self.candidates()])
+
+    def candidates(self) -> list[Patches]:
+        """Return the costly first stage of `extract`."""
+        return [Patches(os.fspath(self.weights), self.num_patches, self.color)]
+
+    def select(self, candidates: Sequence[Features]) -> Features:
+        """Project one image's candidates on the principal components."""
         if self.mean is None or self.projection is None:
             raise ValueError("DinoV2 has no principal components yet. Call fit(images) first.")
-        regions, tokens = self._describe(image)
+        [(regions, tokens)] = candidates
         return regions, (tokens.reshape(-1, len(self.mean)) - self.mean) @ self.projection
-
-    def _describe(self, image: NDArray[np.uint8]) -> Features:
-        """Return the cells and their tokens and keys, side by side and each of unit length."""
-        image = check_image(image)
-        with _LOADING:
-            network = load_network(os.fspath(self.weights))
-        picture = Image.fromarray(image).convert("RGB" if self.color else "L")
-        is_blank = not np.ptp(np.asarray(picture), axis=(0, 1)).any()
-        if is_blank or min(picture.size) < network.patch_size:
-            return Regions.of([], [], [], []), np.empty((0, 0), np.float32)
-
-        rows = round((self.num_patches * picture.height / picture.width) ** 0.5)
-        rows = min(max(rows, 1), self.num_patches)
-        columns = self.num_patches // rows
-        size = (columns * network.patch_size, rows * network.patch_size)
-        resized = picture.resize(size, Image.Resampling.BICUBIC).convert("RGB")
-        pixels = (np.asarray(resized, np.float32) / 255 - _MEAN) / _STD
-        halves = forward(network, pixels, self.num_patches)
-        tokens = np.hstack([half / np.linalg.norm(half, axis=1, keepdims=True) for half in halves])
-
-        y, x = np.indices((rows, columns)).reshape(2, -1)
-        # Circles through the cells' corners leave no pixel uncovered.
-        return Regions.of(x, y, 0.5**0.5, 1).rescale((rows, columns), image.shape), tokens

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ from joblib import Parallel, delayed
 from tqdm.auto import tqdm
 
 from bkm_jax.vision.cache import FeatureCache, content_key
+from bkm_jax.vision.dinov2 import DinoV2
 from bkm_jax.vision.features import FeatureExtractor, Features
 from bkm_jax.vision.images import WORKING_PIXELS, ImageSource, image_shape, load_image
 from bkm_jax.vision.regions import Regions
@@ -51,26 +53,26 @@ class Extraction:
     ) -> list[Features]:
         """Fit the extractor in place, if it learns anything, and return each image's features."""
         if isinstance(extractor, SiftFeatures):
-            found = self._run(extractor.candidates(), images, list)
+            found = self._map(self._processor(extractor.candidates(), list), images)
             extractor.fit_thresholds([[regions for regions, _ in parts] for parts in found])
             return [extractor.select(parts) for parts in found]
-        if hasattr(extractor, "fit"):
+        if isinstance(extractor, DinoV2):
+            process = self._processor(extractor.candidates(), _only)
+            extractor.fit_components(len(images), partial(_numbered, process, images))
+        elif hasattr(extractor, "fit"):
             extractor.fit(self._map(lambda image: load_image(image, self.working_pixels), images))
         return self.extract(extractor, images)
 
     def extract(self, extractor: FeatureExtractor, images: Sequence[ImageSource]) -> list[Features]:
         """Return each image's regions and descriptors."""
-        if isinstance(extractor, SiftFeatures):
-            return self._run(extractor.candidates(), images, extractor.select)
-        return self._run([extractor], images, lambda parts: parts[0])
+        if isinstance(extractor, SiftFeatures | DinoV2):
+            return self._map(self._processor(extractor.candidates(), extractor.select), images)
+        return self._map(self._processor([extractor], _only), images)
 
-    def _run(
-        self,
-        extractors: Sequence[FeatureExtractor],
-        images: Sequence[ImageSource],
-        finish: Callable[[list[Features]], _Result],
-    ) -> list[_Result]:
-        """Apply several extractors to each image, decoding it once at most."""
+    def _processor(
+        self, extractors: Sequence[FeatureExtractor], finish: Callable[[list[Features]], _Result]
+    ) -> Callable[[ImageSource], _Result]:
+        """Return a function that applies several extractors to an image, decoded once at most."""
         pixels = self.working_pixels
         caches = [
             None if self.cache_dir is None else FeatureCache(self.cache_dir, extractor, pixels)
@@ -92,22 +94,29 @@ class Extraction:
                 parts.append(features)
             return finish(parts)
 
-        return self._map(process, images)
+        return process
 
     def _map(
         self, function: Callable[[ImageSource], _Result], images: Sequence[ImageSource]
     ) -> list[_Result]:
-        def numbered(index: int) -> _Result:
-            try:
-                return function(images[index])
-            except ValueError as error:
-                raise ValueError(f"Image {index}: {error}") from error
-
         # Pillow, OpenCV and JAX release the GIL, and threads need not import them all again.
         parallel = Parallel(self.n_jobs, prefer="threads", return_as="generator")
-        results = parallel(delayed(numbered)(index) for index in range(len(images)))
+        results = parallel(delayed(_numbered)(function, images, i) for i in range(len(images)))
         hidden = not self.progress_bar
         return list(tqdm(results, "Images", len(images), unit="image", delay=1, disable=hidden))
+
+
+def _numbered(
+    function: Callable[[ImageSource], _Result], images: Sequence[ImageSource], index: int
+) -> _Result:
+    try:
+        return function(images[index])
+    except ValueError as error:
+        raise ValueError(f"Image {index}: {error}") from error
+
+
+def _only(parts: list[Features]) -> Features:
+    return parts[0]
 
 
 def _checked(features: Features, extractor: FeatureExtractor) -> Features:
