@@ -18,40 +18,31 @@ from bkm_jax.sampler.shapes import round_up
 # die, so this one holds K near its target and the variance of f near _AMPLITUDE.
 _AMPLITUDE = 4.0
 _MU = 100.0
-_RIDGE = 0.1
-"""ε, in units of a kernel column's squared deviation from its mean."""
 _FIRMNESS = 10.0
 """a, in units of the expected K."""
 _MOST_ACTIVE = 200
 
 _SAMPLE = 1024
 _BLOCK = 65536
-# Arithmetic in all chains of a default fit: some minutes on two cores.
-_BUDGET_FLOPS = 1.4e13
 
 
-def feature_scaling(features: np.ndarray, kernel: Kernel, standardize: bool) -> Scaling:
+def feature_scaling(
+    mean: np.ndarray, variance: np.ndarray, kernel: Kernel, standardize: bool
+) -> Scaling:
     """Return the scaling of the features for a kernel of unit width."""
-    mean = features.mean(axis=0, dtype=np.float64)
     # Centring changes no distance, and keeps float32 from losing them under a large offset.
     offset = mean if standardize or kernel.stationary else np.zeros_like(mean)
     if not standardize:
         return Scaling(offset, np.ones_like(mean))
-    variance = _variance(features)
     return Scaling(offset, np.sqrt(np.where(variance > 0, variance, 1)))
 
 
-def _variance(features: np.ndarray) -> np.ndarray:
-    """Return each feature's variance, exactly 0 if it is constant, without copying them all."""
+def moments(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each feature's mean and variance (exactly 0 if constant), without copying them all."""
     mean = features.mean(axis=0, dtype=np.float64)
     blocks = (features[start : start + _BLOCK] for start in range(0, len(features), _BLOCK))
     squares = sum(np.sum((block - mean) ** 2, axis=0) for block in blocks)
-    return np.where(features.max(axis=0) > features.min(axis=0), squares / len(features), 0)
-
-
-def typical_width(features: np.ndarray, scaling: Scaling) -> float:
-    """Return the mean squared distance between two instances."""
-    return float(2 * np.sum(_variance(features) / scaling.scale**2)) or 1.0
+    return mean, np.where(features.max(axis=0) > features.min(axis=0), squares / len(features), 0)
 
 
 def median_width(features: np.ndarray, scaling: Scaling) -> float:
@@ -82,6 +73,15 @@ def with_ceiling(prior: Prior, num_active: int | None) -> Prior:
     return replace(prior, ceiling=round(target + 1.5 * target**0.5))
 
 
+def choose_ridge(num_instances: int, num_labels: int) -> float:
+    """Return ε, in units of a kernel column's squared deviation from its mean.
+
+    A small ridge spreads the variance of f over as many directions as there are centres. A few
+    labels cannot settle so many, and f is then mostly noise from the prior.
+    """
+    return float(np.clip(256 / max(num_labels, num_instances / 32), 0.1, 30))
+
+
 def complete_prior(
     prior: Prior,
     num_active: float,
@@ -89,6 +89,7 @@ def complete_prior(
     features: np.ndarray,
     scaling: Scaling,
     kernel: Kernel,
+    ridge: float,
 ) -> Prior:
     """Fill in the hyperparameters left as None, for `total` instances like `features`."""
     num_active = min(num_active, 0.9 * total)
@@ -112,7 +113,7 @@ def complete_prior(
     # The centres' own rows, where a narrow kernel has all its weight, stand only for themselves.
     columns[:, count:] *= np.sqrt((total - count) / max(columns.shape[1] - count, 1))
     spectrum = np.maximum(np.linalg.eigvalsh(columns @ columns.T), 0)
-    epsilon = prior.epsilon or _RIDGE * (spectrum.mean() if spectrum.mean() > 1e-12 else 1)
+    epsilon = prior.epsilon or ridge * (spectrum.mean() if spectrum.mean() > 1e-12 else 1)
     # The prior variance of f is δ² / N for each direction of G that outweighs ε.
     directions = max(np.sum(spectrum / (spectrum + epsilon)) * num_active / count, 1)
     nu = prior.nu or (prior.mu or _MU) * _AMPLITUDE * total / directions
@@ -121,6 +122,8 @@ def complete_prior(
 
 def choose_effort(num_instances: int, num_active: float, pool_size: int | None) -> Effort:
     """Size the pool and the sweep for the expected number of centres."""
+    # A small pool leaves room only for small refills, whatever the prior expects.
+    num_active = min(num_active, 5 / 8 * (pool_size or np.inf))
     # Sizes are rounded so that the folds of a cross-validation agree on them.
     target = 200 if 128 < num_active <= 200 else round_up(int(num_active), minimum=16, steps=2)
     refill_size = min(max(target // 2, 16), 100)
@@ -133,16 +136,10 @@ def choose_effort(num_instances: int, num_active: float, pool_size: int | None) 
 
 
 def choose_schedule(
-    shape: tuple[int, ...],
-    effort: Effort,
-    num_warmup: int | None,
-    num_samples: int | None,
-    thinning: int,
+    num_instances: int, num_warmup: int | None, num_samples: int | None, thinning: int
 ) -> Schedule:
     """Fill in the sweep counts left as None, with fewer sweeps for more data."""
-    births = effort.refill_size * effort.num_refills
-    flops = 2 * births * shape[0] * (shape[1] + effort.pool_size)
-    sweeps = int(np.clip(_BUDGET_FLOPS / (4 * flops), 160, 240)) // 20 * 20
+    sweeps = 240 if num_instances <= 4096 else 160
     return Schedule(
         sweeps // 4 if num_warmup is None else num_warmup,
         sweeps - sweeps // 4 if num_samples is None else num_samples,

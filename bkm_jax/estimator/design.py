@@ -1,6 +1,7 @@
 """Joins the user's settings to the data, and builds the sampler's problem from them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.prior import Prior
 from bkm_jax.model.supervision import Supervision
 from bkm_jax.sampler.layout import Layout, Sizes, make_layout
-from bkm_jax.sampler.problem import Effort, Problem, Settings, build_problem, choose_probes
+from bkm_jax.sampler.problem import Effort, Problem, Scaling, Settings, build_problem, choose_probes
 
 
 class Choice(NamedTuple):
@@ -20,6 +21,8 @@ class Choice(NamedTuple):
     supervision: Supervision
     standardize: bool
     kernel_width: Any
+    smoothing: float = 1.0
+    """A factor on the default ε."""
 
 
 @dataclass(frozen=True)
@@ -38,20 +41,20 @@ class Design:
 
     def typical_widths(self, standardize: bool) -> tuple[float, float]:
         """Return the mean and the median squared distance between instances."""
-        features = self.training.bags.features
-        scaling = defaults.feature_scaling(features, self.kernel, standardize)
-        return defaults.typical_width(features, scaling), defaults.median_width(features, scaling)
+        features, scaling = self.training.bags.features, self._scaling(standardize)
+        mean = float(2 * np.sum(self._moments[1] / scaling.scale**2)) or 1.0
+        return mean, defaults.median_width(features, scaling)
 
     def settings(self, choice: Choice, num_instances: int | None = None) -> Settings:
         """Fix every setting. `num_instances` is N, if the training bags are only a sample."""
         features = self.training.bags.features
         total = num_instances or len(features)
-        scaling = defaults.feature_scaling(features, self.kernel, choice.standardize)
-        scaling = defaults.with_width(scaling, choice.kernel_width)
+        scaling = defaults.with_width(self._scaling(choice.standardize), choice.kernel_width)
+        ridge = defaults.choose_ridge(total, self.training.num_labels) * choice.smoothing
         with np.errstate(over="ignore"):
             probes = choose_probes(features, scaling)
             prior = defaults.complete_prior(
-                self.prior, self.num_active, total, features, scaling, self.kernel
+                self.prior, self.num_active, total, features, scaling, self.kernel, ridge
             )
         flags = self.fit_intercept, self.parameter_expansion
         return Settings(self.kernel, scaling, probes, prior, self.effort, *flags, total)
@@ -66,3 +69,10 @@ class Design:
         return build_problem(
             self.training.bags.features, self.layout(choice), self.settings(choice)
         )
+
+    @cached_property
+    def _moments(self) -> tuple[np.ndarray, np.ndarray]:
+        return defaults.moments(self.training.bags.features)
+
+    def _scaling(self, standardize: bool) -> Scaling:
+        return defaults.feature_scaling(*self._moments, self.kernel, standardize)

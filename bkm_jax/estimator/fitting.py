@@ -65,8 +65,7 @@ class Fit:
             free_share=self.request.is_open("supervision") and is_open,
         )
         counts = given["num_warmup"], given["num_samples"], given["thinning"]
-        shape = total, checked.features.shape[1]
-        self.schedule = defaults.choose_schedule(shape, self.design.effort, *counts)
+        self.schedule = defaults.choose_schedule(total, *counts)
         supervision = self.request.first_supervision(site.sample)
         site.mine(lambda: site.training.evidence(supervision, self.design.free_share))
 

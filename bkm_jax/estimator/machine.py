@@ -263,7 +263,7 @@ class BayesianKernelMachine(BagPredictor):
         self.__dict__.pop("feature_names_in_", None)
         if bags.feature_names is not None:
             self.feature_names_in_ = np.array(bags.feature_names, object)
-        self.supervision_, self.standardize_, self.kernel_width_ = result.plan.choice
+        self.supervision_, self.standardize_, self.kernel_width_, _ = result.plan.choice
         self.chosen_ = tuple(name for name in Request._fields if request.is_open(name))
         self.prior_ = result.prior
         self.instance_proba_ = bags.split(result.instance_proba)

@@ -55,6 +55,11 @@ class Training:
         return bool(np.isfinite(self.proportions).any())
 
     @property
+    def num_labels(self) -> int:
+        """The number of bags, or of the instances known to be positive if those are more."""
+        return max(len(self.bags), sum(int(np.sum(known == 1)) for known in self.known))
+
+    @property
     def leaves_share_open(self) -> bool:
         """Whether the share of positives assumed in a positive bag would make any difference."""
         pairs = zip(self.known, self.label, strict=True)

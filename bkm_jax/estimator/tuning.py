@@ -23,7 +23,9 @@ from bkm_jax.model.supervision import Constraints, GroupStatistics, Supervision
 _SHARES = (0.0, 0.15, 0.5, 1.0)
 # The first width tried, in units of the mean squared distance, and the ratio between tries.
 _FIRST_WIDTH, _WIDTH_STEP = 0.5, 3.0
-_MAX_TRIALS = 10
+# The ratio between tries of the ridge ε.
+_SMOOTHING_STEP = 20.0
+_MAX_TRIALS, _TRIAL_SWEEPS = 12, 24
 # Larger data is searched on a sample of its bags.
 _SEARCH_INSTANCES = 16384
 
@@ -67,6 +69,8 @@ class _Point(NamedTuple):
     standardize: bool
     width: int
     """Steps up from the first width."""
+    smoothing: int = 0
+    """Steps up from the default ridge."""
 
 
 def tune(
@@ -82,11 +86,10 @@ def tune(
     """Return the chosen settings, and their pooling if held-out bags could calibrate it."""
     training = design.training
     budget = 10 * num_warmup * num_chains
-    num_sweeps = int(np.clip(budget // (4 * _MAX_TRIALS), 20, 40))
-    trials = Trials(design, num_parallel, num_sweeps, seed, on_sweeps)
+    trials = Trials(design, num_parallel, _TRIAL_SWEEPS, seed, on_sweeps)
     is_large = len(training.bags.features) > _SEARCH_INSTANCES
     searched = replace(trials, design=_sample_bags(design, seed)) if is_large else trials
-    search = _Search(searched, request, budget // (trials.num_folds * num_sweeps))
+    search = _Search(searched, request, budget // (trials.num_folds * _TRIAL_SWEEPS))
     if search.max_trials > 1 and _can_hold_out(searched.design):
         search.run()
     choice, outcome = search.choice(search.best), search.outcomes.get(search.best)
@@ -133,27 +136,42 @@ class _Search:
         if self.has_width:
             unit = self.typical_widths(point.standardize)[0]
             width = unit * _FIRST_WIDTH * _WIDTH_STEP**point.width
-        return Choice(supervision, point.standardize, width)
+        return Choice(supervision, point.standardize, width, _SMOOTHING_STEP**point.smoothing)
 
     def run(self) -> None:
+        # The ridge does the width's job of smoothing f, so it is searched only along with it.
+        has_ridge = self.has_width and self.design.prior.epsilon is None
         if self.design.free_share:
-            self._try("share", _SHARES)
+            self._try(self._vary("share", _SHARES))
         if self.request.is_open("standardize"):
-            self._try("standardize", [False])
+            # Rare positives that stand out by size, as in sparse counts, show only when raw
+            # features meet a smooth f. No single change leads there.
+            outliers = [_Point(0.0, False, 1, 1)] if has_ridge else []
+            self._try(self._vary("standardize", [False]) + outliers)
         if self.has_width:
-            # A few far outliers inflate the mean distance, so try the median's scale too.
+            self._try(self._neighbours("width") + self._neighbours("smoothing") * has_ridge)
+            # Fine structure is invisible until the kernel is nearly narrow enough. A few far
+            # outliers inflate the mean distance, so try the median's scale too.
             mean, median = self.typical_widths(self.best.standardize)
             to_median = round(np.log(median / mean) / np.log(_WIDTH_STEP))
-            moved = self._try("width", list(dict.fromkeys([1, -1, to_median, -2])))
-            while moved:
-                moved = self._try("width", [self.best.width - 1, self.best.width + 1])
+            if self.best.width <= 0:
+                self._try(self._vary("width", [min(to_median, -2)]))
+            while self._try(self._neighbours("width")):
+                pass
         if self.design.free_share:
             # The share was judged under settings that may since have changed.
-            self._try("share", sorted(_SHARES, key=lambda share: abs(share - self.best.share)))
+            nearest = sorted(_SHARES, key=lambda share: abs(share - self.best.share))
+            self._try(self._vary("share", nearest))
 
-    def _try(self, name: str, values: Sequence[Any]) -> bool:
-        """Try other values of one setting, as far as the budget goes. Return whether one won."""
-        points = [self.best, *(self.best._replace(**{name: value}) for value in values)]
+    def _vary(self, name: str, values: Sequence[Any]) -> list[_Point]:
+        return [self.best._replace(**{name: value}) for value in values]
+
+    def _neighbours(self, name: str) -> list[_Point]:
+        return self._vary(name, [getattr(self.best, name) + step for step in (1, -1)])
+
+    def _try(self, others: list[_Point]) -> bool:
+        """Try other points, as far as the budget goes. Return whether one beat the best."""
+        points = [self.best, *others]
         for point in points:
             if point not in self.outcomes and len(self.outcomes) < self.max_trials:
                 choice = self.choice(point)

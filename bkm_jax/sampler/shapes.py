@@ -16,7 +16,7 @@ def round_up(size: int, minimum: int = 1, steps: int = 1) -> int:
 
 def tiling(num_rows: int) -> tuple[int, int]:
     """Return the number of tiles and the rows in each. A tile's columns fit in a CPU's cache."""
-    if num_rows <= _MAX_TILE:
+    if num_rows <= _MAX_TILE * 3 // 2:
         return 1, round_up(num_rows, minimum=32, steps=1 if num_rows <= 512 else 2)
     num_tiles = -(-num_rows // _MAX_TILE)
     return round_up(num_tiles, steps=8), _MAX_TILE

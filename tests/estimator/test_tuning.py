@@ -137,3 +137,33 @@ def test_real_bags(data_dir, name, least):
     )
     model.fit([bags[index] for index in np.flatnonzero(~held_out)], y[~held_out])
     assert roc_auc_score(y[held_out], model.decision_function(bags)[held_out]) > least
+
+
+def test_rare_positives_that_stand_out_by_size_are_found(quick):
+    """As in sparse text features: nearly every row is close to zero."""
+    rng, y = np.random.default_rng(0), np.arange(40) % 2
+    bags = 0.01 * rng.standard_t(3, size=(40, 12, 2))
+    angles = rng.uniform(0, 2 * np.pi, 20)
+    bags[1::2, 0] = rng.lognormal(size=(20, 1)) * np.column_stack([np.cos(angles), np.sin(angles)])
+    model = auto(quick).fit(bags[:32], y[:32])
+    assert model.score(bags[32:], y[32:]) > 0.85
+
+
+def test_few_labels_get_a_smoother_prior_unless_the_ridge_is_given(quick):
+    points = np.random.default_rng(0).normal(size=(320, 2))
+
+    def ridge(num_bags, **changes):
+        bags, y = points.reshape(num_bags, -1, 2), np.arange(num_bags) % 2
+        return float(quick(**changes).make_problem(bags, y).prior.epsilon)
+
+    assert ridge(10) == pytest.approx(8 * ridge(80))
+    assert ridge(40, kernel_width="auto", prior=Prior(epsilon=0.3)) == 0.3
+
+
+def test_the_chosen_settings_give_the_same_chains_again(quick, make_bags):
+    bags, y, _ = make_bags()
+    tuned = auto(quick).fit(bags, y)
+    chosen = {name: getattr(tuned, f"{name}_") for name in (*tuned.chosen_, "prior")}
+    again = auto(quick, **chosen).fit(bags, y)
+    assert again.chosen_ == ()
+    np.testing.assert_allclose(again.posterior_["delta2"][:, 0], tuned.posterior_["delta2"][:, 0])
