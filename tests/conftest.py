@@ -14,6 +14,10 @@ CACHE = str(Path(__file__).parents[1] / ".pytest_cache" / "jax")
 jax.config.update(
     "jax_compilation_cache_dir", os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", CACHE)
 )
+# With these XLA compiles in half the time. Later versions refuse the first.
+if jax.__version__.startswith("0.10."):
+    FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", FLAGS)
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=30)
 settings.load_profile("quick")
 

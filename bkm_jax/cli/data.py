@@ -66,7 +66,7 @@ def read_dataset(
     if looks_so and is_images is False:
         raise ValueError(f"The model was fitted on bags, but {path} holds images. Give a bag file.")
     if path.is_dir() or _is_image_file(path):
-        if options.group:
+        if options.group_column:
             raise ValueError(f"{path} has no columns. List the images in a table to use --group.")
         return _read_folder(path) if path.is_dir() else Dataset(path, True, [path], [path.name])
     shared: dict[str, Any] = _table_arguments(options) | {"read_labels": read_labels}
@@ -97,8 +97,8 @@ def check_output(output: Path, *inputs: Path) -> None:
 
 
 def _table_arguments(options: ReadOptions) -> dict[str, Any]:
-    names = "label_column", "encoding", "sheet"
-    return {name: getattr(options, name) for name in names} | {"group_column": options.group}
+    names = "label_column", "group_column", "encoding", "sheet"
+    return {name: getattr(options, name) for name in names}
 
 
 def _is_image_file(path: Path) -> bool:

@@ -8,7 +8,7 @@ from PIL import Image
 from skimage import data
 
 from bkm_jax.cli.data import check_output
-from bkm_jax.io import atomic_write
+from bkm_jax.io.atomic import atomic_write
 from bkm_jax.vision import ObjectRecognizer, default_model
 from bkm_jax.vision.metrics import pixel_roc
 from bkm_jax.vision.plots import plot_localization, plot_regions

@@ -12,7 +12,7 @@ from sklearn.model_selection import GroupKFold, StratifiedGroupKFold
 from bkm_jax.cli.data import Dataset, read_dataset
 from bkm_jax.cli.options import ModelOptions, ReadOptions
 from bkm_jax.cli.predict import load_for_use, positive_probability
-from bkm_jax.cli.settings import is_recognizer, machine_of, new_model
+from bkm_jax.cli.settings import is_recognizer, new_model
 from bkm_jax.cli.train import fit
 
 _DEFAULT_FOLDS = 5
@@ -33,13 +33,13 @@ def run_evaluate(
     def trained_on(part: Dataset) -> Any:
         return fit(new_model(part, options, like=model), part, options)
 
-    if folds or reading.group or (model is None and data.get("splits") is None):
+    if folds or reading.group_column or (model is None and data.get("splits") is None):
         splits, parts = _folds(data, folds), []
         for number, (train, test) in enumerate(splits, 1):
             if not options.quiet:
                 print(f"Fold {number} of {len(splits)}", file=sys.stderr)
             parts.append(_outcomes(trained_on(data.take(train)), data.take(test)))
-        method = f"{len(splits)}-fold cross-validation by {reading.group or 'bag'}"
+        method = f"{len(splits)}-fold cross-validation by {reading.group_column or 'bag'}"
     else:
         if model and replace(options, quiet=False, cache_dir=None) != ModelOptions():
             raise ValueError(
@@ -80,7 +80,7 @@ def _outcomes(model: Any, data: Dataset) -> dict[str, np.ndarray]:
                 f"{data.path} has the label {strangers[0]!r}, but the model's classes are "
                 f"{classes.tolist()}. Use the same names."
             )
-        outcomes["label"] = labels == str(machine_of(model).pos_label_)
+        outcomes["label"] = labels == str(model.pos_label_)
         outcomes["probability"] = positive_probability(model, data)
     if data.get("instance_labels") is not None or data.get("proportions") is not None:
         instances = model.predict_instance_proba(data.items)

@@ -14,7 +14,7 @@ from bkm_jax.cli.data import read_dataset
 from bkm_jax.cli.options import ReadOptions
 from bkm_jax.cli.predict import load_for_use
 from bkm_jax.cli.settings import is_recognizer
-from bkm_jax.io import atomic_write, write_csv
+from bkm_jax.io.atomic import atomic_write, write_csv
 from bkm_jax.vision.images import load_image
 
 _ENDINGS = ("_overlay.png", "_mask.png")

@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _with_flags(message: str) -> str:
     def flag(match: re.Match[str]) -> str:
-        name = "group" if match[1] == "group_column" else match[1]
+        name = match[1]
         return f"--{name.replace('_', '-')}{match[2]}" if name in _FLAGS else match[0]
 
     return _ARGUMENT.sub(flag, message)

@@ -21,9 +21,14 @@ class ReadOptions:
     instance_label_column: Annotated[str | None, Option(help="The instances' own labels.")] = None
     proportion_column: Annotated[str | None, Option(help="Each bag's share of positives.")] = None
     image_column: Annotated[str | None, Option(help="The column of image paths.")] = None
-    group: Annotated[
+    group_column: Annotated[
         str | None,
-        Option(metavar="COLUMN", help="Bags that share its value are held out together."),
+        Option(
+            "--group-column",
+            "--group",
+            metavar="COLUMN",
+            help="Bags that share its value are held out together.",
+        ),
     ] = None
     decimal: Annotated[str | None, Option(help="The decimal mark, if it is unclear.")] = None
     encoding: Annotated[str | None, Option(help="The text's encoding, if not UTF-8.")] = None

@@ -9,8 +9,8 @@ import numpy as np
 from bkm_jax import load
 from bkm_jax.cli.data import Dataset, check_output, read_dataset
 from bkm_jax.cli.options import ReadOptions
-from bkm_jax.cli.settings import is_recognizer, machine_of
-from bkm_jax.io import write_csv
+from bkm_jax.cli.settings import is_recognizer
+from bkm_jax.io.atomic import write_csv
 
 
 def run_predict(
@@ -32,13 +32,15 @@ def load_for_use(path: Path) -> Any:
 
 def positive_probability(model: Any, data: Dataset) -> np.ndarray:
     """Return each bag's or image's probability of the positive class."""
-    column = model.classes_.tolist().index(machine_of(model).pos_label_)
-    return model.predict_proba(data.items)[:, column]
+    return model.predict_proba(data.items)[:, _positive_column(model)]
+
+
+def _positive_column(model: Any) -> int:
+    return model.classes_.tolist().index(model.pos_label_)
 
 
 def _bag_table(model: Any, data: Dataset) -> dict[str, Any]:
-    probability = positive_probability(model, data)
-    column = model.classes_.tolist().index(machine_of(model).pos_label_)
+    probability, column = positive_probability(model, data), _positive_column(model)
     return {
         "image" if data.is_images else "bag": data.ids,
         "prediction": model.classes_[np.where(probability > 0.5, column, 1 - column)],

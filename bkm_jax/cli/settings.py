@@ -9,16 +9,11 @@ from sklearn.base import clone
 from bkm_jax import BayesianKernelMachine, Constraints, GroupStatistics, Prior
 from bkm_jax.cli.data import Dataset
 from bkm_jax.cli.options import ModelOptions
-from bkm_jax.io import read_parameters
+from bkm_jax.io.parameters import read_parameters
 
 
 def is_recognizer(model: Any) -> bool:
     return not isinstance(model, BayesianKernelMachine)
-
-
-def machine_of(fitted: Any) -> BayesianKernelMachine:
-    """Return a fitted estimator, or the one inside a fitted recognizer."""
-    return fitted.model_ if is_recognizer(fitted) else fitted
 
 
 def new_model(data: Dataset, options: ModelOptions, like: Any = None) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 from bkm_jax.cli.data import Dataset, check_output, read_dataset
 from bkm_jax.cli.options import ModelOptions, ReadOptions
-from bkm_jax.cli.settings import is_recognizer, machine_of, new_model
+from bkm_jax.cli.settings import is_recognizer, new_model
 
 
 def run_fit(
@@ -62,7 +62,7 @@ def fit(model: Any, data: Dataset, options: ModelOptions, checkpoint: Path | Non
 
 def describe(model: Any) -> str:
     """Return what a fitted model or recognizer learned from, its settings and its diagnostics."""
-    machine = machine_of(model)
+    machine = model.model_ if is_recognizer(model) else model
     lines = [
         f"classes: {', '.join(map(str, machine.classes_))} (positive: {machine.pos_label_})",
         f"trained on: {len(machine.instance_proba_)} bags, {len(machine.inclusion_proba_)} "

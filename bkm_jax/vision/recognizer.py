@@ -13,6 +13,7 @@ from sklearn.base import ClassifierMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
 from bkm_jax.estimator.classes import encode_classes
+from bkm_jax.estimator.diagnostics import Summary
 from bkm_jax.estimator.machine import MODEL_TYPES, BayesianKernelMachine
 from bkm_jax.estimator.storage import Storable, own_kernels
 from bkm_jax.io.archive import Outside, write_archive
@@ -53,6 +54,8 @@ def default_model(
         # A firm share would force background patches into the positive class of a small object.
         supervision = GroupStatistics(fraction=0.25, confidence=30)
         settings = {"supervision": supervision, "kernel_width": 1.3, "standardize": False}
+        # Descriptors this good need few centres, which makes the fit much quicker.
+        settings["num_active"] = 64
     return BayesianKernelMachine(**settings | changes)
 
 
@@ -86,8 +89,8 @@ class ObjectRecognizer(ClassifierMixin, Storable):
 
     Attributes
     ----------
-    classes_ : ndarray
-        The two labels, sorted.
+    classes_, pos_label_
+        The two labels, sorted, and that of the images with the object.
     model_, features_, crf_
         The fitted model, the fitted extractor, and the field that `localize` uses.
     regions_ : list of Regions
@@ -183,6 +186,15 @@ class ObjectRecognizer(ClassifierMixin, Storable):
                 self.instance_proba_ = np.split(np.concatenate(model.instance_proba_), ends)
                 self.inclusion_proba_ = np.split(model.inclusion_proba_, ends)
         return self
+
+    @property
+    def pos_label_(self) -> Any:
+        return self.model_.pos_label_
+
+    def summary(self) -> Summary:
+        """Return the model's settings and diagnostics, as `BayesianKernelMachine.summary` does."""
+        check_is_fitted(self)
+        return self.model_.summary()
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the fitted recognizer to one file, for `bkm_jax.load`."""

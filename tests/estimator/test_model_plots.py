@@ -4,7 +4,7 @@ import pytest
 from scipy.special import expit
 from sklearn.exceptions import NotFittedError
 
-from bkm_jax.estimator.plots import plot_decision_surface, plot_trace
+from bkm_jax.plots import plot_decision_surface, plot_trace
 
 BAGS = [[[0, 0], [1, 5]], [], [[4, 2]]]
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bkm_jax.io import atomic_write, write_csv
+from bkm_jax.io.atomic import atomic_write, write_csv
 
 
 def test_an_interrupted_write_loses_nothing(save, tmp_path):

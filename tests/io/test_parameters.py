@@ -1,6 +1,7 @@
 import pytest
 
-from bkm_jax.io import DataFileError, read_parameters
+from bkm_jax.io import DataFileError
+from bkm_jax.io.parameters import read_parameters
 
 TEXT = "ns:  200\nmetric: fdist2\nkernel: kgaussian\nlambda: 0.04\nb: 50.0\nnc1: 30\nnc2: 0\n"
 

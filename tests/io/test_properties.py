@@ -17,7 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from bkm_jax.io import DataFileError, read_bags, read_image_table, read_parameters
+from bkm_jax.io import DataFileError, read_bags, read_image_table
+from bkm_jax.io.parameters import read_parameters
 
 pytestmark = pytest.mark.filterwarnings("ignore::bkm_jax.io.DataFileWarning")
 

@@ -10,6 +10,7 @@ from skimage import data
 
 from bkm_jax.vision import transformer
 from bkm_jax.vision.dinov2 import DinoV2
+from bkm_jax.vision.extraction import Extraction
 from bkm_jax.vision.localization import localize
 from bkm_jax.vision.transformer import forward, load_network
 
@@ -117,6 +118,19 @@ def test_descriptors_are_uncorrelated_on_the_training_images(extractor):
     found = np.vstack([extractor.extract(image)[1] for image in (data.chelsea(), data.coffee())])
     np.testing.assert_allclose(found.mean(axis=0), 0, atol=1e-5)
     np.testing.assert_allclose(np.corrcoef(found.T), np.eye(5), atol=1e-4)
+
+
+def test_one_cached_copy_serves_every_training_set(checkpoint, tmp_path, monkeypatch):
+    images = [data.chelsea(), data.coffee(), np.zeros((50, 50, 3), np.uint8)]
+
+    def describe(images, cache_dir):
+        features = DinoV2(checkpoint, num_patches=12, num_components=5)
+        return Extraction(cache_dir=cache_dir).fit_extract(features, images)
+
+    expected = describe(images[1:], None)
+    describe(images, tmp_path)
+    monkeypatch.setattr("bkm_jax.vision.dinov2.forward", None)
+    np.testing.assert_equal(describe(images[1:], tmp_path), expected)
 
 
 def test_colour_is_seen_only_on_request(extractor):

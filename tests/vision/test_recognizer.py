@@ -77,6 +77,7 @@ def test_it_classifies_new_scenes_from_image_labels_alone(fitted):
     assert roc_auc_score(NEW_LABELS, probabilities[:, 1]) > 0.95
     assert roc_auc_score(NEW_LABELS, fitted.decision_function(np.stack(NEW_IMAGES))) > 0.95
     assert fitted.score(NEW_IMAGES, NEW_LABELS) >= 0.9
+    assert fitted.pos_label_ == 1 and "kernel_width: 0.3" in str(fitted.summary())
 
 
 @pytest.mark.parametrize("crf", [True, False, CRF(superpixels="slic")])
