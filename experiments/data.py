@@ -5,6 +5,7 @@ from pathlib import Path
 
 CACHE = Path(__file__).parent / "cache"
 RESULTS = Path(__file__).parent / "results"
+FIGURES = Path(__file__).parents[1] / "docs" / "figures"
 
 
 def data_dir() -> Path:

@@ -11,6 +11,7 @@ from experiments.data import data_dir
 
 CALTECH_UIUC = ("airplanes", "motorbikes", "wildcats", "cars_rear", "cars_side", "faces")
 GRAZ = ("graz_bikes", "graz_people", "graz_cars")
+TASKS = (*CALTECH_UIUC, *GRAZ)
 
 
 class Split(NamedTuple):
@@ -20,6 +21,11 @@ class Split(NamedTuple):
     labels: NDArray[np.int_]
     masks: list[Path | None]
     all_object: NDArray[np.bool_]
+
+    def annotated(self) -> tuple[list[Path], list[Path]]:
+        """Return the images that have a mask, and those masks."""
+        images = [image for image, mask in zip(self.images, self.masks, strict=True) if mask]
+        return images, [mask for mask in self.masks if mask]
 
 
 def read_split(task: str, split: str, per_class: int | None = None) -> Split:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from experiments.translation import TranslationModel, _expectation_maximization
+from experiments.peers.translation import TranslationModel, _expectation_maximization
 
 
 def scenes(seed):

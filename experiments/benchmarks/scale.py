@@ -1,6 +1,6 @@
 """Memory and time on large data: a million instances, two processes, and very large bags.
 
-python -m experiments.benchmark_scale [million] [two_processes] [large_bags]
+python -m experiments.benchmarks.scale [million] [two_processes] [large_bags]
 """
 
 import argparse
@@ -12,9 +12,10 @@ import jax
 import numpy as np
 
 from bkm_jax import Constraints, GroupStatistics
-from experiments.benchmark_sampler import make_model, sweeps
-from experiments.measure import Result, alone, peak_gb, report, seconds
-from experiments.workload import BAG_SIZE, synthetic_bags
+from experiments.benchmarks.measure import Result, alone, peak_gb, report, seconds
+from experiments.benchmarks.sampler import make_model, sweeps
+from experiments.benchmarks.workload import BAG_SIZE, synthetic_bags
+from experiments.runner import parse_with_parts
 
 
 def fit(num_bags: int, port: int | None = None, process: int = 0) -> Result:
@@ -67,12 +68,7 @@ def main() -> None:
         "two_processes": two_processes,
         "large_bags": large_bags,
     }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help="by default all")
-    names = parser.parse_args().parts
-    if unknown := set(names) - set(parts):
-        parser.error(f"unknown parts {sorted(unknown)}; choose from {list(parts)}")
-    for name in names or parts:
+    for name in parse_with_parts(argparse.ArgumentParser(description=__doc__), parts).parts:
         report(f"scale_{name}", parts[name]())  # type: ignore[operator]
 
 

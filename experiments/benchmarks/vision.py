@@ -1,6 +1,6 @@
 """Time the detectors and `localize` against OpenCV's own SIFT, in CPU time at 640 x 480.
 
-    python -m experiments.benchmark_vision [--quick]
+    python -m experiments.benchmarks.vision [--quick]
 
 The images are Graz photographs if BKM_DATA is set, and otherwise those that scikit-image ships.
 """

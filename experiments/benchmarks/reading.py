@@ -1,6 +1,6 @@
 """Time `read_bags` on a large CSV against `pandas.read_csv`, which only parses it.
 
-Run with `python -m experiments.read_speed`. Times are CPU seconds, the least of three runs.
+Run with `python -m experiments.benchmarks.reading`. Times are CPU seconds, the least of three runs.
 """
 
 import tempfile

@@ -1,6 +1,6 @@
 """The sampler's speed and memory at the paper's largest size, beside its peers.
 
-    python -m experiments.benchmark_sampler [PART ...] [--authors PATH_TO_SSMCMC]
+    python -m experiments.benchmarks.sampler [PART ...] [--authors PATH_TO_SSMCMC]
 
 Every measurement of memory is the peak of a process of its own.
 """
@@ -18,9 +18,10 @@ import numpy as np
 from bkm_jax import BayesianKernelMachine, Constraints, Prior
 from bkm_jax.estimator.diagnostics import diagnose
 from bkm_jax.sampler import Problem, chains
-from experiments import authors_program
-from experiments.measure import Result, alone, peak_gb, report, seconds
-from experiments.workload import BAG_SIZE, paper_sized_bags, synthetic_bags
+from experiments.benchmarks.measure import Result, alone, peak_gb, report, seconds
+from experiments.benchmarks.workload import BAG_SIZE, paper_sized_bags, synthetic_bags
+from experiments.peers import authors_program
+from experiments.runner import parse_with_parts
 
 
 def make_model(**changes: Any) -> BayesianKernelMachine:
@@ -153,14 +154,11 @@ def main() -> None:
         "endurance": lambda: alone(endurance, options.sweeps, options.every),
     }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     parser.add_argument("--authors", type=Path, help="the authors' compiled ssmcmc program")
     parser.add_argument("--sweeps", type=int, default=2000, help="length of the endurance run")
     parser.add_argument("--every", type=int, default=1, help="and its use of one bag in so many")
-    options = parser.parse_args()
-    if unknown := set(options.parts) - set(parts):
-        parser.error(f"unknown parts {sorted(unknown)}; choose from {list(parts)}")
-    for name in options.parts or parts:
+    options = parse_with_parts(parser, parts)
+    for name in options.parts:
         report(f"sampler_{name}", parts[name]())
 
 

@@ -1,0 +1,1 @@
+"""One command for each result of the paper."""

@@ -1,0 +1,1 @@
+"""The methods that we are compared with."""

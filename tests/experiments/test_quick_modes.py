@@ -1,0 +1,78 @@
+"""Every experiment runs in its quick mode, and writes a table of sound numbers."""
+
+from importlib import import_module
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from bkm_jax.vision import DinoV2
+from bkm_jax.vision.transformer import load_network
+from experiments import comparison
+from experiments.runner import Runner
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+def require_dinov2():
+    try:
+        load_network(DinoV2().weights)
+    except (ImportError, OSError) as error:
+        pytest.skip(f"needs the pretrained weights: {error}")
+
+
+def assert_shares(path, column):
+    values = pd.read_csv(path)[column].dropna()
+    assert len(values) and np.all((values >= 0) & (values <= 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "column"),
+    [
+        ("fig3", "constraints"),
+        ("table2", "combo"),
+        ("fig11", "auc"),
+        ("fig12", "all"),
+        ("fig16", "test_auc"),
+        ("fig19", "auc"),
+        ("expansion", "num_active"),
+        ("chain_length", "auc"),
+    ],
+)
+def test_the_papers_results(name, column, cache, request):
+    if name != "fig3":
+        request.getfixturevalue("data_dir")
+    if name == "table2":
+        require_dinov2()
+    import_module(f"experiments.paper.{name}").main(["--quick", "--cache", str(cache)])
+    assert_shares(cache / "quick" / f"{name}.csv", column)
+    assert (cache / "quick" / f"{name}.png").exists() == name.startswith("fig")
+
+
+@pytest.mark.parametrize(
+    ("part", "column"),
+    [
+        ("bags", "accuracy"),
+        ("proportions", "instance_accuracy"),
+        ("classes", "bag_auc"),
+        ("dinov2", "learned CRF"),
+    ],
+)
+def test_the_comparison(part, column, cache, data_dir):
+    if part == "dinov2":
+        require_dinov2()
+    comparison.main([part, "--quick", "--cache", str(cache)])
+    assert_shares(cache / "quick" / f"comparison_{part}.csv", column)
+
+
+def test_the_cost_of_tuning_is_reported(cache, data_dir):
+    assert comparison.cost(Runner(quick=True, cache=cache))["ratio"].notna().all()
+
+
+def test_a_finished_step_is_not_run_again(tmp_path):
+    assert Runner(cache=tmp_path).step("a/b", lambda: 1) == 1
+    assert Runner(cache=tmp_path).step("a/b", lambda: 2) == 1
+    assert Runner(quick=True, cache=tmp_path).step("a/b", lambda: 3) == 3
