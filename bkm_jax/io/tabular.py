@@ -1,21 +1,19 @@
 """Any table, whether text, a workbook or Parquet."""
 
-import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from io import BytesIO
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
 from bkm_jax.io.delimited import read_delimited
 from bkm_jax.io.errors import DataFileError, library_errors, listing, quote
-from bkm_jax.io.source import Source, open_source
+from bkm_jax.io.source import Source
 from bkm_jax.io.table import (
     HEAD_ROWS,
     PADDING,
@@ -26,7 +24,6 @@ from bkm_jax.io.table import (
     find_start,
     finish,
     gather,
-    name_key,
 )
 
 ZIP = b"PK\x03\x04"
@@ -43,25 +40,6 @@ _FOREIGN = {
     b"BZh91AY": "packed with bzip2. Unpack it first",
     b"\x28\xb5\x2f\xfd": "packed with Zstandard. Unpack it first",
 }
-
-
-def read_text_table(
-    path: str | os.PathLike[str],
-    known_names: Iterable[str] = (),
-    *,
-    sheet: str | None = None,
-    encoding: str | None = None,
-) -> pd.DataFrame:
-    """Read a CSV, xlsx or Parquet table as trimmed text, indexed by line number.
-
-    `known_names` are columns that the caller expects. They help to tell the header from
-    a title above it. An empty cell is ''.
-    """
-    keys = set(map(name_key, known_names))
-    table = read_table(open_source(path, encoding), lambda name: name_key(name) in keys, sheet)
-    texts = {j: table.text(j).to_pylist() for j in range(len(table.names))}
-    frame = pd.DataFrame(texts, index=pd.Index(table.lines, name="line"))
-    return frame.set_axis(table.names, axis="columns")
 
 
 def read_table(source: Source, is_known: NameTest, sheet: str | None = None) -> Table:

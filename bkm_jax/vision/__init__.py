@@ -3,7 +3,7 @@
 from bkm_jax.vision.crf import CRF
 from bkm_jax.vision.dinov2 import DinoV2
 from bkm_jax.vision.features import FeatureExtractor
-from bkm_jax.vision.images import list_images
+from bkm_jax.vision.images import list_images, load_image, load_mask
 from bkm_jax.vision.recognizer import ObjectRecognizer, default_model
 from bkm_jax.vision.regions import Regions
 from bkm_jax.vision.sift import Sift
@@ -19,4 +19,6 @@ __all__ = [
     "SiftFeatures",
     "default_model",
     "list_images",
+    "load_image",
+    "load_mask",
 ]

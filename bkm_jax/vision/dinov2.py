@@ -11,7 +11,7 @@ import scipy.linalg
 from numpy.typing import NDArray
 from PIL import Image
 
-from bkm_jax.vision._checks import check_image
+from bkm_jax.vision.checks import check_image
 from bkm_jax.vision.features import Features
 from bkm_jax.vision.regions import Regions
 from bkm_jax.vision.transformer import forward, load_network

@@ -209,9 +209,8 @@ def _grey_or_rgb(image: Image.Image) -> Image.Image:
 
 def _upright_shape(image: Image.Image) -> tuple[int, int]:
     # Pillow turns a TIFF by itself, and reports the turned size.
-    turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in range(
-        5, 9
-    )
+    orientation = None if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation)
+    turned = orientation in range(5, 9)
     return (image.width, image.height) if turned else (image.height, image.width)
 
 

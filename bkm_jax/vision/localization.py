@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
-from bkm_jax.vision._checks import check_image, check_mask, check_regions
+from bkm_jax.vision.checks import check_image, check_mask, check_regions
 from bkm_jax.vision.crf.learning import fit_weights
 from bkm_jax.vision.crf.model import CRF, Field, Weights, log_potentials
 from bkm_jax.vision.crf.tree_sampler import marginals

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.metrics import roc_curve
 
-from bkm_jax.vision._checks import check_mask, check_probabilities
+from bkm_jax.vision.checks import check_mask, check_probabilities
 from bkm_jax.vision.regions import Regions
 
 # Pixels are counted in bins of log-odds, which resolve 1e-9 from 1e-8 as well as 0.4 from 0.6.

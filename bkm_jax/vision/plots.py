@@ -12,7 +12,7 @@ from matplotlib.patches import Circle
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from bkm_jax.vision._checks import check_probabilities, check_regions
+from bkm_jax.vision.checks import check_probabilities, check_regions
 from bkm_jax.vision.images import ImageSource, load_image
 from bkm_jax.vision.regions import Regions
 

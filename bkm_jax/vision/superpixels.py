@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import connected_components, dijkstra
 from skimage.color import rgb2lab
 from skimage.segmentation import slic as skimage_slic
 
-from bkm_jax.vision._checks import check_image
+from bkm_jax.vision.checks import check_image
 
 _COMPACTNESS = 15.0  # The Lab distance that SLIC trades for one segment's width.
 _SLIC_ITERATIONS = 4

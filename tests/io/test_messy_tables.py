@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 
 from bkm_jax.io import DataFileError, DataFileWarning, read_bags
-from bkm_jax.io.tabular import read_text_table
 
 pytestmark = pytest.mark.filterwarnings("error::bkm_jax.io.DataFileWarning")
 
@@ -265,8 +264,3 @@ def test_parquet_with_a_column_of_embeddings(tmp_path):
     frame.assign(e=[[1.5, 2], [3]]).to_parquet(path)
     with pytest.raises(DataFileError, match="row 2, column 'e'"):
         read_bags(path)
-
-
-def test_text_table(save):
-    frame = read_text_table(save("My list\n\nName;Score\n 007 ;1,50\n\nb;\n"), ["name"])
-    assert frame.to_dict() == {"Name": {4: "007", 6: "b"}, "Score": {4: "1,50", 6: ""}}
