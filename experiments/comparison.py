@@ -69,13 +69,13 @@ def proportions(runner: Runner) -> pd.DataFrame:
 
 
 def classes(runner: Runner) -> pd.DataFrame:
-    """Learn all 13 species of `birds`, one against the rest, from the even folds."""
+    """Learn all 13 species of `birds`, one against the rest, from a fifth of the bags."""
     data = read_bag_set("birds")
     with np.load(data_dir() / "bags" / "birds.npz") as stored:
         present, names, species = (
             stored[k] for k in ("bag_classes", "class_names", "instance_class")
         )
-    is_train = data.folds % 2 == 0
+    is_train = data.folds < 2
     if runner.quick:
         is_train, present, names = data.folds == 0, present[:, :2], names[:2]
     train, test = data.select(is_train), data.select(~is_train)

@@ -1,4 +1,4 @@
-"""§4.2: effective samples a sweep, with and without parameter expansion.
+"""§4.2: effective samples a sweep, with and without parameter expansion, on `musk1`.
 
     python -m experiments.paper.expansion [--quick]
 
@@ -21,15 +21,15 @@ from experiments.runner import Runner, make_parser, start
 PRIORS = {"paper's": BayesianKernelMachine.paper().prior, "default": Prior()}
 
 
-def mixing(runner: Runner, name: str, prior: str, expand: bool) -> dict[str, Any]:
+def mixing(runner: Runner, prior: str, expand: bool) -> dict[str, Any]:
     """Return the effective samples a sweep, over four chains."""
-    data = read_bag_set(name)
+    data = read_bag_set("musk1")
     model = BayesianKernelMachine.paper(
         supervision=Constraints(), prior=PRIORS[prior], num_active=30, parameter_expansion=expand
     )
     model.set_params(kernel_width=data.bags[0].shape[1], pool_size=96, progress_bar=False)
     problem = replace(model.make_problem(data.bags, data.labels), num_cycles=np.int32(1))
-    schedule = Schedule(4, 20) if runner.quick else Schedule(500, 4000)
+    schedule = Schedule(4, 20) if runner.quick else Schedule(300, 2000)
     run = Run(np.random.default_rng(0).integers(2**32, size=(4, 2), dtype=np.uint32), [problem])
     for _ in run.advance(schedule, grow=False):
         pass
@@ -41,16 +41,14 @@ def mixing(runner: Runner, name: str, prior: str, expand: bool) -> dict[str, Any
 def main(arguments: list[str] | None = None) -> None:
     runner = start(make_parser(__doc__).parse_args(arguments))
     rows = {
-        (name, prior, expand): runner.step(
-            f"expansion/{name}-{number}-{expand}", partial(mixing, runner, name, prior, expand)
+        (prior, expand): runner.step(
+            f"expansion/{number}-{expand}", partial(mixing, runner, prior, expand)
         )
-        # Bag labels alone, and bags of one instance, whose labels are all known.
-        for name in (["musk1"] if runner.quick else ["musk1", "ionosphere"])
         for number, prior in enumerate(PRIORS)
         for expand in (False, True)
     }
     table = pd.DataFrame.from_dict(rows, orient="index")
-    runner.table("expansion", table.rename_axis(["set", "prior", "expansion"]))
+    runner.table("expansion", table.rename_axis(["prior", "expansion"]))
 
 
 if __name__ == "__main__":

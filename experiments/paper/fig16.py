@@ -24,7 +24,7 @@ SUPERVISION: dict[str, Supervision] = {
     "constraints": Constraints(min_positive=15),
     "group statistics": GroupStatistics(fraction=0.3, confidence=400),
 }
-KNOWN_SHARES = (0.0, 0.1, 0.5, 1.0)
+KNOWN_SHARES = (0.0, 0.1, 1.0)
 
 
 class Bags(NamedTuple):
@@ -74,7 +74,7 @@ def main(arguments: list[str] | None = None) -> None:
     train, test = read_bags(runner)
     figure, rows = Figure(figsize=(9, 7.5), layout="constrained"), {}
     for name, axes in zip(SUPERVISION, figure.subplots(2, 2), strict=True):
-        for share in KNOWN_SHARES[:: 3 if runner.quick else 1]:
+        for share in KNOWN_SHARES[:: 2 if runner.quick else 1]:
             found = runner.step(
                 f"fig16/{name}-{share}", partial(curves, runner, train, test, name, share)
             )

@@ -7,7 +7,6 @@ Training uses no masks, and one chain of 300 sweeps.
 
 import pandas as pd
 
-from bkm_jax.vision.sift_features import DETECTORS
 from experiments.image_tasks import CALTECH_UIUC, GRAZ, TASKS
 from experiments.recognizers import METHODS, Trial
 from experiments.runner import make_parser, parse_with_parts, start
@@ -46,11 +45,9 @@ def main(arguments: list[str] | None = None) -> None:
         if method in PRINTED:
             accuracy[f"{method} (paper)"] = PRINTED[method]
     accuracy.loc["Caltech and UIUC"] = accuracy.reindex(CALTECH_UIUC).mean()
-    for method in (name for name in options.parts if name in DETECTORS):
-        for task in tasks:
-            table.loc[(task, method), "accuracy_by_mean"] = Trial(
-                runner, task, method
-            ).accuracy_by_mean()
+    for task in tasks if "combo" in options.parts else ():
+        by_mean = Trial(runner, task, "combo").accuracy_by_mean()
+        table.loc[(task, "combo"), "accuracy_by_mean"] = by_mean
     # Some columns alone are printed, but do not replace the whole table.
     is_whole = set(options.parts) == set(METHODS)
     runner.table("table2", accuracy, save=is_whole)

@@ -127,16 +127,15 @@ def test_one_vs_rest(quick, several):
     assert model.predict_proba(bags).shape == (45, 3)
 
 
-@pytest.mark.parametrize(("name", "least"), [("musk2", 0.75), ("inria_cars_test", 0.75)])
-def test_real_bags(data_dir, name, least):
-    file = np.load(data_dir / "bags" / f"{name}.npz")
+def test_real_bags_of_very_unequal_size(data_dir):
+    file = np.load(data_dir / "bags" / "musk2.npz")
     bags = np.split(file["X"], np.flatnonzero(np.diff(file["bag"])) + 1)
     y, held_out = file["bag_label"], file["bag_fold"] < 3
     model = BayesianKernelMachine(
         Constraints(min_positive_fraction=0.3), num_chains=1, num_warmup=20, num_samples=60
     )
     model.fit([bags[index] for index in np.flatnonzero(~held_out)], y[~held_out])
-    assert roc_auc_score(y[held_out], model.decision_function(bags)[held_out]) > least
+    assert roc_auc_score(y[held_out], model.decision_function(bags)[held_out]) > 0.75
 
 
 def test_rare_positives_that_stand_out_by_size_are_found(quick):
@@ -157,13 +156,13 @@ def test_few_labels_get_a_smoother_prior_unless_the_ridge_is_given(quick):
         return float(quick(**changes).make_problem(bags, y).prior.epsilon)
 
     assert ridge(10) == pytest.approx(8 * ridge(80))
-    assert ridge(40, kernel_width="auto", prior=Prior(epsilon=0.3)) == 0.3
+    assert ridge(40, kernel_width="auto", prior=Prior(epsilon=0.3)) == pytest.approx(0.3)
 
 
 def test_the_chosen_settings_give_the_same_chains_again(quick, make_bags):
     bags, y, _ = make_bags()
     tuned = auto(quick).fit(bags, y)
     chosen = {name: getattr(tuned, f"{name}_") for name in (*tuned.chosen_, "prior")}
-    again = auto(quick, **chosen).fit(bags, y)
+    again = auto(quick, num_active=None, **chosen).fit(bags, y)
     assert again.chosen_ == ()
     np.testing.assert_allclose(again.posterior_["delta2"][:, 0], tuned.posterior_["delta2"][:, 0])

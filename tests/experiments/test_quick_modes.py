@@ -38,7 +38,7 @@ def assert_shares(path, column):
         ("fig12", "all"),
         ("fig16", "test_auc"),
         ("fig19", "auc"),
-        ("expansion", "num_active"),
+        ("expansion", "log_likelihood"),
         ("chain_length", "auc"),
     ],
 )
