@@ -26,6 +26,9 @@ _FIRST_WIDTH, _WIDTH_STEP = 0.5, 3.0
 # The ratio between tries of the ridge ε.
 _SMOOTHING_STEP = 20.0
 _MAX_TRIALS, _TRIAL_SWEEPS = 12, 24
+# Below this mean log loss nearly every held-out bag is right. Bags then cannot tell good instance
+# labels from bad, and would as soon call every instance of a positive bag positive.
+_ENOUGH = 0.15
 # Larger data is searched on a sample of its bags.
 _SEARCH_INSTANCES = 16384
 
@@ -163,6 +166,9 @@ class _Search:
             nearest = sorted(_SHARES, key=lambda share: abs(share - self.best.share))
             self._try(self._vary("share", nearest))
 
+    def _is_enough(self, outcome: Outcome) -> bool:
+        return not self.design.training.has_proportions and outcome.losses.mean() < _ENOUGH
+
     def _vary(self, name: str, values: Sequence[Any]) -> list[_Point]:
         return [self.best._replace(**{name: value}) for value in values]
 
@@ -178,6 +184,8 @@ class _Search:
                 methods = self.request.methods(choice.supervision)
                 probabilities = self.trials.held_out(choice)
                 self.outcomes[point] = score(self.design.training, probabilities, methods)
+            if point in self.outcomes and self._is_enough(self.outcomes[point]):
+                break
         tried = [point for point in points if point in self.outcomes]
         challenger = min(tried, key=lambda point: self.outcomes[point].losses.sum())
         if wins := beats(self.outcomes[challenger].losses, self.outcomes[self.best].losses):

@@ -148,6 +148,16 @@ def test_rare_positives_that_stand_out_by_size_are_found(quick):
     assert model.score(bags[32:], y[32:]) > 0.85
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_easy_bags_do_not_blur_the_instance_labels(quick, seed):
+    """Far too large a share, or far too smooth an f, would classify these bags as well."""
+    rng, y = np.random.default_rng(seed), np.arange(40) % 2
+    bags, angles = rng.normal(0, 0.8, size=(40, 8, 2)), rng.uniform(0, np.pi, size=(20, 2))
+    bags[1::2, :2] = 3 * np.stack([np.cos(angles), np.sin(angles)], axis=-1)
+    found = np.array(auto(quick).fit(bags, y).instance_proba_[1::2])
+    assert found[:, :2].mean() > 0.9 and found[:, 2:].mean() < 0.1
+
+
 def test_few_labels_get_a_smoother_prior_unless_the_ridge_is_given(quick):
     points = np.random.default_rng(0).normal(size=(320, 2))
 
