@@ -17,7 +17,7 @@ import pandas as pd
 from sklearn.metrics import roc_auc_score
 from sklearn.multiclass import OneVsRestClassifier
 
-from bkm_jax import BayesianKernelMachine
+from bkm_jax import BayesianKernelMachine, Constraints
 from experiments.bag_tasks import CLASSIC, read_bag_set
 from experiments.cross_validation import cross_validate, learn_from_proportions
 from experiments.data import data_dir
@@ -56,6 +56,13 @@ def bags(runner: Runner, vgpmil: Path | None) -> pd.DataFrame:
         for name in (["musk1"] if runner.quick else BAG_SETS)
         for method, make in methods.items()
     }
+    if not runner.quick:
+        # The paper's own data, under its settings. Its authors' sample file has n₊ = 30 of about 100.
+        name, rule = "inria_cars_test", Constraints(min_positive_fraction=0.3)
+        make = partial(
+            BayesianKernelMachine.paper, supervision=rule, progress_bar=False, **runner.chain()
+        )
+        rows[name, "paper settings"] = cross_validate(runner, name, "paper", make)
     table = pd.DataFrame.from_dict(rows, orient="index").rename_axis(["set", "method"])
     classic = table[table.index.isin(CLASSIC, level="set")].groupby("method", sort=False).mean()
     return pd.concat([table, pd.concat({"classic five": classic}, names=["set"])])

@@ -29,7 +29,7 @@ def mixing(runner: Runner, prior: str, expand: bool) -> dict[str, Any]:
     )
     model.set_params(kernel_width=data.bags[0].shape[1], pool_size=96, progress_bar=False)
     problem = replace(model.make_problem(data.bags, data.labels), num_cycles=np.int32(1))
-    schedule = Schedule(4, 20) if runner.quick else Schedule(300, 2000)
+    schedule = Schedule(4, 20) if runner.quick else Schedule(1000, 12_000)
     run = Run(np.random.default_rng(0).integers(2**32, size=(4, 2), dtype=np.uint32), [problem])
     for _ in run.advance(schedule, grow=False):
         pass
