@@ -57,7 +57,7 @@ def bags(runner: Runner, vgpmil: Path | None) -> pd.DataFrame:
         for method, make in methods.items()
     }
     if not runner.quick:
-        # The paper's own data, under its settings. Its authors' sample file has n₊ = 30 of about 100.
+        # The paper's own data and settings. The authors' sample file has n₊ = 30 of about 100.
         name, rule = "inria_cars_test", Constraints(min_positive_fraction=0.3)
         make = partial(
             BayesianKernelMachine.paper, supervision=rule, progress_bar=False, **runner.chain()

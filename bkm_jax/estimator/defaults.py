@@ -60,7 +60,7 @@ def expected_active(num_instances: int, prior: Prior, num_active: int | None) ->
     """Return the number of centres that the prior is to expect."""
     if prior.a is not None and prior.b is not None:
         # Rounded, so that a fitted `prior_` gives back the number it was made from.
-        return round(num_instances * prior.a / (prior.a + prior.b), 9) or 1e-9
+        return max(round(num_instances * prior.a / (prior.a + prior.b), 9), 1e-9)
     if num_active is not None:
         return min(num_active, 0.9 * num_instances)
     return min(_MOST_ACTIVE, max(60, 0.7 * num_instances**0.5), num_instances / 2)

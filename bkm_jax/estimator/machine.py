@@ -37,7 +37,7 @@ class BayesianKernelMachine(BagPredictor):
         feature vectors.
     kernel_width
         σ in exp(−d²/σ), after any standardising: a number, one for each feature, "auto", or
-        "per_feature" to learn one for each.
+        "per_feature" to learn one for each. The last two also choose the prior's ε, if it is open.
     prior
         A `Prior`. Whatever it leaves open is scaled to the data.
     num_active

@@ -1,6 +1,6 @@
 """Chooses the settings that the user left open, from the training bags alone.
 
-The search changes one setting at a time, and keeps a change only if held-out bags clearly
+The search mostly changes one setting at a time, and keeps a change only if held-out bags clearly
 favour it. It ends before the chains start, and they all share its result, so their draws are
 exact for the chosen settings.
 """
