@@ -22,6 +22,12 @@ settings.register_profile("quick", derandomize=True, database=None, deadline=Non
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """Start the longest files first, so that the workers finish together."""
+    longest = "test_quick_modes", "test_distributed", "test_notebooks", "test_checkpoint"
+    items.sort(key=lambda item: item.path.stem not in longest)
+
+
 @pytest.fixture(scope="session")
 def data_dir():
     """The folder of real data named by BKM_DATA."""

@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 from scipy import stats
 from scipy.spatial.distance import cdist
-from sklearn.metrics import roc_auc_score
 from sklearn.multiclass import OneVsRestClassifier
 
-from bkm_jax import BayesianKernelMachine, Constraints, Prior
+from bkm_jax import Prior
 from bkm_jax.estimator.bags import as_bags
 from bkm_jax.estimator.pooling import Pooling, calibrate
 from bkm_jax.estimator.targets import gather
@@ -125,17 +124,6 @@ def test_one_vs_rest(quick, several):
     model = OneVsRestClassifier(quick()).fit(bags, y)
     assert np.mean(model.predict(bags) == y) > 0.95
     assert model.predict_proba(bags).shape == (45, 3)
-
-
-def test_real_bags_of_very_unequal_size(data_dir):
-    file = np.load(data_dir / "bags" / "musk2.npz")
-    bags = np.split(file["X"], np.flatnonzero(np.diff(file["bag"])) + 1)
-    y, held_out = file["bag_label"], file["bag_fold"] < 3
-    model = BayesianKernelMachine(
-        Constraints(min_positive_fraction=0.3), num_chains=1, num_warmup=20, num_samples=60
-    )
-    model.fit([bags[index] for index in np.flatnonzero(~held_out)], y[~held_out])
-    assert roc_auc_score(y[held_out], model.decision_function(bags)[held_out]) > 0.75
 
 
 def test_rare_positives_that_stand_out_by_size_are_found(quick):

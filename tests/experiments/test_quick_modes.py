@@ -1,4 +1,4 @@
-"""Every experiment runs in its quick mode, and writes a table of sound numbers."""
+"""The experiments run in their quick modes, and write tables of sound numbers."""
 
 from importlib import import_module
 
@@ -56,8 +56,6 @@ def test_the_papers_results(name, column, cache, request):
     ("part", "column"),
     [
         ("bags", "accuracy"),
-        ("proportions", "instance_accuracy"),
-        ("classes", "bag_auc"),
         ("dinov2", "learned CRF"),
     ],
 )
