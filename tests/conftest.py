@@ -7,6 +7,12 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
+# With a worker on every core, XLA's spare threads only spin. So each worker keeps to one core.
+if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
+    CORES = sorted(os.sched_getaffinity(0))
+    if len(CORES) == int(os.environ["PYTEST_XDIST_WORKER_COUNT"]):
+        os.sched_setaffinity(0, {CORES[int(os.environ["PYTEST_XDIST_WORKER"][2:]) % len(CORES)]})
+
 matplotlib.use("Agg")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Compiling a sweep takes far longer than most tests; workers and child processes share the result.
