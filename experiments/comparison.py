@@ -21,7 +21,7 @@ from bkm_jax import BayesianKernelMachine, Constraints
 from experiments.bag_tasks import CLASSIC, read_bag_set
 from experiments.cross_validation import cross_validate, learn_from_proportions
 from experiments.data import data_dir
-from experiments.image_tasks import CALTECH_UIUC, GRAZ
+from experiments.image_tasks import CALTECH_UIUC, GRAZ, TASKS
 from experiments.peers.instance_models import MaxPooled, train_svc, vgpmil_trainer
 from experiments.recognizers import Trial
 from experiments.runner import Runner, make_parser, parse_with_parts, start
@@ -134,7 +134,7 @@ def cost(runner: Runner) -> pd.DataFrame:
 def dinov2(runner: Runner) -> pd.DataFrame:
     """Classify on all nine tasks and give the pixel precision at equal error on Graz."""
     rows = {}
-    for task in GRAZ[:1] if runner.quick else (*CALTECH_UIUC, *GRAZ):
+    for task in GRAZ[:1] if runner.quick else TASKS:
         trial = Trial(runner, task, "dinov2")
         rows[task] = {"accuracy": trial.result["accuracy"]}
         if task in GRAZ:

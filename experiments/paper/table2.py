@@ -36,12 +36,9 @@ def main(arguments: list[str] | None = None) -> None:
     results = {(t, m): Trial(runner, t, m).result for m in options.parts for t in tasks}
     table = pd.DataFrame.from_dict(results, orient="index").rename_axis(["task", "method"])
 
-    def by_task(name: str) -> pd.DataFrame:
-        return table[name].unstack().reindex(index=tasks, columns=options.parts)
-
     accuracy = pd.DataFrame(index=pd.Index(tasks, name="task"))
-    for method, column in by_task("accuracy").items():
-        accuracy[method] = column
+    for method in options.parts:
+        accuracy[method] = table["accuracy"].xs(method, level="method")
         if method in PRINTED:
             accuracy[f"{method} (paper)"] = PRINTED[method]
     accuracy.loc["Caltech and UIUC"] = accuracy.reindex(CALTECH_UIUC).mean()
