@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from bkm_jax.estimator.machine import BayesianKernelMachine
-    from bkm_jax.io import read_bags
+    from bkm_jax.estimator.regressor import BayesianKernelRegressor
+    from bkm_jax.estimator.transformer import InstanceTransformer
+    from bkm_jax.io import Bags, read_bags
     from bkm_jax.loading import load
     from bkm_jax.model.prior import Prior
     from bkm_jax.model.supervision import Constraints, GroupStatistics, NoisyThreshold
@@ -14,10 +16,13 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Bags",
     "BayesianKernelMachine",
+    "BayesianKernelRegressor",
     "Constraints",
     "ConvergenceWarning",
     "GroupStatistics",
+    "InstanceTransformer",
     "NoisyThreshold",
     "Prior",
     "init",
@@ -29,10 +34,13 @@ __all__ = [
 # Imported on first use: JAX and scikit-learn take seconds to load, which reading a file, a
 # worker process or `--help` should not pay.
 _HOMES = {
+    "Bags": "io",
     "BayesianKernelMachine": "estimator.machine",
+    "BayesianKernelRegressor": "estimator.regressor",
     "Constraints": "model.supervision",
     "ConvergenceWarning": "posterior.diagnostics",
     "GroupStatistics": "model.supervision",
+    "InstanceTransformer": "estimator.transformer",
     "NoisyThreshold": "model.supervision",
     "Prior": "model.prior",
     "init": "sampler",

@@ -7,7 +7,7 @@ from bkm_jax.storage.archive import Types, read_archive
 
 
 def load(path: str | os.PathLike[str], *, kernel: Any = None, features: Any = None) -> Any:
-    """Return the `BayesianKernelMachine` or `ObjectRecognizer` that `save` wrote to a file.
+    """Return the classifier, regressor or `ObjectRecognizer` that `save` wrote to a file.
 
     A file holds no code, so opening one runs none.
 
@@ -22,8 +22,9 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None, features: Any = No
 
 def _model_types() -> Types:
     from bkm_jax.estimator.machine import MODEL_TYPES
+    from bkm_jax.estimator.regressor import BayesianKernelRegressor
 
-    return MODEL_TYPES
+    return MODEL_TYPES | {"BayesianKernelRegressor": BayesianKernelRegressor}
 
 
 def _recognizer_types() -> Types:

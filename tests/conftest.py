@@ -5,6 +5,7 @@ from pathlib import Path
 import jax
 import matplotlib
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import settings
 from PIL import Image
@@ -85,6 +86,26 @@ def quick():
         "progress_bar": False,
     }
     return lambda **changes: BayesianKernelMachine(**settings | changes)
+
+
+@pytest.fixture(scope="session")
+def instant(quick):
+    """Return a maker of such models that run no chains."""
+    return partial(quick, inference="laplace", num_samples=16)
+
+
+@pytest.fixture(scope="session")
+def make_frame(make_bags):
+    """Return a maker of `make_bags` as one table, with its rows shuffled."""
+
+    def make(**arguments):
+        bags, y, _ = make_bags(**arguments)
+        numbers = np.repeat(np.arange(len(y)), len(bags[0]))
+        table = pd.DataFrame(np.concatenate(bags), columns=["u", "v"])
+        table = table.assign(id=[f"m{n:02}" for n in numbers], y=y[numbers], site=numbers // 4)
+        return table.sample(frac=1, random_state=0)
+
+    return make
 
 
 def make_photos(monkeypatch):

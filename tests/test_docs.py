@@ -22,7 +22,13 @@ def test_examples_run(page, run_examples):
         assert namespace["accuracy"] > 0.8
 
 
-@pytest.mark.parametrize("module", ["model.prior", "model.supervision", "estimator.machine"])
+@pytest.mark.parametrize(
+    "module",
+    [
+        *("model.prior", "model.supervision", "io.bag_sequence"),
+        *("estimator.machine", "estimator.regressor", "estimator.transformer"),
+    ],
+)
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(import_module(f"bkm_jax.{module}"))
     assert attempted and not failed

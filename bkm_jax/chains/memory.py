@@ -17,14 +17,19 @@ def device_memory() -> int:
 
 
 def estimate(shape: tuple[int, ...], effort: Effort, num_draws: int) -> tuple[int, int]:
-    """Return the bytes that all chains share, and those that each running chain adds."""
+    """Return the bytes that all chains share, and those that each running chain adds.
+
+    `shape` has the instances, the numbers stored for each and, if it is another, their width.
+    """
     rows = padded_rows(shape[0])
     pool = min(effort.pool_size, rows)
     # Scaled features on the host and on the device, the layout, and the draws with a copy.
     shared = rows * (8 * shape[1] + 150) + 32 * num_draws * pool
     # Kernel columns, the tree of counts, vectors, and P × P matrices.
     # Outside a CPU the new columns of all rows exist at once, beside those they replace.
-    return shared, rows * ((12 if has_accelerator() else 5) * pool + 400) + 100 * pool**2
+    each = rows * ((12 if has_accelerator() else 5) * pool + 400) + 100 * pool**2
+    # Centres are dense even if the features are sparse.
+    return shared, each + 8 * pool * shape[-1]
 
 
 def chains_at_a_time(
@@ -35,7 +40,7 @@ def chains_at_a_time(
     shared, each = estimate(shape, effort, num_chains * num_samples)
     require_memory(
         shared + each,
-        f"One chain on {shape[0]:,} instances of {shape[1]:,} features, with a pool of "
+        f"One chain on {shape[0]:,} instances of {shape[-1]:,} features, with a pool of "
         f"{effort.pool_size:,} centres and {num_chains * num_samples:,} draws kept,",
         "Lower num_active, pool_size or num_samples, use fewer instances or features, or split "
         "the data over machines with distribute='bags'.",

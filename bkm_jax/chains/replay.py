@@ -33,12 +33,12 @@ class Replay(NamedTuple):
 def replay(lead: Component, num_chains: int, training: Training, hurry: bool) -> Replay:
     """Sum out the labels under each draw, or under evenly spaced ones if there are very many."""
     bags, settings = training.bags, lead.settings
-    cells = max(len(bags.features) / _INSTANCE_CELLS, len(bags) / _BAG_CELLS)
+    cells = max(bags.num_instances / _INSTANCE_CELLS, len(bags) / _BAG_CELLS)
     most = max(1 / cells, _LEAST_DRAWS) / (8 if hurry else 1)
     stride = int(np.ceil(len(lead.draws) / most))
     chosen = np.arange(len(lead.draws)).reshape(num_chains, -1)[:, ::stride]
     evidence, features = training.evidence(settings.supervision), settings.rank(bags.features)
-    layout, size = make_layout(evidence), len(features)
+    layout, size = make_layout(evidence), bags.num_instances
     group = int(np.clip(_GROUP_CELLS // len(layout.known), 8, 256))
 
     some = lead.draws.take(chosen.ravel()[:: max(chosen.size // 32, 1)])

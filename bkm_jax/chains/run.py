@@ -18,10 +18,11 @@ from bkm_jax.chains.devices import ONE_DEVICE, OneDevice
 from bkm_jax.chains.keys import sweep_key
 from bkm_jax.chains.schedule import Schedule
 from bkm_jax.model.products import has_accelerator, one_blas_thread
+from bkm_jax.sampler import regression, sweep
 from bkm_jax.sampler.problem import Problem
 from bkm_jax.sampler.shapes import round_up
 from bkm_jax.sampler.state import State
-from bkm_jax.sampler.sweep import NUM_SETTLING, draw, fill_pool, start, sweep
+from bkm_jax.sampler.sweep import NUM_SETTLING, fill_pool
 
 # A chunk is about this much arithmetic: two seconds on two cores. Shorter ones would spend
 # much of their time on mapping fresh scratch memory.
@@ -158,6 +159,7 @@ def _sizes(problem: Problem) -> Array:
 
 
 def _start_chains(seeds: Array, problem: Problem) -> tuple[State, Array]:
+    start = (regression if problem.measured else sweep).start
     return jax.vmap(lambda seed: (start(sweep_key(seed, 0), problem), _sizes(problem)))(seeds)
 
 
@@ -175,11 +177,10 @@ def _run_chunk(
         state, sizes = carry
         num_refills = jnp.where(number < NUM_SETTLING, 0, problem.num_refills)
         problem = replace(problem, num_refills=num_refills, step_size=sizes[0], jump_size=sizes[1])
-        state, info, acceptances = sweep(sweep_key(seed, number + 1), state, problem)
+        run = (regression if problem.measured else sweep).recorded_sweep
+        state, record, acceptances = run(sweep_key(seed, number + 1), state, problem)
         was_tried = jnp.array([problem.hamiltonian, problem.num_jumps * num_refills > 0])
         sizes *= jnp.exp(gain * was_tried * (acceptances - jnp.float32(_ACCEPTANCES)))
-        record = info._asdict() | draw(state, problem)._asdict()
-        del record["origin"]
         return (state, sizes), record
 
     sweep_chains = jax.jit(jax.vmap(sweep_chain, (0, 0, None, None, None)))

@@ -28,8 +28,8 @@ def count_parallel(
             f"{num_chains} chains cannot be split evenly over {teams} devices. Make num_chains a "
             "multiple of that."
         )
-    rows, width = site.training.bags.features.shape
-    shape = rows if teams > 1 else -(-rows // site.devices.num_local), width
+    (rows, width), stored = site.training.bags.features.shape, site.training.bags.stored_width
+    shape = rows if teams > 1 else -(-rows // site.devices.num_local), stored, width
     counts = num_chains // teams, num_samples, max_memory
     return teams * min(site.everyone(lambda: memory.chains_at_a_time(shape, effort, *counts)))
 

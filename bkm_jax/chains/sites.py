@@ -9,8 +9,11 @@ import numpy as np
 import pandas as pd
 
 from bkm_jax.chains.devices import AXIS, ONE_DEVICE, AllDevices, OneDevice, exchange
-from bkm_jax.data.bags import Bags
-from bkm_jax.data.training import Training, gather, join
+from bkm_jax.data.bag_array import BagArray
+from bkm_jax.data.encoding import Encoding
+from bkm_jax.data.gathering import gather
+from bkm_jax.data.inputs import Inputs
+from bkm_jax.data.training import Training, join
 from bkm_jax.posterior.mixture import Component
 from bkm_jax.sampler.layout import Layout, Sizes, make_layout
 from bkm_jax.sampler.problem import Effort, Problem, build_problem
@@ -21,8 +24,6 @@ Value = TypeVar("Value")
 
 # Split data is searched on a sample of about this many instances, which all processes hold.
 _SAMPLE_INSTANCES = 2**16
-# The chains' starts are random combinations of so many draws around the mode.
-_NUM_WAYS = 8
 
 
 class Site:
@@ -38,7 +39,11 @@ class Site:
         """Return what `compute` gives in each process."""
         return [compute()]
 
-    def load(self, bags: Bags, y: Any, pos_label: Any, **labels: Any) -> None:
+    def agree(self, encoding: Encoding, inputs: Inputs) -> Encoding:
+        """Return the encoding for all processes, given this one's."""
+        return encoding
+
+    def load(self, bags: BagArray, y: Any, pos_label: Any, **labels: Any) -> None:
         """Check and take in the labels."""
         self.training = self.sample = self.mine(lambda: gather(bags, y, pos_label, **labels))
         self.sample.check_both_classes()
@@ -61,7 +66,7 @@ class Site:
     def _problem(self, part: Training, layout: Layout, start: Component, effort: Effort) -> Problem:
         whole = part.num_instances, self.sample.bags.features
         features = part.bags.features
-        around = start.around_mode(features, _NUM_WAYS)
+        around = start.around_mode(features)
         likelihood = Likelihood(part, start.settings.supervision, by_instance=True)
         stiffness = Stiffness.sample(likelihood.gradient(around[0]), len(layout.known))
         return build_problem(features, layout, around, stiffness, start.settings, effort, *whole)
@@ -84,7 +89,7 @@ class SplitChains(Site):
                 raise outcome
         return outcomes
 
-    def load(self, bags: Bags, y: Any, pos_label: Any, **labels: Any) -> None:
+    def load(self, bags: BagArray, y: Any, pos_label: Any, **labels: Any) -> None:
         super().load(bags, y, pos_label, **labels)
         if len(set(self.everyone(self.training.digest))) > 1:
             raise ValueError(
@@ -98,13 +103,19 @@ class SplitBags(SplitChains):
 
     devices = AllDevices(split_chains=False)
 
-    def load(self, bags: Bags, y: Any, pos_label: Any, **labels: Any) -> None:
-        forms = self.everyone(lambda: (bags.features.shape[1], bags.feature_names, y is None))
+    def agree(self, encoding: Encoding, inputs: Inputs) -> Encoding:
+        bags = inputs.bags
+        forms = exchange(
+            (bags.features.shape[1], bags.feature_names, bags.categories, inputs.y is None)
+        )
         if any(form != forms[0] for form in forms):
             raise ValueError(
-                "The processes' bags differ in their features, or only some were given y. Pass "
-                "the same columns, in the same order, and the same kind of labels to all."
+                "The processes' bags differ in their features or categories, or only some were "
+                "given y. Pass the same columns, in the same order, and the same kind of labels."
             )
+        return encoding._replace(fill=pd.DataFrame(exchange(encoding.fill)).median().to_numpy())
+
+    def load(self, bags: BagArray, y: Any, pos_label: Any, **labels: Any) -> None:
         if y is not None:
             values = self.everyone(
                 lambda: pd.Series(bags.per_bag(y, "y")).drop_duplicates().tolist()
@@ -116,7 +127,7 @@ class SplitBags(SplitChains):
         )
         total, first = int(counts.sum()), own.first + counts[: jax.process_index()].sum()
         self.training = replace(own, first=first, num_instances=total, class_counts=classes.sum(0))
-        quota = _SAMPLE_INSTANCES * len(bags.features) // total + 1
+        quota = _SAMPLE_INSTANCES * bags.num_instances // total + 1
         self.sample = join(self.everyone(lambda: self.training.sample(quota, 8, seed=0)))
         self.sample.check_both_classes()
 

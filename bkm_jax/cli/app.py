@@ -20,6 +20,9 @@ app = Typer(
 )
 
 Model = Annotated[Path, Argument(metavar="MODEL", exists=True, help="A file from `bkm fit`.")]
+Table = Annotated[
+    Path | None, Option("--output", "-o", help="The CSV to write; by default stdout.")
+]
 Data = Annotated[
     Path,
     Argument(
@@ -53,17 +56,42 @@ def predict(
     model: Model,
     data: Data,
     reading: ReadOptions,
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="The CSV to write; by default stdout.")
-    ] = None,
+    output: Table = None,
     instances: Annotated[
         bool, Option("--instances", help="One row for each instance or image region.")
     ] = False,
 ) -> None:
-    """Give each bag or image a label and a probability."""
+    """Give each bag or image a label and a probability, or each bag a number."""
     from bkm_jax.cli.predict import run_predict
 
     run_predict(model, data, output, instances, reading)
+
+
+@app.command()
+@with_option_groups
+def explain(
+    model: Model,
+    data: Data,
+    reading: ReadOptions,
+    output: Table = None,
+    label: Annotated[str | None, Option(help="Of several classes, the one to explain.")] = None,
+) -> None:
+    """Say what each instance adds to its bag, and which training instance it resembles."""
+    from bkm_jax.cli.advise import run_explain
+
+    run_explain(model, data, output, label, reading)
+
+
+@app.command()
+def suggest(
+    model: Model,
+    output: Table = None,
+    count: Annotated[int, Option("--count", "-n", min=1, help="How many to name.")] = 20,
+) -> None:
+    """Name training instances to label, for `bkm fit --instance-labels`."""
+    from bkm_jax.cli.advise import run_suggest
+
+    run_suggest(model, output, count)
 
 
 @app.command()

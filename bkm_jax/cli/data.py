@@ -22,21 +22,29 @@ class Dataset:
 
     path: Path
     is_images: bool
-    items: list[Any]
+    items: Any
+    """Paths, or `Bags`."""
     ids: list[str]
     columns: dict[str, Any] = field(default_factory=dict)
-    """One value an item: any of labels, groups, splits, proportions, instance_labels, lines,
-    masks and all_object."""
+    """One value an item: any of labels, groups, splits, proportions, weights,
+    instance_labels, lines, masks and all_object."""
 
     def get(self, name: str) -> Any:
         return self.columns.get(name)
 
     def take(self, rows: Any) -> "Dataset":
         def pick(values: Any) -> Any:
-            return [values[row] for row in rows] if isinstance(values, list) else values[rows]
+            if isinstance(values, list):
+                return [values[row] for row in rows]
+            return getattr(values, "iloc", values)[rows]
 
         columns = {name: pick(v) for name, v in self.columns.items() if v is not None}
         return replace(self, items=pick(self.items), ids=pick(self.ids), columns=columns)
+
+    @property
+    def has_numbers(self) -> bool:
+        """Whether the labels are for a regressor."""
+        return getattr(self.get("labels"), "dtype", None) == np.float64
 
     def split(self, name: str) -> "Dataset":
         """Return the train or test rows, or all of them if there are no splits."""
@@ -65,6 +73,9 @@ def read_dataset(
     looks_so = path.is_dir() or _is_image_file(path) or _is_image_table(path, options)
     if looks_so and is_images is False:
         raise ValueError(f"The model was fitted on bags, but {path} holds images. Give a bag file.")
+    for name in "label_columns", "target_column", "weight_column", "categorical_columns":
+        if (looks_so or is_images) and getattr(options, name):
+            raise ValueError(f"{name} needs a bag file; {path} has images. Drop it.")
     if path.is_dir() or _is_image_file(path):
         if options.group_column:
             raise ValueError(f"{path} has no columns. List the images in a table to use --group.")
@@ -72,17 +83,18 @@ def read_dataset(
     shared: dict[str, Any] = _table_arguments(options) | {"read_labels": read_labels}
     if looks_so or is_images:
         table = read_image_table(path, image_column=options.image_column, **shared)
-        names = "labels", "groups", "splits", "masks", "all_object"
+        names: tuple[str, ...] = "labels", "groups", "splits", "masks", "all_object"
         return Dataset(path, True, table.images, table.ids, {n: getattr(table, n) for n in names})
-    for name in "feature_columns", "ignore_columns":
+    for name in "feature_columns", "ignore_columns", "label_columns", "categorical_columns":
         if text := getattr(options, name):
             shared[name] = [column.strip() for column in text.split(",")]
-    for name in "bag_column", "instance_label_column", "proportion_column", "decimal", "max_bytes":
+    roles = "bag", "instance_label", "proportion", "target", "weight"
+    for name in *(f"{role}_column" for role in roles), "decimal", "max_bytes":
         if getattr(options, name) is not None:
             shared[name] = getattr(options, name)
-    file = read_bags(path, **shared)
-    names = "labels", "groups", "proportions", "instance_labels", "lines"
-    return Dataset(path, False, file.named_bags(), file.ids, {n: getattr(file, n) for n in names})
+    file = read_bags(path, keep_sparse=True, **shared)
+    names = "labels", "groups", "proportions", "weights", "instance_labels", "lines"
+    return Dataset(path, False, file, file.ids, {n: getattr(file, n) for n in names})
 
 
 def check_output(output: Path, *inputs: Path) -> None:

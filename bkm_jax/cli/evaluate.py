@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn import metrics
 from sklearn.model_selection import GroupKFold, StratifiedGroupKFold
 
 from bkm_jax.cli.data import Dataset, read_dataset
 from bkm_jax.cli.options import ModelOptions, ReadOptions
-from bkm_jax.cli.predict import load_for_use, positive_probability
-from bkm_jax.cli.settings import is_recognizer, new_model
+from bkm_jax.cli.predict import load_for_use, positive_probability, read_for
+from bkm_jax.cli.settings import has_several, is_recognizer, is_regressor, new_model
 from bkm_jax.cli.train import fit
 
 _DEFAULT_FOLDS = 5
@@ -26,19 +27,23 @@ def run_evaluate(
     options: ModelOptions,
 ) -> None:
     model = load_for_use(model_path) if model_path else None
-    data = read_dataset(path, reading, is_recognizer(model) if model else None)
+    data = read_for(model, path, reading) if model else read_dataset(path, reading)
+    if model and is_regressor(model) != data.has_numbers:
+        remedy = "Name their column in" if is_regressor(model) else "Drop"
+        kind = "numbers" if is_regressor(model) else "classes"
+        raise ValueError(f"{model_path} predicts {kind}. {remedy} target_column.")
     if data.get("proportions") is None:
         data.require_labels()
 
     def trained_on(part: Dataset) -> Any:
-        return fit(new_model(part, options, like=model), part, options)
+        return fit(new_model(part, options, like=model), part, options, is_part=True)
 
     if folds or reading.group_column or (model is None and data.get("splits") is None):
         splits, parts = _folds(data, folds), []
         for number, (train, test) in enumerate(splits, 1):
             if not options.quiet:
                 print(f"Fold {number} of {len(splits)}", file=sys.stderr)
-            parts.append(_outcomes(trained_on(data.take(train)), data.take(test)))
+            parts.append(_outcomes(trained_on(data.take(train)), data.take(test), data))
         method = f"{len(splits)}-fold cross-validation by {reading.group_column or 'bag'}"
     else:
         if model and replace(options, quiet=False, cache_dir=None) != ModelOptions():
@@ -47,7 +52,7 @@ def run_evaluate(
             )
         if model and is_recognizer(model):
             model.set_params(cache_dir=options.cache_dir, progress_bar=not options.quiet)
-        parts = [_outcomes(model or trained_on(data.split("train")), data.split("test"))]
+        parts = [_outcomes(model or trained_on(data.split("train")), data.split("test"), None)]
         method = "held out"
     print(f"method: {method}")
     pooled = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
@@ -58,6 +63,7 @@ def run_evaluate(
 def _folds(data: Dataset, folds: int | None) -> list[Any]:
     groups = np.arange(len(data.ids)) if data.get("groups") is None else data.get("groups")
     labels, count = data.get("labels"), len(set(groups))
+    labels = None if data.has_numbers or np.ndim(labels) == 2 else labels
     if labels is not None:
         count = min(count, int(np.unique(labels, return_counts=True)[1].max()))
     folds = folds or max(min(_DEFAULT_FOLDS, count), 2)
@@ -70,16 +76,20 @@ def _folds(data: Dataset, folds: int | None) -> list[Any]:
     return [(train, test) for train, test in splits if len(test)]
 
 
-def _outcomes(model: Any, data: Dataset) -> dict[str, np.ndarray]:
-    """Return the truth and the model's word on it, for each kind of label that `data` has."""
+def _outcomes(model: Any, data: Dataset, whole: Dataset | None) -> dict[str, np.ndarray]:
+    """Return the truth and the model's word on it, for each kind of label that `data` has.
+
+    If it is a fold of a `whole`, it may have a class that the model never saw.
+    """
+    if is_regressor(model):
+        truth, (low, high) = data.get("labels"), model.predict_interval(data.items).T
+        return {"value": truth, "mean": (low + high) / 2, "is_in": (low <= truth) & (truth <= high)}
+    if has_several(model):
+        return _several_outcomes(model, data, whole)
     outcomes = {}
     if data.get("labels") is not None:
         labels, classes = data.get("labels").astype(str), model.classes_.astype(str)
-        if strangers := sorted(set(labels.tolist()) - set(classes.tolist())):
-            raise ValueError(
-                f"{data.path} has the label {strangers[0]!r}, but the model's classes are "
-                f"{classes.tolist()}. Use the same names."
-            )
+        _check_names(data, labels, classes)
         outcomes["label"] = labels == str(model.pos_label_)
         outcomes["probability"] = positive_probability(model, data)
     if data.get("instance_labels") is not None or data.get("proportions") is not None:
@@ -93,8 +103,45 @@ def _outcomes(model: Any, data: Dataset) -> dict[str, np.ndarray]:
     return outcomes
 
 
+def _several_outcomes(model: Any, data: Dataset, whole: Dataset | None) -> dict[str, np.ndarray]:
+    labels, classes = data.require_labels(), model.classes_.astype(str)
+    chances = pd.DataFrame(model.predict_proba(data.items), columns=classes)
+    if (labels.ndim == 1) != model._joint.is_exclusive:
+        remedy = "label_column" if labels.ndim == 2 else f"--label-columns {','.join(classes)}"
+        raise ValueError(f"{data.path} has another kind of labels than the model. Give {remedy}.")
+    if isinstance(labels, pd.DataFrame):
+        _check_names(data, labels.columns, classes)
+        return {"labels": labels.to_numpy(), "probabilities": chances[labels.columns].to_numpy()}
+    names = pd.Index(np.unique(whole.get("labels").astype(str)) if whole else classes)
+    _check_names(data, labels.astype(str), names)
+    chances = chances.reindex(columns=names, fill_value=0.0)
+    return {"class": names.get_indexer(labels.astype(str)), "probabilities": chances.to_numpy()}
+
+
+def _check_names(data: Dataset, labels: Any, classes: Any) -> None:
+    if strangers := sorted(set(labels.tolist()) - set(classes.tolist())):
+        raise ValueError(
+            f"{data.path} has the label {strangers[0]!r}, but the model's classes are "
+            f"{classes.tolist()}. Use the same names."
+        )
+
+
 def _scores(outcomes: dict[str, np.ndarray], is_images: bool) -> dict[str, Any]:
     scores: dict[str, Any] = {}
+    if "value" in outcomes:
+        pair = outcomes["value"], outcomes["mean"]
+        scores |= {"bags": len(pair[0]), "r2": metrics.r2_score(*pair)}
+        scores["root_mean_squared_error"] = metrics.root_mean_squared_error(*pair)
+        scores["coverage_of_90%_intervals"] = float(outcomes["is_in"].mean())
+    if "class" in outcomes:
+        truth, chances = outcomes["class"], outcomes["probabilities"]
+        scores |= {"bags": len(truth), "accuracy": float(np.mean(chances.argmax(axis=1) == truth))}
+        scores["log_loss"] = metrics.log_loss(truth, chances, labels=range(chances.shape[1]))
+    if "labels" in outcomes:
+        truth, chances = outcomes["labels"], outcomes["probabilities"]
+        scores |= {"bags": len(truth), "accuracy_a_label": float(np.mean((chances > 0.5) == truth))}
+        if (varied := np.ptp(truth, axis=0) > 0).any():
+            scores["mean_roc_auc"] = metrics.roc_auc_score(truth[:, varied], chances[:, varied])
     if "label" in outcomes:
         truth, probability = outcomes["label"], outcomes["probability"]
         scores["images" if is_images else "bags"] = len(truth)

@@ -15,6 +15,8 @@ from bkm_jax.folders import code_cache
 # The library's messages name Python arguments, whose flags are the same words.
 _ARGUMENT = re.compile(r"(?<![\w'\"/.-])`?([a-z]+(?:_[a-z]+)+|(?<=`)[a-z]+)`?(?![\w'\"/]|\.\w)(=?)")
 _FLAGS = {field.name for kind in (ModelOptions, ReadOptions) for field in fields(kind)}
+# Messages use this word for the labels themselves, wherever they came from.
+_FLAGS.remove("instance_labels")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -16,6 +16,12 @@ class ReadOptions:
 
     bag_column: Annotated[str | None, Option(help="The column of bag ids.")] = None
     label_column: Annotated[str | None, Option(help="The column of bag labels.")] = None
+    label_columns: Annotated[str | None, Option(help="Or: several of 0 and 1, between commas.")] = (
+        None
+    )
+    target_column: Annotated[str | None, Option(help="Or: a number to predict.")] = None
+    weight_column: Annotated[str | None, Option(help="Each bag's weight.")] = None
+    categorical_columns: Annotated[str | None, Option(help="Features that are names.")] = None
     feature_columns: Annotated[str | None, Option(help="The features, between commas.")] = None
     ignore_columns: Annotated[str | None, Option(help="Columns to skip, between commas.")] = None
     instance_label_column: Annotated[str | None, Option(help="The instances' own labels.")] = None
@@ -41,6 +47,7 @@ class ModelOptions:
     """How to fit. What is left out is the library's default."""
 
     pos_label: Annotated[str | None, Option(help="The class that holds the positives.")] = None
+    class_weight: Annotated[str | None, Option(help="balanced, for a rare class.")] = None
     min_positive: Annotated[int | None, Option(help="Least positives in a positive bag.")] = None
     min_positive_fraction: Annotated[float | None, Option(help="The same, as a share.")] = None
     min_negative: Annotated[int | None, Option(help="Least negatives in a positive bag.")] = None
@@ -54,7 +61,8 @@ class ModelOptions:
     kernel_width: Annotated[str | None, Option(help="A number, auto or per_feature.")] = None
     standardize: Annotated[bool | None, Option(help="Whether to z-score the features.")] = None
     rank: Annotated[bool, Option("--rank", help="Or: replace them by their ranks.")] = False
-    pooling: Annotated[str | None, Option(help="max, softmax, mean, sum or auto.")] = None
+    pooling: Annotated[str | None, Option(help="max, softmax (or min), mean, sum or auto.")] = None
+    noise: Annotated[float | None, Option(help="For numbers: their error, if known.")] = None
     num_active: Annotated[int | None, Option(help="The expected number of centres.")] = None
     hamiltonian: Annotated[
         bool | None, Option(help="Whether to add the move that makes chains converge.")
@@ -72,6 +80,9 @@ class ModelOptions:
     use_instance_labels: Annotated[
         bool, Option("--use-instance-labels", help="Train on a bag file's instance labels too.")
     ] = False
+    instance_labels: Annotated[
+        Path | None, Option(help="Or on those filled in to a CSV from `bkm suggest`.")
+    ] = None
     use_masks: Annotated[bool, Option("--use-masks", help="Train on a table's masks too.")] = False
     features: Annotated[
         str | None, Option(help="For images: combo, harris_laplace, kadir_brady, log or dinov2.")

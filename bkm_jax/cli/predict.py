@@ -1,6 +1,7 @@
 """`bkm predict`."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from bkm_jax import load
 from bkm_jax.cli.data import Dataset, check_output, read_dataset
 from bkm_jax.cli.options import ReadOptions
-from bkm_jax.cli.settings import is_recognizer
+from bkm_jax.cli.settings import has_several, is_recognizer, is_regressor
 from bkm_jax.io.atomic import write_csv
 
 
@@ -19,7 +20,7 @@ def run_predict(
     if output:
         check_output(output, model_path, path)
     model = load_for_use(model_path)
-    data = read_dataset(path, reading, is_recognizer(model), read_labels=False)
+    data = read_for(model, path, reading, read_labels=False)
     table = _instance_table(model, data) if instances else _bag_table(model, data)
     write_csv(output or sys.stdout, table)
 
@@ -28,6 +29,16 @@ def load_for_use(path: Path) -> Any:
     """Load a model, without the cache folder of the machine that trained it."""
     model = load(path)
     return model.set_params(cache_dir=None) if is_recognizer(model) else model
+
+
+def read_for(model: Any, path: Path, reading: ReadOptions, read_labels: bool = True) -> Dataset:
+    """Read DATA in the way that a fitted model's was read."""
+    if not is_recognizer(model) and hasattr(model, "feature_names_in_"):
+        names = model.feature_names_in_[[column for column, _ in model._encoding.categories]]
+        reading = replace(
+            reading, categorical_columns=reading.categorical_columns or ",".join(names)
+        )
+    return read_dataset(path, reading, is_recognizer(model), read_labels)
 
 
 def positive_probability(model: Any, data: Dataset) -> np.ndarray:
@@ -39,7 +50,22 @@ def _positive_column(model: Any) -> int:
     return model.classes_.tolist().index(model.pos_label_)
 
 
+def _by_class(name: str, model: Any, values: np.ndarray) -> dict[str, np.ndarray]:
+    """Name one column, or one for each of several classes."""
+    if values.ndim == 1:
+        return {name: values}
+    return {f"{name}_{label}": own for label, own in zip(model.classes_, values.T, strict=True)}
+
+
 def _bag_table(model: Any, data: Dataset) -> dict[str, Any]:
+    if is_regressor(model):
+        mean, spread = model.predict(data.items, return_std=True)
+        low, high = model.predict_interval(data.items).T
+        return {"bag": data.ids, "prediction": mean, "std": spread, "low": low, "high": high}
+    if has_several(model):
+        predictions = _by_class("prediction", model, model.predict(data.items))
+        chances = _by_class("probability", model, model.predict_proba(data.items))
+        return {"bag": data.ids} | predictions | chances
     probability, column = positive_probability(model, data), _positive_column(model)
     return {
         "image" if data.is_images else "bag": data.ids,
@@ -54,8 +80,12 @@ def _instance_table(model: Any, data: Dataset) -> dict[str, Any]:
         columns = {name: [getattr(r, name) for r in regions] for name in ("x", "y", "radius")}
         columns["probability"] = list(means)
     else:
-        means, spreads = model.predict_instance_proba(data.items, return_std=True)
-        columns = {"line": data.get("lines"), "probability": list(means), "std": spreads}
+        predict = model.predict_instances if is_regressor(model) else model.predict_instance_proba
+        means, spreads = predict(data.items, return_std=True)
+        name = "value" if is_regressor(model) else "probability"
+        columns = {"line": data.get("lines"), name: list(means), "std": spreads}
     ids = np.repeat(np.array(data.ids, object), [len(mean) for mean in means])
-    flat = {name: np.concatenate(values) for name, values in columns.items()}
-    return {"image" if data.is_images else "bag": ids} | flat
+    table = {"image" if data.is_images else "bag": ids}
+    for name, values in columns.items():
+        table |= _by_class(name, model, np.concatenate(values))
+    return table

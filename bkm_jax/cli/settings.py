@@ -4,17 +4,39 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from sklearn.base import clone
 
-from bkm_jax import BayesianKernelMachine, Constraints, GroupStatistics, NoisyThreshold, Prior
+from bkm_jax import (
+    BayesianKernelMachine,
+    BayesianKernelRegressor,
+    Constraints,
+    GroupStatistics,
+    NoisyThreshold,
+    Prior,
+)
 from bkm_jax.cli.data import Dataset
 from bkm_jax.cli.options import ModelOptions
 from bkm_jax.io.parameters import read_parameters
 from bkm_jax.model.checks import check_fraction
 
+_FOR_CLASSES = (
+    *("pos_label", "class_weight", "min_positive", "min_positive_fraction", "min_negative"),
+    *("fraction", "confidence", "threshold", "hamiltonian", "parameters"),
+)
+
 
 def is_recognizer(model: Any) -> bool:
-    return not isinstance(model, BayesianKernelMachine)
+    return not isinstance(model, BayesianKernelMachine | BayesianKernelRegressor)
+
+
+def is_regressor(model: Any) -> bool:
+    return isinstance(model, BayesianKernelRegressor)
+
+
+def has_several(model: Any) -> bool:
+    """Whether a fitted model has several classes or labels."""
+    return hasattr(model, "estimators_")
 
 
 def new_model(data: Dataset, options: ModelOptions, like: Any = None) -> Any:
@@ -24,7 +46,8 @@ def new_model(data: Dataset, options: ModelOptions, like: Any = None) -> Any:
             raise ValueError(
                 f"--features, use_masks and cache_dir need images; {data.path} has bags."
             )
-        return _configure(clone(like) if like else BayesianKernelMachine(), data, options)
+        kind = BayesianKernelRegressor if data.has_numbers else BayesianKernelMachine
+        return _configure(clone(like) if like else kind(), data, options)
 
     from bkm_jax.vision import ObjectRecognizer, default_model
 
@@ -41,7 +64,11 @@ def new_model(data: Dataset, options: ModelOptions, like: Any = None) -> Any:
     )
 
 
-def _configure(model: BayesianKernelMachine, data: Dataset, options: ModelOptions) -> Any:
+def _configure(model: Any, data: Dataset, options: ModelOptions) -> Any:
+    for name in _FOR_CLASSES if is_regressor(model) else ["noise"]:
+        if getattr(options, name) is not None:
+            use = "classes" if is_regressor(model) else "numbers, from target_column"
+            raise ValueError(f"--{name.replace('_', '-')} is for {use}. Drop it.")
     if options.parameters:
         model = from_authors_file(options.parameters)
     given = {name: value for name, value in asdict(options).items() if value is not None}
@@ -57,7 +84,7 @@ def _configure(model: BayesianKernelMachine, data: Dataset, options: ModelOption
         if options.standardize is not None:
             raise ValueError("Give --rank or --[no-]standardize, not both.")
         changes["standardize"] = "rank"
-    if options.pos_label is not None and data.get("labels") is not None:
+    if options.pos_label is not None and np.ndim(data.get("labels")) == 1:
         # The readers turn yes and no into 1 and 0, but a flag is always text.
         by_text = {str(label): label for label in data.get("labels").tolist()}
         if set(by_text) == {"0", "1"} and options.pos_label.lower() in ("yes", "true", "positive"):

@@ -1,4 +1,4 @@
-"""Finds which of two class labels means "holds a positive instance"."""
+"""Finds which of two class labels means "holds a positive instance", and splits up more."""
 
 import re
 from typing import Any, NamedTuple
@@ -33,15 +33,79 @@ class Classes(NamedTuple):
     """One bool a bag."""
 
 
-def encode_classes(y: Any, pos_label: Any = None) -> Classes:
-    """Resolve bag labels. The model is not symmetric, so unclear names need `pos_label`."""
-    labels = np.asarray(y)
+class Several(NamedTuple):
+    """More classes than two, or several labels a bag."""
+
+    classes: np.ndarray
+    present: np.ndarray
+    """(bags, classes) bool."""
+    is_exclusive: bool
+
+
+def split_classes(
+    y: np.ndarray | None, names: np.ndarray | None, pos_label: Any, num_classes: int
+) -> Several | None:
+    """Return the classes that each need a model, or None if one serves.
+
+    Two classes with no plain positive are such if the data is known to have `num_classes` more.
+    """
+    if y is None:
+        return None
+    if y.ndim == 2:
+        names = np.arange(y.shape[1]) if names is None else names
+        values = np.where(pd.isna(y), np.nan, y.astype(object))
+        if (wrong := (values != 0) & (values != 1)).any():
+            bag, column = np.argwhere(wrong)[0]
+            raise ValueError(
+                f"With several labels a bag, y holds 0 and 1, but bag {bag} has "
+                f"{values[bag, column]!r} for {names.tolist()[column]!r}. Use MultiLabelBinarizer."
+            )
+        found = Several(names, values == 1, False)
+    else:
+        classes = _distinct(y)
+        is_clear = len(classes) != 2 or _negates(*classes) or _negates(*classes[::-1])
+        if len(classes) <= 2 and (is_clear or pos_label is not None or num_classes <= 2):
+            return None
+        is_fraction = y.dtype.kind == "f" and np.any(classes % 1 != 0)
+        if is_fraction or len(classes) > max(len(y) / 2, 20):
+            raise ValueError(
+                f"y has {len(classes)} values ({', '.join(map(repr, classes[:4].tolist()))}, ...), "
+                "which look continuous. For numbers use BayesianKernelRegressor; for shares of "
+                "positives, fit(bags, proportions=...)."
+            )
+        found = Several(classes, y[:, None] == classes[None, :], True)
+    if pos_label is not None:
+        raise ValueError(
+            f"pos_label is for two classes, but there are {len(found.classes)}. Drop it, or pass "
+            f"y == {pos_label!r} to find that class alone."
+        )
+    return found
+
+
+def class_weights(class_weight: dict[Any, float], classes: list[Any]) -> np.ndarray:
+    """Return the weight of each class, which is 1 where the user's dict has none."""
+    if not set(class_weight) & set(classes):
+        raise ValueError(
+            f"class_weight has the keys {list(class_weight)}, but the classes are {classes}. Use "
+            "those, or 'balanced'."
+        )
+    return np.array([class_weight.get(name, 1) for name in classes], float)
+
+
+def _distinct(labels: np.ndarray) -> np.ndarray:
     if (missing := pd.isna(labels)).any():
         raise ValueError(f"The label of bag {np.argmax(missing)} is missing. Label it or drop it.")
     try:
-        classes = np.unique(labels)
+        if labels.dtype != object or not isinstance(labels[0], list | tuple | set):
+            return np.unique(labels)
     except TypeError:
         raise ValueError("The labels mix text and numbers. Use one kind for all bags.") from None
+    raise ValueError("Give several labels a bag as columns of 0 and 1: see MultiLabelBinarizer.")
+
+
+def encode_classes(y: Any, pos_label: Any = None) -> Classes:
+    """Resolve bag labels. The model is not symmetric, so unclear names need `pos_label`."""
+    classes = _distinct(labels := np.asarray(y))
     shown = ", ".join(map(repr, classes[:6].tolist()))
     if len(classes) < 2:
         raise ValueError(
@@ -50,14 +114,15 @@ def encode_classes(y: Any, pos_label: Any = None) -> Classes:
         )
     if len(classes) > 2:
         raise ValueError(
-            f"Expected two classes but got {len(classes)} ({shown}). For more, wrap the model in "
-            "sklearn.multiclass.OneVsRestClassifier; for shares, use fit(bags, proportions=...)."
+            f"Expected two classes but got {len(classes)} ({shown}). With make_problem, draws or "
+            "distribute='bags', learn one class at a time: pass y == that class."
         )
     first, second = classes.tolist()
     if pos_label is not None:
         if pos_label not in (first, second):
             raise ValueError(
-                f"pos_label={pos_label!r} is not among the labels; use one of {shown}."
+                f"pos_label={pos_label!r} is not among the labels; use one of {shown}. "
+                "cross_val_predict and VotingClassifier recode sorted labels as 0 and 1."
             )
         index = int(pos_label == second)
     elif _negates(first, second) or _negates(second, first):

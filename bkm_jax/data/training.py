@@ -1,14 +1,15 @@
-"""Gathers all that `fit` is told about the labels, and turns it into evidence for the sampler."""
+"""The training bags with all that is known of them, and its form as evidence for the sampler."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
+from scipy import sparse
 
-from bkm_jax.data.bags import Bags
-from bkm_jax.data.classes import encode_classes
+from bkm_jax.data.bag_array import BagArray
+from bkm_jax.data.classes import class_weights
 from bkm_jax.model.supervision import (
     UNKNOWN,
     Constraints,
@@ -20,7 +21,7 @@ from bkm_jax.model.supervision import (
 )
 
 _LABELS = ("label", "proportions", "min_positive", "min_negative", "groups")
-_PER_BAG = (*_LABELS, "first")
+_PER_BAG = (*_LABELS, "weights", "values", "first")
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Training:
     It may be a part of a larger whole, which the last three fields describe.
     """
 
-    bags: Bags
+    bags: BagArray
     classes: np.ndarray
     positive_index: int
     label: np.ndarray
@@ -41,6 +42,10 @@ class Training:
     min_positive: np.ndarray
     min_negative: np.ndarray
     groups: np.ndarray
+    weights: np.ndarray
+    """How much each bag counts in the search. The sampler takes no notice of them."""
+    values: np.ndarray
+    """The numbers that a regressor is to predict."""
     first: np.ndarray
     """The number, in the whole, of each bag's first instance."""
     num_instances: int
@@ -91,11 +96,37 @@ class Training:
     def has_proportions(self) -> bool:
         return bool(np.isfinite(self.proportions).any())
 
+    @property
+    def has_weights(self) -> bool:
+        return bool(np.any(self.weights != 1))
+
+    @property
+    def has_values(self) -> bool:
+        return bool(np.isfinite(self.values).any())
+
+    def weighed(self, class_weight: Any) -> "Training":
+        """Multiply in the weights of the classes, and scale the result to a mean of 1."""
+        by_class = np.ones(2)
+        if class_weight == "balanced":
+            by_class = self.class_counts.sum() / np.maximum(self.class_counts, 1)
+        elif class_weight is not None:
+            names = self.classes.tolist()[:: 1 if self.positive_index else -1]
+            by_class = class_weights(class_weight, names)
+        weights = (
+            self.weights * np.append(by_class, 1)[np.nan_to_num(self.label, nan=2).astype(int)]
+        )
+        # A sample has more of the rare class than the whole, whose mean it is that counts.
+        mean = np.average(by_class, weights=self.class_counts + 1e-9) * self.weights.mean()
+        return replace(self, weights=weights / mean if np.ptp(weights) else np.ones(len(weights)))
+
     def digest(self) -> str:
         """Return a hash of the features and of all that is known about them."""
         digest = hashlib.sha256(repr(self.classes.tolist()).encode())
-        labels = (getattr(self, name) for name in _LABELS)
-        for array in self.bags.features, self.bags.sizes, self.known, *labels:
+        labels, features = [getattr(self, name) for name in _LABELS], [self.bags.features]
+        labels += [self.weights] * self.has_weights + [self.values] * self.has_values
+        if sparse.issparse(matrix := features[0]):
+            features = [matrix.data, matrix.indices, matrix.indptr]
+        for array in *features, self.bags.sizes, self.known, *labels:
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
 
@@ -165,6 +196,12 @@ class Training:
         )
 
 
+def select_all(alike: Sequence[Training], chosen: np.ndarray) -> list[Training]:
+    """Keep the marked bags of several labellings of the same bags, with one copy of them."""
+    first = alike[0].select(chosen)
+    return [first, *(replace(one.select(chosen), bags=first.bags) for one in alike[1:])]
+
+
 def join(parts: list[Training]) -> Training:
     """Put several sets of training bags end to end. No group spans two of them."""
     features = np.concatenate([part.bags.features for part in parts])
@@ -175,115 +212,7 @@ def join(parts: list[Training]) -> Training:
     arrays["groups"] = arrays["groups"] * len(parts) + source
     return replace(
         parts[0],
-        bags=Bags(features, np.concatenate([part.bags.sizes for part in parts])),
+        bags=BagArray(features, np.concatenate([part.bags.sizes for part in parts])),
         known=np.concatenate([part.known for part in parts]),
         **arrays,
     )
-
-
-def gather(
-    bags: Bags,
-    y: Any,
-    pos_label: Any,
-    *,
-    instance_labels: Any = None,
-    proportions: Any = None,
-    min_positive: Any = None,
-    min_negative: Any = None,
-    groups: Any = None,
-    other_labels: np.ndarray | None = None,
-) -> Training:
-    """Check the arguments of `fit` against the bags and each other.
-
-    If these bags are one part of the data, `other_labels` has the values of y in all parts.
-    """
-    known = _known_labels(bags, instance_labels)
-    shares = _numbers(bags, proportions, "proportions", whole=False)
-    classes, positive_index = np.array([0, 1]), 1
-    if y is not None and other_labels is None and (shares > 0).all():
-        # Bags that all hold some positives have one class, and y then adds nothing.
-        y = None if len(set(bags.per_bag(y, "y").tolist())) == 1 else y
-    if y is not None:
-        own = bags.per_bag(y, "y")
-        every = own if other_labels is None else np.concatenate([own, other_labels])
-        classes, positive_index, is_positive = encode_classes(every, pos_label)
-        is_positive = is_positive[: len(own)]
-        label = is_positive.astype(float)
-        if (clash := np.isfinite(shares) & ((shares > 0) != is_positive)).any():
-            index = int(np.argmax(clash))
-            raise ValueError(
-                f"The proportion of {bags.name(index)} is {shares[index]}, against its label. "
-                "A proportion is 0 for negative bags and only for them; correct one or omit y."
-            )
-    elif proportions is None and instance_labels is None:
-        raise ValueError("fit needs labels: pass y, proportions or instance_labels.")
-    else:
-        by_instances = [
-            1 if (k == 1).any() else np.nan if k.any() else 0 for k in bags.split(known)
-        ]
-        label = np.where(np.isfinite(shares), shares > 0, by_instances)
-        if instance_labels is None and np.isnan(shares).any():
-            raise ValueError(
-                f"The proportion of {bags.name(int(np.argmax(np.isnan(shares))))} is missing. "
-                "Fill it in, drop the bag, or pass y as well."
-            )
-    codes = np.arange(len(bags))
-    if groups is not None:
-        codes = pd.factorize(bags.per_bag(groups, "groups"), use_na_sentinel=False)[0]
-    return Training(
-        bags=bags,
-        classes=classes,
-        positive_index=positive_index,
-        label=label,
-        known=known,
-        proportions=shares,
-        min_positive=_numbers(bags, min_positive, "min_positive", whole=True),
-        min_negative=_numbers(bags, min_negative, "min_negative", whole=True),
-        groups=codes,
-        first=np.cumsum(bags.sizes) - bags.sizes,
-        num_instances=len(known),
-        class_counts=np.array([np.sum(label[bags.sizes > 0] == c) for c in (0, 1)]),
-    )
-
-
-def _numbers(bags: Bags, values: Any, argument: str, whole: bool) -> np.ndarray:
-    if values is None:
-        return np.full(len(bags), np.nan)
-    given = bags.per_bag(values, argument)
-    numbers = np.asarray(pd.to_numeric(given, errors="coerce"), float)
-    sound = (numbers >= 0) & ((numbers == np.floor(numbers)) if whole else numbers <= 1)
-    if (wrong := ~(sound & np.isfinite(numbers)) & ~pd.isna(given)).any():
-        index = int(np.argmax(wrong))
-        kind = "a whole number, 0 or more" if whole else "a share from 0 to 1 (0.3 for 30%)"
-        raise ValueError(f"{argument} is {given[index]} for {bags.name(index)}; give {kind}.")
-    return numbers
-
-
-def _known_labels(bags: Bags, instance_labels: Any) -> np.ndarray:
-    if instance_labels is None:
-        return np.full(len(bags.features), UNKNOWN, np.int8)
-    entries = list(instance_labels)
-    is_flat = len(entries) == len(bags.features) and all(np.ndim(e) == 0 for e in entries)
-    if is_flat and bags.rows is not None:
-        entries = bags.split(np.array(entries, object)[bags.rows])
-    if len(entries) != len(bags):
-        raise ValueError(
-            f"instance_labels must have one array for each of the {len(bags)} bags (None for a "
-            f"bag with no labels); got {len(entries)} entries."
-        )
-    known = []
-    for index, (entry, size) in enumerate(zip(entries, bags.sizes, strict=True)):
-        values = np.full(size, np.nan) if entry is None else np.ravel(entry)
-        values = np.where(pd.isna(values), np.nan, values.astype(object))
-        if len(values) != size:
-            raise ValueError(
-                f"instance_labels has {len(values)} values for the {size} instances of "
-                f"{bags.name(index)}. Give one for each, NaN where unknown."
-            )
-        if (wrong := ~((values == 0) | (values == 1) | pd.isna(values))).any():
-            raise ValueError(
-                f"instance_labels holds {values[wrong][0]!r} for {bags.name(index)}. "
-                "Use 1 for positive, 0 for negative and NaN for unknown."
-            )
-        known.append(np.where(pd.isna(values), UNKNOWN, values == 1).astype(np.int8))
-    return np.concatenate(known)

@@ -1,7 +1,7 @@
-"""The stages of a fit: check the input, search at the modes, and run the leading model's chains."""
+"""The stages of a fit: check the labels, search at the modes, run the leading model's chains."""
 
 import os
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,21 +13,22 @@ from bkm_jax.chains.replay import replay
 from bkm_jax.chains.sampling import Record, count_parallel, run_chains
 from bkm_jax.chains.schedule import is_hopeless, stages
 from bkm_jax.chains.sites import SITES
-from bkm_jax.data.bags import as_bags
+from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.memory import host_memory, require_memory
+from bkm_jax.data.training import Training, select_all
+from bkm_jax.estimator.intake import Intake
 from bkm_jax.estimator.own_chains import Origin, read_draws
-from bkm_jax.estimator.parameters import check_parameters, seed_of
 from bkm_jax.model.kernels import Kernel
-from bkm_jax.model.prior import Prior
 from bkm_jax.posterior.diagnostics import Rows, diagnose, posterior_from, standing, watch
-from bkm_jax.posterior.draws import collect
+from bkm_jax.posterior.draws import Draws, collect
 from bkm_jax.posterior.export import BagDraws
-from bkm_jax.posterior.mixture import Posterior
+from bkm_jax.posterior.mixture import Component, Posterior
 from bkm_jax.posterior.pooling import Pooling
 from bkm_jax.sampler.problem import Effort, Problem
 from bkm_jax.search import laplace
-from bkm_jax.search.choose import bytes_an_instance, choose
-from bkm_jax.search.request import Request
+from bkm_jax.search.bench import bytes_an_instance
+from bkm_jax.search.choose import choose
+from bkm_jax.search.several import choose_each
 
 # Draws around a mode, for each chain, unless "laplace" is given `num_samples`.
 _MODE_DRAWS = 50
@@ -42,32 +43,43 @@ class Result(NamedTuple):
 
     mixture: Posterior
     traces: dict[str, np.ndarray]
-    instance_proba: list[np.ndarray]
-    inclusion_proba: np.ndarray
+    instance_proba: np.ndarray | None = None
+    inclusion_proba: np.ndarray | None = None
     predictions: Rows | None = None
     bag_draws: BagDraws | None = None
 
 
 class Fit:
-    """One fit of one estimator. Making it checks all the input, and allocates little."""
+    """One model's fit to `y` and the other `labels`. Making it checks them, and allocates little.
+
+    Attributes
+    ----------
+    found
+        What the search found, once it has run here or together with other fits.
+    """
+
+    _choose = staticmethod(choose)
 
     def __init__(
-        self, given: dict[str, Any], bags: Any, y: Any, bag_ids: Any = None, **labels: Any
+        self, intake: Intake, y: Any, labels: dict[str, Any], class_weight: Any = None
     ) -> None:
-        check_parameters(given)
-        self.given, self.site = given, (site := SITES[given["distribute"]]())
-        values = {field.name: given[field.name] for field in fields(Request) if field.name in given}
-        values |= {"kernel": Kernel(given["kernel"]), "prior": given["prior"] or Prior()}
-        self.request = Request(**values)
-        site.load(site.mine(lambda: as_bags(bags, bag_ids)), y, given["pos_label"], **labels)
+        self.intake, self.request, self.seed = intake, intake.request, intake.seed
+        self.given = given = intake.given
+        self.site = site = SITES[given["distribute"]]()
+        self._load(y, labels, class_weight)
         site.mine(lambda: self.request.check(site.training))
-        self.seed = site.everyone(lambda: seed_of(given["random_state"]))[0]
         total = site.training.num_instances
         num_active = self.request.expected_active(total)
         moves = given["parameter_expansion"], given["hamiltonian"]
         self.effort = Effort.of(num_active, given["pool_size"], *moves)
         self.stages = stages(total, given["num_warmup"], given["num_samples"], given["thinning"])
+        self.found: Posterior | None = None
         self._watched: dict[tuple[int, ...], Rows] = {}
+
+    @classmethod
+    def of(cls, intake: Intake) -> "Fit":
+        """Return the fit to the labels as they were given."""
+        return cls(intake, intake.inputs.y, intake.inputs.labels, intake.given["class_weight"])
 
     def run(self, folder: str | os.PathLike[str] | None) -> tuple[Result | None, bool]:
         """Return the result, unless Ctrl-C came before any draw, and whether Ctrl-C came."""
@@ -75,9 +87,7 @@ class Fit:
         if folder is not None and given["distribute"]:
             raise ValueError("A distributed fit cannot be checkpointed. Drop one of the two.")
         if given["inference"] == "laplace":
-            mixture = self.search()
-            traces = laplace.traces(mixture.components[0], site.sample, given["num_chains"])
-            return self._result(mixture, traces), False
+            return self.at_modes(), False
 
         checkpoint = None if folder is None else Checkpoint(folder, site.training, given)
         plan = self._plan(checkpoint)
@@ -92,7 +102,7 @@ class Fit:
 
             record, interrupted = run_chains(
                 site,
-                site.problems(lead, self.effort),
+                self._problems(lead),
                 seeds.reshape(-1, plan.num_parallel, 2),
                 self.stages,
                 partial(self._is_enough, mixture),
@@ -106,11 +116,17 @@ class Fit:
         pooling = plan.fixed and plan.fixed["pooling"]
         return self._sampled(mixture, record, interrupted, pooling or None), interrupted
 
+    def at_modes(self) -> Result:
+        """Return the result of a fit with no chains."""
+        mixture = self.search()
+        traces = laplace.traces(mixture.components[0], self.site.sample, self.given["num_chains"])
+        return self._result(mixture, traces)
+
     def problem(self) -> Problem:
         """Return the sampler's input, for a user's own chains."""
         lead = self.search().components[0]
         origin = Origin.of(self.seed, self.site.training, lead.settings)
-        return replace(self.site.problems(lead, self.effort)[0], origin=origin.packed())
+        return replace(self._problems(lead)[0], origin=origin.packed())
 
     def adopt(self, draws: Any, folder: Any) -> tuple[Result, bool]:
         """Return what `run` would, from a user's own chains on `problem`."""
@@ -132,30 +148,18 @@ class Fit:
 
     def search(self) -> Posterior:
         """Choose the settings left open, and return the best few models at their modes."""
-        request, training, given = self.request, self.site.sample, self.given
-        size, width = training.bags.features.shape
-        free = given["max_memory"] or min(self.site.everyone(host_memory))
-        is_laplace = given["inference"] == "laplace"
-        if is_laplace:
-            task, remedy = (
-                f"Finding modes on {size:,} instances",
-                "Use fewer instances or features.",
-            )
-            require_memory(size * bytes_an_instance(width), task, remedy, free)
-        elif size * bytes_an_instance(width) > free or not request.has_choices:
-            training = training.sample(_ENOUGH_TO_START, 24, self.seed)
-        count = given["num_chains"] * ((is_laplace and given["num_samples"]) or _MODE_DRAWS)
-        with self._progress("Searching", " candidates", None) as bar:
-            search = partial(choose, request, training, count, self.seed, bar.update)
-            # Unlike hardware might round its way to another choice, so one process's holds. The
-            # user's kernel function is not sent along, since it may not pickle.
-            found = self.site.everyone(lambda: _with_kernel(search(), Kernel("linear")))[0]
-        found = _with_kernel(found, request.kernel)
-        if not is_laplace and 2 * len(training.known) < training.num_instances:
-            # Modes on a small part of the data would only dilute chains on all of it.
-            alone = found.components[0]._replace(weight=1.0, instance_weight=1.0)
-            found = replace(found, components=(alone,))
-        return found
+        if self.found is None:
+            search_together([self])
+        assert self.found
+        return self.found
+
+    def _load(self, y: Any, labels: dict[str, Any], class_weight: Any) -> None:
+        site = self.site
+        site.load(self.intake.bags, y, self.given["pos_label"], **labels)
+        site.training, site.sample = (t.weighed(class_weight) for t in (site.training, site.sample))
+
+    def _problems(self, lead: Component) -> list[Problem]:
+        return self.site.problems(lead, self.effort)
 
     def _plan(self, checkpoint: Checkpoint | None) -> Plan:
         if checkpoint and (plan := checkpoint.read_plan()):
@@ -192,9 +196,11 @@ class Fit:
         if (shape := record["intercept"].shape) not in self._watched:
             draws = collect(record, self.site.features_of, mixture.components[0].settings)
             bags = self.site.sample.sample(_WATCHED_INSTANCES, 8, self.seed).bags
-            lead = mixture.with_chains(draws, bags).components[0]
-            self._watched[shape] = watch(lead, shape[0], bags)
+            self._watched[shape] = self._diagnose(mixture, draws, shape[0], bags)
         return self._watched[shape]
+
+    def _diagnose(self, modes: Posterior, draws: Draws, chains: int, bags: BagArray) -> Rows:
+        return watch(modes.with_chains(draws, bags).components[0], chains, bags)
 
     def _sampled(
         self, modes: Posterior, record: Record, hurry: bool = False, pooling: Pooling | None = None
@@ -221,13 +227,49 @@ class Fit:
         )
         labels += 0 if sampled is None else lead.instance_weight * sampled
         inclusion = lead.draws.inclusion(training.num_instances)[training.numbers()]
-        return Result(
-            mixture, posterior_from(record), training.bags.split(labels.clip(0, 1)), inclusion
-        )
+        return Result(mixture, posterior_from(record), labels.clip(0, 1), inclusion)
 
     def _progress(self, stage: str, unit: str, total: int | None) -> tqdm:
         hidden = not self.given["progress_bar"]
         return tqdm(desc=stage, total=total, unit=unit, leave=bool(total), disable=hidden)
+
+
+def search_together(fits: list[Fit]) -> tuple[list[Training], np.ndarray | None]:
+    """Search for some fits of the same bags, and leave with each what is `found` for it.
+
+    Return the bags that were searched on and, for several fits, their left-out log odds.
+    """
+    first, targets = fits[0], [fit.site.sample for fit in fits]
+    request, given, site, seed = first.request, first.given, first.site, first.seed
+    size, is_laplace = len(targets[0].known), given["inference"] == "laplace"
+    needed = size * bytes_an_instance(targets[0].bags.stored_width)
+    free = given["max_memory"] or min(site.everyone(host_memory))
+    if is_laplace:
+        task = f"Finding modes on {size:,} instances"
+        require_memory(needed, task, "Use fewer instances or features.", free)
+    elif size > _ENOUGH_TO_START and (needed > free or not request.has_choices):
+        samples = [one.sample(_ENOUGH_TO_START // len(fits), 24, seed).first for one in targets]
+        targets = select_all(targets, np.isin(targets[0].first, np.concatenate(samples)))
+    count = given["num_chains"] * ((is_laplace and given["num_samples"]) or _MODE_DRAWS)
+
+    def search() -> tuple[list[Posterior], np.ndarray | None]:
+        if len(fits) > 1:
+            found, left_out = choose_each(request, targets, count, seed, bar.update)
+        else:
+            found, left_out = [first._choose(request, targets[0], count, seed, bar.update)], None
+        # The user's kernel function is not sent along, since it may not pickle.
+        return [_with_kernel(one, Kernel("linear")) for one in found], left_out
+
+    with first._progress("Searching", " candidates", None) as bar:
+        # Unlike hardware might round its way to another choice, so one process's holds.
+        found, left_out = site.everyone(search)[0]
+    for fit, one in zip(fits, found, strict=True):
+        if not is_laplace and 2 * len(targets[0].known) < targets[0].num_instances:
+            # Modes on a small part of the data would only dilute chains on all of it.
+            alone = one.components[0]._replace(weight=1.0, instance_weight=1.0)
+            one = replace(one, components=(alone,))
+        fit.found = _with_kernel(one, request.kernel)
+    return targets, left_out
 
 
 def _with_kernel(mixture: Posterior, kernel: Kernel) -> Posterior:

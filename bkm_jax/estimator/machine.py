@@ -1,29 +1,28 @@
-"""The estimator: the library's front door."""
+"""The classifier: the library's front door."""
 
 import os
-from operator import attrgetter
+import warnings
 from typing import Any, Self
 
 import jax
 import numpy as np
+from scipy.special import expit
+from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 
+from bkm_jax.data.classes import Several, split_classes
+from bkm_jax.estimator.base import FITTED_TYPES, of_lead
 from bkm_jax.estimator.fitting import Fit, Result
+from bkm_jax.estimator.intake import Intake
 from bkm_jax.estimator.predictor import BagPredictor
+from bkm_jax.estimator.several import fit_each
 from bkm_jax.model.kernels import PairFunction
 from bkm_jax.model.prior import Prior
 from bkm_jax.model.supervision import Constraints, Supervision
 from bkm_jax.posterior import diagnostics, export
-from bkm_jax.posterior.mixture import POSTERIOR_TYPES
+from bkm_jax.posterior.mixture import SWAPPED
 from bkm_jax.sampler.problem import Problem
 from bkm_jax.sampler.state import Draw
-from bkm_jax.search.request import CHOOSABLE
-from bkm_jax.storage.archive import own_kernels, write_archive
-
-
-def _of_lead(path: str) -> Any:
-    """Return a fitted attribute that describes the leading model."""
-    return property(lambda self: attrgetter(path)(self._mixture.components[0]))
 
 
 class BayesianKernelMachine(BagPredictor):
@@ -58,6 +57,8 @@ class BayesianKernelMachine(BagPredictor):
         How instances make a bag's probability: "max", "softmax", "mean", "sum" or "auto".
     pos_label
         The class of the bags that hold a positive instance, where the labels leave it unclear.
+    class_weight
+        "balanced", or a dict from class to weight. It multiplies `sample_weight`.
     inference
         "gibbs" samples the leading model exactly. "laplace" runs no chains, and draws from a
         Gaussian around each model's mode: far quicker, with rougher spreads and intervals.
@@ -88,7 +89,10 @@ class BayesianKernelMachine(BagPredictor):
     Attributes
     ----------
     classes_, pos_label_
-        The two classes, sorted, and the positive one.
+        The classes, sorted, or the columns of several labels; and of two, the positive one.
+    estimators_
+        With several classes, each one's model against the rest, or None if all bags or none had
+        it. The attributes from `inclusion_proba_` to `prior_` are then theirs alone.
     instance_proba_
         One array a training bag: each instance's probability of being positive, given the labels.
     inclusion_proba_
@@ -107,15 +111,7 @@ class BayesianKernelMachine(BagPredictor):
     2
     """
 
-    # A model stored in format 1 has neither.
-    _predictions: diagnostics.Rows | None = None
-    _bag_draws: export.BagDraws | None = None
-
-    supervision_ = _of_lead("settings.supervision")
-    standardize_ = _of_lead("settings.standardize")
-    kernel_width_ = _of_lead("settings.kernel_width")
-    prior_ = _of_lead("settings.prior")
-    pooling_ = _of_lead("pooling.method")
+    supervision_ = of_lead("settings.supervision")
 
     def __init__(
         self,
@@ -129,6 +125,7 @@ class BayesianKernelMachine(BagPredictor):
         fit_intercept: bool = True,
         pooling: str = "auto",
         pos_label: Any = None,
+        class_weight: dict[Any, float] | str | None = None,
         inference: str = "gibbs",
         num_chains: int = 4,
         num_warmup: int | None = None,
@@ -151,6 +148,7 @@ class BayesianKernelMachine(BagPredictor):
         self.fit_intercept = fit_intercept
         self.pooling = pooling
         self.pos_label = pos_label
+        self.class_weight = class_weight
         self.inference = inference
         self.num_chains = num_chains
         self.num_warmup = num_warmup
@@ -199,6 +197,7 @@ class BayesianKernelMachine(BagPredictor):
         min_positive: Any = None,
         min_negative: Any = None,
         groups: Any = None,
+        sample_weight: Any = None,
         bag_ids: Any = None,
         checkpoint: str | os.PathLike[str] | None = None,
         draws: Draw | None = None,
@@ -208,13 +207,14 @@ class BayesianKernelMachine(BagPredictor):
         Parameters
         ----------
         bags
-            A list of (instances, features) arrays, DataFrames or sparse matrices; or one such
-            table, with `bag_ids`.
+            `Bags`; a list of (instances, features) arrays, DataFrames or sparse matrices; or one
+            such table, with `bag_ids`. NaN is a missing value.
         y
-            One label a bag, of two classes. A negative bag has no positive instance, or under
-            `NoisyThreshold` few.
+            One class a bag, or for several labels a row of 0 and 1. A negative bag has no
+            positive instance, or under `NoisyThreshold` few.
         instance_labels
-            One array a bag, of 1, 0 or NaN for unknown.
+            One array a bag, of 1, 0 or NaN for unknown, with a column for each of several
+            classes; or a table like that of `suggest_labels`.
         proportions
             Each bag's share of positives, held as firmly as `GroupStatistics.confidence` says.
             Exactly 0 or 1 fixes the bag's labels.
@@ -222,6 +222,9 @@ class BayesianKernelMachine(BagPredictor):
             One number a bag, in place of those in `Constraints`.
         groups
             One id a bag, such as its patient. A group is left out whole when settings are chosen.
+        sample_weight
+            One number a bag. Zero drops the bag. Other weights act on the search, the modes and
+            the calibration, but not on the chains.
         bag_ids
             Each row's bag, or the name of the column that holds it. The other arguments may
             then have one value a row, or be a Series indexed by bag id.
@@ -232,7 +235,7 @@ class BayesianKernelMachine(BagPredictor):
             The draws of your own chains on this model's `make_problem` of the same data, in
             place of running any: records from `sampler.draw`, stacked as (chain, draw, ...).
         """
-        fit = Fit(
+        intake = Intake(
             self.get_params(deep=False),
             bags,
             y,
@@ -242,24 +245,28 @@ class BayesianKernelMachine(BagPredictor):
             min_positive=min_positive,
             min_negative=min_negative,
             groups=groups,
+            sample_weight=sample_weight,
         )
-        result, interrupted = fit.run(checkpoint) if draws is None else fit.adopt(draws, checkpoint)
-        if result is not None:
-            self._keep(result, fit)
+        inputs, several = intake.inputs, None
+        if draws is None and self.distribute != "bags":
+            several = split_classes(
+                inputs.y, inputs.label_names, self.pos_label, inputs.num_classes
+            )
+        if several:
+            interrupted = self._fit_several(intake, several, checkpoint)
+        else:
+            fit = Fit.of(intake)
+            found, interrupted = (
+                fit.run(checkpoint) if draws is None else fit.adopt(draws, checkpoint)
+            )
+            if found is not None:
+                self._keep(found, fit)
         if interrupted:
             raise KeyboardInterrupt
-        if self.inference == "gibbs":
-            diagnostics.warn_of_trouble(self.posterior_)
-            table = diagnostics.diagnose(self.posterior_, self._predictions)
-            shape = self.posterior_["num_active"].shape
-            diagnostics.warn_of_disagreement(table, shape, self.hamiltonian)
+        self._warn_of_direction()
+        for one in self._members():
+            one._warn_of_chains()
         return self
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fitted model to one file, for `bkm_jax.load`."""
-        check_is_fitted(self, "posterior_")
-        outside = own_kernels(self.kernel, self._mixture.components[0].settings.kernel.function)
-        write_archive(path, "model", self, MODEL_TYPES, outside)
 
     def make_problem(self, bags: Any, y: Any = None, **labels: Any) -> Problem:
         """Return the input of `init` and `step`, for a chain of your own.
@@ -267,7 +274,7 @@ class BayesianKernelMachine(BagPredictor):
         It takes the data as `fit` does, and chooses any setting left at "auto" as `fit` would.
         """
         given = self.get_params(deep=False) | {"distribute": None}
-        return jax.device_put(Fit(given, bags, y, **labels).problem())
+        return jax.device_put(Fit.of(Intake(given, bags, y, **labels)).problem())
 
     def summary(self) -> diagnostics.Summary:
         """Return a DataFrame of R-hat and effective sample sizes, headed by the settings used.
@@ -276,15 +283,13 @@ class BayesianKernelMachine(BagPredictor):
         and instances: they have the worst R-hat, the median ESS and the average mean and sd.
 
         The heading, which is also in `attrs`, lists the models that were kept, and scores the
-        search on left-out bags. Warns with `ConvergenceWarning` if the chains disagree.
+        search on left-out bags. Warns with `ConvergenceWarning` if the chains disagree. Several
+        classes have a line of heading and a block of rows each.
         """
-        check_is_fitted(self, "posterior_")
-        summary = diagnostics.summarize(
-            self._mixture, self.posterior_, self._predictions, self.chosen_
-        )
-        shape = self.posterior_["num_active"].shape
-        diagnostics.warn_of_disagreement(summary, shape, self.hamiltonian)
-        return summary
+        if self._joint is None:
+            return super().summary()
+        named = zip(self.classes_.tolist(), self.estimators_, strict=True)
+        return diagnostics.summarize_each({name: one.summary() for name, one in named if one})
 
     def to_arviz(self) -> Any:
         """Return the draws for `az.summary`, `az.loo`, `az.compare` and predictive checks.
@@ -294,29 +299,59 @@ class BayesianKernelMachine(BagPredictor):
         draws of very large data are thinned. A model with `inference="laplace"`, or one stored
         in format 1, has only the groups `posterior` and `sample_stats`.
         """
-        check_is_fitted(self, "posterior_")
+        check_is_fitted(self)
+        if self._joint:
+            raise ValueError("Each class has chains of its own. Use estimators_[k].to_arviz().")
         return export.to_arviz(self.posterior_, self._bag_draws)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_class = False
-        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
+        tags.classifier_tags.multi_label = True
         return tags
 
     def _keep(self, result: Result, fit: Fit) -> None:
-        training = fit.site.training
+        super()._keep(result, fit)
+        training, inputs = fit.site.training, fit.intake.inputs
         self.classes_, self._positive_index = training.classes, training.positive_index
-        self.n_features_in_ = training.bags.features.shape[1]
-        self.__dict__.pop("feature_names_in_", None)
-        if training.bags.feature_names is not None:
-            self.feature_names_in_ = np.array(training.bags.feature_names, object)
-        self.chosen_ = tuple(filter(fit.request.is_open, CHOOSABLE))
-        self._mixture, self.posterior_ = result.mixture, result.traces
-        self.instance_proba_, self.inclusion_proba_ = result.instance_proba, result.inclusion_proba
-        self._predictions, self._bag_draws = result.predictions, result.bag_draws
+        # Bags of weight zero keep their places, and have the probabilities of new bags.
+        sizes = np.zeros(len(inputs.is_kept), int)
+        sizes[inputs.is_kept], sizes[~inputs.is_kept] = inputs.bags.sizes, inputs.dropped.sizes
+        is_kept, (chance, inclusion) = np.repeat(inputs.is_kept, sizes), np.zeros((2, sizes.sum()))
+        chance[is_kept], inclusion[is_kept] = result.instance_proba, result.inclusion_proba
+        if not is_kept.all():
+            chance[~is_kept] = result.mixture.instance_mean(self._encoding(inputs.dropped))
+        self.instance_proba_ = np.split(chance, np.cumsum(sizes)[:-1])
+        self.inclusion_proba_ = inclusion
+
+    def _fit_several(self, intake: Intake, several: Several, checkpoint: Any) -> bool:
+        """Fit and keep a model for each class. Return whether Ctrl-C came."""
+        results, joint, interrupted = fit_each(intake, several, checkpoint)
+        self._keep_input(intake)
+        self.classes_, self._joint = several.classes, joint
+        self.estimators_ = [None] * len(several.classes)
+        for index, (result, fit) in results.items():
+            self.estimators_[index] = clone(self).set_params(class_weight=None, kernel=self.kernel)
+            self.estimators_[index]._keep(result, fit)
+        like = self._members()[0].instance_proba_
+        columns = [
+            np.concatenate(one.instance_proba_)
+            if one
+            else np.full(sum(map(len, like)), expit(rate))
+            for one, rate in zip(self.estimators_, joint.base_rates, strict=True)
+        ]
+        self.instance_proba_ = np.split(np.column_stack(columns), np.cumsum([*map(len, like[:-1])]))
+        return interrupted
+
+    def _warn_of_direction(self) -> None:
+        if self._joint is None and SWAPPED in self._mixture.left_out:
+            other = self.classes_.tolist()[1 - self._positive_index]
+            warnings.warn(
+                f"The bags of class {other!r} seem to be those with the telling instances, but "
+                f"{self.pos_label_!r} was taken as positive. Set pos_label={other!r}, or "
+                f"pos_label={self.pos_label_!r} to keep this. cross_val_predict and "
+                "VotingClassifier recode sorted labels as 0 and 1, which can swap them.",
+                stacklevel=3,
+            )
 
 
-MODEL_TYPES = POSTERIOR_TYPES | {
-    "BagDraws": export.BagDraws,
-    "BayesianKernelMachine": BayesianKernelMachine,
-}
+MODEL_TYPES = FITTED_TYPES | {"BayesianKernelMachine": BayesianKernelMachine}

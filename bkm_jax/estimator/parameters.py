@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from bkm_jax.model.checks import check_choice, check_count, check_positive
+from bkm_jax.model.measurement import POOLINGS
 from bkm_jax.model.prior import Prior
 from bkm_jax.model.supervision import Supervision
 from bkm_jax.posterior.pooling import METHODS
@@ -12,8 +13,8 @@ from bkm_jax.posterior.pooling import METHODS
 
 def check_parameters(values: dict[str, Any]) -> None:
     """Raise a ValueError that names the first unusable argument."""
-    supervision, prior = values["supervision"], values["prior"]
-    if not isinstance(supervision, Supervision) and supervision != "auto":
+    supervision, prior, is_regressor = values["supervision"], values["prior"], "noise" in values
+    if not (is_regressor or isinstance(supervision, Supervision)) and supervision != "auto":
         raise ValueError(
             "supervision must be Constraints(...), GroupStatistics(...), NoisyThreshold(...) or "
             f"'auto'; got {supervision!r}."
@@ -27,7 +28,7 @@ def check_parameters(values: dict[str, Any]) -> None:
         )
     check_choice("standardize", values["standardize"], (True, False, "rank", "auto"))
     check_choice("inference", values["inference"], ("gibbs", "laplace"))
-    check_choice("pooling", values["pooling"], (*METHODS, "auto"))
+    check_choice("pooling", values["pooling"], (*(POOLINGS if is_regressor else METHODS), "auto"))
     for name in "fit_intercept", "parameter_expansion", "hamiltonian":
         check_choice(name, values[name], (True, False))
     for name in "num_chains", "thinning":
@@ -36,10 +37,17 @@ def check_parameters(values: dict[str, Any]) -> None:
         if values[name] is not None:
             check_count(name, values[name], least)
     check_choice("distribute", values["distribute"], (None, "chains", "bags"))
-    if values["max_memory"] is not None:
-        check_positive("max_memory", values["max_memory"])
+    for name in "max_memory", "noise":
+        if values.get(name) is not None:
+            check_positive(name, values[name])
+    if isinstance(class_weight := values["class_weight"], dict):
+        for name, weight in class_weight.items():
+            check_positive(f"class_weight[{name!r}]", weight)
+    else:
+        check_choice("class_weight, if not a dict,", class_weight, (None, "balanced"))
     if isinstance(width := values["kernel_width"], str):
-        check_choice("kernel_width, if not a number,", width, ("auto", "per_feature"))
+        choices = ["auto"] if is_regressor else ["auto", "per_feature"]
+        check_choice("kernel_width, if not a number,", width, choices)
     else:
         for value in np.ravel(width).tolist():
             check_positive("kernel_width", value)

@@ -1,46 +1,64 @@
-"""What a fitted model can say about new bags."""
+"""What a fitted classifier can say about bags."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.special import expit
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import check_is_fitted
 
-from bkm_jax.data.bags import Bags, as_bags
+from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.memory import host_memory, require_memory
-from bkm_jax.model.checks import check_choice, check_fraction
+from bkm_jax.estimator.base import BagModel
+from bkm_jax.model.checks import check_choice, check_count, check_fraction
+from bkm_jax.posterior.joint import Joint
 from bkm_jax.posterior.mixture import Posterior
+from bkm_jax.posterior.suggestions import most_doubtful
 
 
-class BagPredictor(ClassifierMixin, BaseEstimator):
+class BagPredictor(ClassifierMixin, BagModel):
     """The prediction methods of `BayesianKernelMachine`.
 
     Each takes bags in any form that `fit` does. Results for a table with `bag_ids` come in the
-    order in which the ids first appear.
+    order in which the ids first appear. With several classes, every result that is not a label
+    gains an axis for them, after that of the bags or instances.
     """
 
     classes_: np.ndarray
-    n_features_in_: int
-    posterior_: dict[str, np.ndarray]
-    _mixture: Posterior
+    instance_proba_: list[np.ndarray]
+    estimators_: list[Any]
     _positive_index: int
+    _joint: Joint | None = None
+    """Set only for several classes."""
 
     def predict(self, bags: Any, *, bag_ids: Any = None) -> np.ndarray:
-        """Return the more probable class of each bag."""
-        is_second = self.decision_function(bags, bag_ids=bag_ids) > 0
-        return self.classes_[is_second.astype(int)]
+        """Return each bag's most probable class, or for several labels a row of 0 and 1."""
+        scores = self.decision_function(bags, bag_ids=bag_ids)
+        if self._joint is None:
+            return self.classes_[(scores > 0).astype(int)]
+        return (
+            self.classes_[scores.argmax(axis=1)] if self._joint.is_exclusive else 1 * (scores > 0)
+        )
 
     def predict_proba(self, bags: Any, *, bag_ids: Any = None) -> np.ndarray:
-        """Return each bag's probability of each class in `classes_`, shaped (bags, 2)."""
+        """Return each bag's probability of each class in `classes_`, shaped (bags, classes)."""
         log_odds = self.decision_function(bags, bag_ids=bag_ids)
-        return np.column_stack([expit(-log_odds), expit(log_odds)])
+        return expit(log_odds if self._joint else np.column_stack([-log_odds, log_odds]))
 
     def decision_function(self, bags: Any, *, bag_ids: Any = None) -> np.ndarray:
-        """Return each bag's log odds of `classes_[1]`."""
-        checked = self._check_bags(bags, bag_ids)
-        log_odds = self._mixture.log_odds(checked)
-        return log_odds if self._positive_index else -log_odds
+        """Return each bag's log odds of `classes_[1]`, or of each of several classes."""
+        log_odds = self._log_odds(self._check_bags(bags, bag_ids))
+        return self._joint.log_odds(log_odds) if self._joint else log_odds
+
+    def score(
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, bag_ids: Any = None
+    ) -> float:
+        """Return the accuracy on the bags X. `y` is as in `fit`."""
+        y, weights = self._truth(X, bag_ids, y, sample_weight)
+        return float(accuracy_score(y, self.predict(X, bag_ids=bag_ids), sample_weight=weights))
 
     def predict_instance_proba(
         self, bags: Any, return_std: bool = False, *, bag_ids: Any = None
@@ -50,8 +68,11 @@ class BagPredictor(ClassifierMixin, BaseEstimator):
         With `return_std`, return a second such list: the posterior standard deviations.
         """
         checked = self._check_bags(bags, bag_ids)
-        mean = checked.split(self._mixture.instance_mean(checked))
-        return (mean, checked.split(self._mixture.instance_spread(checked))) if return_std else mean
+        mean = checked.split(self._by_class(lambda one: one.instance_mean(checked), expit))
+        if not return_std:
+            return mean
+        spread = self._by_class(lambda one: one.instance_spread(checked), np.zeros_like)
+        return mean, checked.split(spread)
 
     def predict_interval(
         self, bags: Any, level: float = 0.9, *, of: str = "probability", bag_ids: Any = None
@@ -64,23 +85,29 @@ class BagPredictor(ClassifierMixin, BaseEstimator):
             The posterior probability inside the interval.
         of
             "probability" for the bag's probability of `classes_[1]`, as in `predict_proba`;
-            "share" for the share of its instances that are positive (0 in an empty bag).
+            "share" for the share of its instances that are positive (0 in an empty bag). That
+            holds only for bags whose shares are like those in training.
         """
         check_fraction("level", level)
         check_choice("of", of, ("probability", "share"))
-        checked = self._check_bags(bags, bag_ids)
-        tails = [(1 - level) / 2, (1 + level) / 2]
+        checked, tails = self._check_bags(bags, bag_ids), [(1 - level) / 2, (1 + level) / 2]
         if of == "share":
-            counts = self._mixture.count_interval(checked, tails)
-            return counts / np.maximum(checked.sizes, 1)[:, None]
-        log_odds = self._mixture.log_odds_interval(checked, tails)
-        return expit(log_odds if self._positive_index else -log_odds[:, ::-1])
+            sizes = np.maximum(checked.sizes, 1)[:, None]
+            ends = self._by_class(lambda one: one.count_interval(checked, tails) / sizes, expit)
+            return ends.mT if self._joint else ends
+        ends = self._by_class(lambda one: one.log_odds_interval(checked, tails))
+        if self._joint is None:
+            return expit(ends if self._positive_index else -ends[:, ::-1])
+        middle = self._log_odds(checked)
+        return expit(
+            np.stack([self._joint.log_odds(middle, ends[:, at] - middle) for at in (0, 1)], 2)
+        )
 
     def predict_draws(self, bags: Any, of: str = "bag", *, bag_ids: Any = None) -> np.ndarray:
         """Return the probabilities under each draw, shaped (chain, draw, bag or instance).
 
         They are those of the leading model alone, whose chains were run. The other methods
-        average it with the runners-up.
+        average it with the runners-up. Several classes have as many as the shortest chains.
 
         Parameters
         ----------
@@ -89,21 +116,117 @@ class BagPredictor(ClassifierMixin, BaseEstimator):
             being positive, bag after bag.
         """
         check_choice("of", of, ("bag", "instance"))
-        checked, lead = self._check_bags(bags, bag_ids), self._mixture.components[0]
-        width = len(checked if of == "bag" else checked.features)
+        checked = self._check_bags(bags, bag_ids)
+        shapes = np.array([one.posterior_["num_active"].shape for one in self._members()])
+        width, total = len(checked) if of == "bag" else checked.num_instances, shapes.prod(1).sum()
         require_memory(
-            (32 if of == "bag" else 4) * width * len(lead.draws),
-            f"Keeping {len(lead.draws):,} draws for each of {width:,} {of}s",
+            (32 if of == "bag" else 4) * width * total,
+            f"Keeping {total:,} draws for each of {width:,} {of}s",
             "Pass fewer bags at a time.",
             host_memory(),
         )
-        if of == "bag":
-            values = expit(lead.bag_draws(checked) * (1 if self._positive_index else -1))
-        else:
-            values = lead.instance_draws(checked.features)
-        return values.reshape(*self.posterior_["num_active"].shape, width)
+        chains, count = shapes.min(axis=0)
+        lengths = {
+            id(one._mixture): n for one, n in zip(self._members(), shapes[:, 1], strict=True)
+        }
 
-    def _check_bags(self, bags: Any, bag_ids: Any) -> Bags:
-        check_is_fitted(self, "posterior_")
-        names = getattr(self, "feature_names_in_", None)
-        return as_bags(bags, bag_ids, names, self.n_features_in_)
+        def draws(one: Posterior) -> np.ndarray:
+            lead = one.components[0]
+            found = (
+                lead.bag_draws(checked) if of == "bag" else lead.instance_draws(checked.features)
+            )
+            return found.reshape(-1, lengths[id(one)], width)[:chains, :count]
+
+        if of == "instance":
+            return self._by_class(draws, expit)
+        if self._joint:
+            return expit(self._joint.log_odds(self._by_class(draws)))
+        return expit(draws(self._mixture) * (1 if self._positive_index else -1))
+
+    def explain(self, bags: Any, *, label: Any = None, bag_ids: Any = None) -> pd.DataFrame:
+        """Return a row for each instance, bag after bag, that says what it adds to its bag.
+
+        Parameters
+        ----------
+        label
+            With several classes, the one to explain; by default each bag's most probable.
+
+        Returns
+        -------
+        DataFrame
+            `bag` is the bag's id, or its number, and `position` counts from 0 within it.
+            `probability` and `std` are as from `predict_instance_proba`. `log_odds_drop` is how
+            far the bag's log odds of being positive would fall without the instance.
+            `prototype_bag` and `prototype_position` name the nearest training instance among
+            the leading model's centres. With several classes, `class` names the one explained,
+            whose log odds are those against the rest.
+        """
+        checked = self._check_bags(bags, bag_ids)
+        if self._joint is None:
+            if label is not None:
+                raise ValueError("label is for several classes. With two, drop it.")
+            return self._explain(checked)
+        names = self.classes_.tolist()
+        modelled = [index for index, one in enumerate(self.estimators_) if one is not None]
+        if label is None:
+            log_odds = self._joint.log_odds(self._log_odds(checked))
+            chosen = np.array(modelled)[log_odds[:, modelled].argmax(axis=1)]
+        else:
+            check_choice("label", label, [names[index] for index in modelled])
+            chosen = np.full(len(checked), names.index(label))
+        parts = []
+        for index in np.unique(chosen):
+            part = self.estimators_[index]._explain(checked.select(chosen == index))
+            part.insert(2, "class", names[index])
+            parts.append(part.set_axis(np.flatnonzero((chosen == index)[checked.owners()])))
+        return pd.concat(parts).sort_index().reset_index(drop=True)
+
+    def suggest_labels(self, n: int = 20) -> pd.DataFrame:
+        """Name up to `n` training instances whose labels would teach the model most, best first.
+
+        Returns
+        -------
+        DataFrame
+            `bag`, `position`, `probability` and an empty `label`, and with several classes
+            `class`. Fill in 1 or 0, and pass it to `fit` as `instance_labels`. Instances whose
+            labels are known, or follow from their bags', are never named.
+        """
+        check_is_fitted(self)
+        check_count("n", n, 1)
+        sizes = np.array([len(one) for one in self.instance_proba_])
+        chance = np.concatenate(self.instance_proba_).reshape(sizes.sum(), -1)
+        roll, owners = self._members()[0]._roll, np.repeat(np.arange(len(sizes)), sizes)
+        is_open = np.array([one is not None for one in getattr(self, "estimators_", [self])])
+        rows, columns = most_doubtful(chance * np.outer(roll.is_kept[owners], is_open), owners, n)
+        position = rows - (np.cumsum(sizes) - sizes)[owners[rows]]
+        table = {"bag": roll.ids[owners[rows]], "position": position}
+        table |= {"class": self.classes_[columns]} if self._joint else {}
+        table |= {"probability": chance[rows, columns], "label": np.full(len(rows), np.nan)}
+        return pd.DataFrame(table).infer_objects()
+
+    def _members(self) -> list[Any]:
+        return [one for one in self.estimators_ if one is not None] if self._joint else [self]
+
+    def _log_odds(self, bags: BagArray) -> np.ndarray:
+        log_odds = self._by_class(lambda one: one.log_odds(bags))
+        return log_odds if self._joint or self._positive_index else -log_odds
+
+    def _by_class(
+        self, compute: Callable[[Posterior], np.ndarray], of_rate: Callable[..., Any] = np.asarray
+    ) -> np.ndarray:
+        """Stack each class's result on a last axis. One with no model takes its base rate's."""
+        if self._joint is None:
+            return compute(self._mixture)
+        found = [None if one is None else compute(one._mixture) for one in self.estimators_]
+        like = next(one for one in found if one is not None)
+        constants = (np.full_like(like, one) for one in of_rate(self._joint.base_rates))
+        return np.stack([c if f is None else f for f, c in zip(found, constants, strict=True)], -1)
+
+    def _explain(self, bags: BagArray) -> pd.DataFrame:
+        mixture = self._mixture
+        return self._explanation(
+            bags,
+            probability=mixture.instance_mean(bags),
+            std=mixture.instance_spread(bags),
+            log_odds_drop=mixture.falls(bags),
+        )

@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from bkm_jax.io import arff, arrays, authors, columns, labels, sparse_text
 from bkm_jax.io.bag_file import BagFile
 from bkm_jax.io.delimited import read_delimited
 from bkm_jax.io.errors import DataFileError, quote, warn
-from bkm_jax.io.numbers import first_not_finite, number_matrix
+from bkm_jax.io.numbers import check_gaps, number_matrix
 from bkm_jax.io.source import MAX_BYTES, Source, open_source
 from bkm_jax.io.table import NameTest, Table, column_names, name_key
 from bkm_jax.io.tabular import ZIP, read_binary_table
@@ -27,6 +29,11 @@ def read_bags(
     instance_label_column: Column | None = None,
     proportion_column: Column | None = None,
     group_column: Column | None = None,
+    label_columns: Sequence[Column] = (),
+    target_column: Column | None = None,
+    weight_column: Column | None = None,
+    categorical_columns: Sequence[Column] = (),
+    keep_sparse: bool = False,
     read_labels: bool = True,
     decimal: str | None = None,
     encoding: str | None = None,
@@ -57,6 +64,16 @@ def read_bags(
         Each row's own label, and its bag's share of positives. Found by common names.
     group_column : str or int, optional
         A column, or an array in an npz file, with one value a bag, such as a fold.
+    label_columns : sequence of str or int
+        In place of `label_column`: columns of 0 and 1, for several labels a bag.
+    target_column : str or int, optional
+        In place of `label_column`: a number for each bag, for a regressor.
+    weight_column : str or int, optional
+        Each bag's weight.
+    categorical_columns : sequence of str or int
+        Features whose values are names. They come after the others.
+    keep_sparse : bool, default False
+        Whether the bags of a file of sparse text are sparse matrices.
     read_labels : bool, default True
         If false, labels and proportions are passed over, gaps and all, as suits prediction.
     decimal : {'.', ','}, optional
@@ -75,34 +92,53 @@ def read_bags(
     Raises
     ------
     DataFileError
-        If the file is unreadable or ambiguous, or has a missing value or two labels for a
+        If the file is unreadable or ambiguous, or has a missing label or two labels for a
         bag. The message gives the line, the column and the remedy.
 
     Warns
     -----
     DataFileWarning
-        If a column is left out unasked, or a feature has the values of an id or a label.
+        If a column is left out unasked, a feature has the values of an id or a label, or one has
+        missing values, which are read as NaN.
     """
     if decimal not in (None, ".", ","):
         raise DataFileError(path, f"`decimal` must be '.' or ',', not {decimal!r}.")
+    several, categorical = _listed(label_columns) or [], _listed(categorical_columns) or []
+    if (label_column is not None) + (target_column is not None) + bool(several) > 1:
+        problem = "give only one of `label_column`, `label_columns` and `target_column`."
+        raise DataFileError(path, problem)
     given = {
         "bag": bag_column,
-        "label": label_column,
+        "label": next((c for c in (label_column, target_column, *several) if c is not None), None),
         "instance_label": instance_label_column,
         "proportion": proportion_column,
         "group": group_column,
+        "weight": weight_column,
     }
     wanted = {role: column for role, column in given.items() if column is not None}
-    keys = {name_key(column) for column in wanted.values() if isinstance(column, str)}
+    named = [*wanted.values(), *several, *categorical]
+    keys = {name_key(column) for column in named if isinstance(column, str)}
     table = _parse(
         open_source(path, encoding, max_bytes),
         lambda name: name_key(name) in keys or columns.is_known(name),
         sheet,
         # A column given by position might be an id, whose spelling must survive.
-        parse_numbers=decimal is None and all(isinstance(c, str) for c in wanted.values()),
+        parse_numbers=decimal is None and all(isinstance(c, str) for c in named),
+        keep_sparse=keep_sparse,
     )
     features, ignored = _listed(feature_columns), _listed(ignore_columns) or []
-    return _assemble(table, wanted, features, ignored, read_labels, decimal)
+    kinds = _Kinds(
+        [*map(table.find, several)], target_column is not None, [*map(table.find, categorical)]
+    )
+    return _assemble(table, wanted, features, ignored, kinds, read_labels, decimal)
+
+
+class _Kinds(NamedTuple):
+    """The columns that are not plain classes or plain numbers."""
+
+    several_labels: list[int]
+    has_target: bool
+    categorical: list[int]
 
 
 def _listed(names: Sequence[Column] | None) -> list[Column] | None:
@@ -111,7 +147,9 @@ def _listed(names: Sequence[Column] | None) -> list[Column] | None:
     return [names] if isinstance(names, str | int) else list(names)
 
 
-def _parse(source: Source, is_known: NameTest, sheet: str | None, parse_numbers: bool) -> Table:
+def _parse(
+    source: Source, is_known: NameTest, sheet: str | None, parse_numbers: bool, keep_sparse: bool
+) -> Table:
     if source.data.startswith(ZIP) and any(n.endswith(".npy") for n in source.archive_members()):
         return arrays.read_npz(source)
     if source.data.startswith(b"MATLAB ") and b"MAT-file" in source.data[:30]:
@@ -121,9 +159,11 @@ def _parse(source: Source, is_known: NameTest, sheet: str | None, parse_numbers:
     if source.path.suffix.lower() == ".names":
         raise DataFileError(source.path, "this only describes the columns. Give the .data file.")
     text = source.utf8()
-    for module in (authors, arff, sparse_text):
+    for module in authors, arff:
         if module.recognises(text):
             return module.read(source, text)
+    if sparse_text.recognises(text):
+        return sparse_text.read(source, text, keep_sparse)
     return read_delimited(source.path, text, is_known, parse_numbers=parse_numbers)
 
 
@@ -132,6 +172,7 @@ def _assemble(
     wanted: dict[str, Column],
     features: list[Column] | None,
     ignored: list[Column],
+    kinds: _Kinds,
     read_labels: bool,
     decimal: str | None,
 ) -> BagFile:
@@ -141,11 +182,19 @@ def _assemble(
         dropped = {table.find(column) for column in ignored}
     else:
         chosen, dropped = None, {table.find(c) for c in ignored if c in table.names}
+    dropped |= {*kinds.several_labels, *kinds.categorical}
     roles = columns.find_roles(table, named, dropped | set(chosen or ()))
 
     bag, ids = _bags_of_rows(table, roles["bag"], guessed="bag" not in named | table.roles)
-    bag_labels = proportions = groups = own_labels = None
-    if read_labels and "label" in roles:
+    bag_labels: Any = None
+    proportions = groups = own_labels = weights = None
+    if read_labels and "weight" in roles:
+        weights = labels.bag_numbers(table, roles["weight"], bag, ids, "weight", decimal)
+    if read_labels and kinds.has_target:
+        bag_labels = labels.bag_numbers(table, roles["label"], bag, ids, "target", decimal)
+    elif read_labels and len(kinds.several_labels) > 1:
+        bag_labels = labels.several_labels(table, kinds.several_labels, bag, ids)
+    elif read_labels and "label" in roles:
         bag_labels = labels.bag_labels(table, roles["label"], bag, ids)
     if read_labels and "instance_label" in roles:
         own_labels = labels.instance_labels(table, roles["instance_label"])
@@ -163,17 +212,21 @@ def _assemble(
             chosen = columns.find_features(table, dropped | set(roles.values()))
         chosen = [j for j in chosen if j not in dropped]
         shown = [table.names[j] for j in chosen]
-        columns.check_names(table, shown)
+        columns.check_names(table, shown + [table.names[j] for j in kinds.categorical])
         matrix, names = number_matrix(table, chosen, decimal), shown if table.has_header else None
         if features is None:
-            columns.warn_of_leaks(table, shown, matrix, bag, bag_labels, "label" in roles)
+            classes = bag_labels if np.ndim(bag_labels) == 1 else None
+            columns.warn_of_leaks(table, shown, matrix, bag, classes, "label" in roles)
+    if kinds.categorical:
+        matrix = _with_categories(table, matrix, names, kinds.categorical)
+        names = matrix.columns.tolist()
 
     # Bags are views of one matrix, which is copied only if their rows are not adjacent.
     order = slice(None) if (np.diff(bag) >= 0).all() else np.argsort(bag, kind="stable")
     ends = np.cumsum(np.bincount(bag)).tolist()
 
-    def split(values: np.ndarray) -> list[np.ndarray]:
-        values = values[order]
+    def split(values: Any) -> list[Any]:
+        values = values.iloc[order].iloc if isinstance(values, pd.DataFrame) else values[order]
         return [values[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
     return BagFile(
@@ -186,7 +239,22 @@ def _assemble(
         groups=groups,
         rows=split(np.arange(len(bag))),
         lines=split(table.lines),
+        weights=weights,
     )
+
+
+def _with_categories(
+    table: Table, matrix: Any, names: list[str] | None, categorical: list[int]
+) -> pd.DataFrame:
+    if names is None:
+        raise table.error("`categorical_columns` needs a table with a header. Add one.")
+    frame = pd.DataFrame(matrix, columns=names)
+    for column in categorical:
+        codes, values = table.factorize(column)
+        # Of the words for a gap, NA and its like could well be names.
+        texts = np.array([None if text in ("", "?") else text for text in values], object)
+        frame[table.names[column]] = pd.Categorical(texts[codes])
+    return frame
 
 
 def _bags_of_rows(table: Table, column: int, guessed: bool) -> tuple[np.ndarray, list[str]]:
@@ -202,7 +270,7 @@ def _bags_of_rows(table: Table, column: int, guessed: bool) -> tuple[np.ndarray,
 
 
 def _stored_features(
-    table: Table, matrix: np.ndarray, features: list[Column] | None, ignored: list[Column]
+    table: Table, matrix: Any, features: list[Column] | None, ignored: list[Column]
 ) -> tuple[np.ndarray, list[str] | None]:
     """Select from and check the features of a format that keeps them as a matrix."""
     names = table.matrix_names or column_names([""] * matrix.shape[1], has_header=False)
@@ -213,8 +281,8 @@ def _stored_features(
         kept = [j for j in chosen if j not in dropped]
         matrix, names = matrix[:, kept], [names[j] for j in kept]
     columns.check_names(table, names)
-    if (place := first_not_finite(matrix)) is not None:
-        problem = f"the value {matrix[place]} is missing or infinite. Fill it in or delete the row."
-        line = int(table.lines[place[0]])
-        raise DataFileError(table.path, problem, line, names[place[1]], table.unit)
-    return np.ascontiguousarray(matrix), names if table.matrix_names else None
+    is_sparse = hasattr(matrix, "tocoo")
+    check_gaps(table, matrix, names)
+    return matrix if is_sparse else np.ascontiguousarray(
+        matrix
+    ), names if table.matrix_names else None

@@ -3,9 +3,10 @@
 import math
 
 import numpy as np
+import pandas as pd
 
 from bkm_jax.io.errors import quote
-from bkm_jax.io.numbers import as_number, is_missing
+from bkm_jax.io.numbers import as_number, is_missing, number_matrix
 from bkm_jax.io.table import Table, merge_equal
 
 _WORDS = dict.fromkeys(["1", "yes", "true", "positive", "pos"], "1") | dict.fromkeys(
@@ -88,7 +89,8 @@ def bag_labels(table: Table, column: int, bag: np.ndarray, ids: list[str]) -> np
         if not value:
             problem = "the label is missing. Fill it in or delete the row."
         elif 0 < as_number(value) < 1:
-            problem = f"{quote(value)} is no class. Call a column of shares 'proportion'."
+            problem = f"{quote(value)} is no class. Call a column of shares 'proportion', "
+            problem += "and give one of numbers to predict as `target_column`."
         elif {"0", "1"} <= set(values) and not as_number(value).is_integer():
             problem = f"{quote(value)} stands among the labels 0 and 1. Make it one of them."
         else:
@@ -96,6 +98,27 @@ def bag_labels(table: Table, column: int, bag: np.ndarray, ids: list[str]) -> np
         raise table.error(problem, first_row(codes, code), column)
     labels = np.array(values)[per_bag(table, column, codes, bag, ids, "label")]
     return labels.astype(np.int64) if is_binary(values) else labels
+
+
+def several_labels(
+    table: Table, columns: list[int], bag: np.ndarray, ids: list[str]
+) -> pd.DataFrame:
+    """Return a column of 0 and 1 for each label, with a row for each bag."""
+    found = {}
+    for column in columns:
+        found[table.names[column]] = labels = bag_labels(table, column, bag, ids)
+        if labels is None or labels.dtype.kind != "i":
+            raise table.error("each of `label_columns` holds 0 and 1. Recode it.", column=column)
+    return pd.DataFrame(found)
+
+
+def bag_numbers(
+    table: Table, column: int, bag: np.ndarray, ids: list[str], what: str, decimal: str | None
+) -> np.ndarray:
+    """Return a finite number for each bag."""
+    numbers = number_matrix(table, [column], decimal, may_lack=False)[:, 0]
+    values, codes = np.unique(numbers, return_inverse=True)
+    return values[per_bag(table, column, codes, bag, ids, what)].astype(float)
 
 
 def instance_labels(

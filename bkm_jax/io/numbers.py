@@ -2,15 +2,18 @@
 
 import math
 import re
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bkm_jax.io.errors import quote
+from bkm_jax.io.errors import DataFileError, quote, warn
 from bkm_jax.io.table import Table
 
 _MISSING = re.compile(r"|\?|-+|\.|n/?a|<na>|nan|null|#(n/a|[a-z/0]+[!?])", re.IGNORECASE)
+# A feature may be missing in these ways. A spreadsheet's other errors are mistakes.
+_GAP = r"(?i)^(|\?|-+|\.|#?n/?a|<na>|nan|null)$"
 _SPACES = "[ '’\xa0\u202f]"
 # An amount with a unit, a currency or accountants' signs was meant as a number.
 _AMOUNT = r"^[$€£(<>~]? ?[-+]?[\p{Nd}.,]*\p{Nd} ?(%|[$€£)-]|[\pL°/]{1,4})?$"
@@ -49,8 +52,10 @@ def holds_numbers(table: Table, column: int) -> bool:
     return _truth_values(cells) is not None or bool(_matches(cells, _AMOUNT).all())
 
 
-def number_matrix(table: Table, columns: list[int], decimal: str | None) -> np.ndarray:
-    """Convert columns to a matrix of finite numbers, or say which cell stands in the way."""
+def number_matrix(
+    table: Table, columns: list[int], decimal: str | None, may_lack: bool = True
+) -> np.ndarray:
+    """Convert columns to numbers, with NaN if they `may_lack` some, or name a cell in the way."""
     single = all(table.columns[j].type == pa.float32() for j in columns)
     matrix = np.empty((len(table.lines), len(columns)), np.float32 if single else np.float64)
     texts = {j: table.text(j) for j in columns if not _is_typed(table.columns[j])}
@@ -64,8 +69,12 @@ def number_matrix(table: Table, columns: list[int], decimal: str | None) -> np.n
             for j in columns[k : k + 16]
         ]
         matrix[:, k : k + 16] = np.transpose(block)
-    if (place := first_not_finite(matrix)) is not None:
-        row, column = place[0], columns[place[1]]
+    is_wrong = ~np.isfinite(matrix)
+    for k in np.flatnonzero(is_wrong.any(axis=0)).tolist() if may_lack else ():
+        is_wrong[:, k] &= ~_matches(table.text(columns[k]), _GAP)
+    if is_wrong.any():
+        row, k = divmod(int(is_wrong.argmax()), len(columns))
+        column = columns[k]
         cell = table.text(column)[row].as_py()
         if is_missing(cell):
             problem = f"the value is missing ({quote(cell)}). Fill it in or delete the row"
@@ -79,14 +88,33 @@ def number_matrix(table: Table, columns: list[int], decimal: str | None) -> np.n
             )
         else:
             problem = f"{quote(cell)} is not a finite number. Write a plain one, such as -1.5"
-        raise table.error(f"{problem}, or name the column in `ignore_columns`.", row, column)
+        remedy = ", or name the column in `ignore_columns`" * may_lack
+        raise table.error(f"{problem}{remedy}.", row, column)
+    check_gaps(table, matrix, [table.names[j] for j in columns])
     return matrix
 
 
-def first_not_finite(matrix: np.ndarray) -> tuple[int, int] | None:
-    """Return the row and column of the first NaN or infinity."""
-    finite = np.isfinite(matrix)
-    return None if finite.all() else divmod(int(finite.argmin()), matrix.shape[1])
+def check_gaps(table: Table, matrix: Any, names: list[str]) -> None:
+    """Refuse infinite features and rows that have none, and warn of other missing values."""
+    if isinstance(matrix, np.ndarray):
+        rows, columns = np.nonzero(~np.isfinite(matrix))
+    else:
+        cells = matrix.tocoo()
+        rows, columns = (places[~np.isfinite(cells.data)] for places in cells.coords)
+    if not len(rows):
+        return
+    is_empty = (np.bincount(rows)[rows] == len(names)) & (len(names) > 1)
+    if (wrong := is_empty | np.isinf(matrix[rows, columns])).any():
+        row, column = rows[wrong.argmax()], columns[wrong.argmax()]
+        problem = "every value is missing" if is_empty[wrong.argmax()] else "the value is infinite"
+        problem += ". Fill it in or delete the row."
+        raise DataFileError(table.path, problem, int(table.lines[row]), names[column], table.unit)
+    warn(
+        table.path,
+        f"missing values, {len(rows):,} in all, are read as NaN, and a model takes the median for "
+        f"each. The first is on {table.unit} {table.lines[rows[0]]}, column "
+        f"{quote(names[columns[0]])}.",
+    )
 
 
 def _is_typed(column: pa.ChunkedArray) -> bool:

@@ -4,6 +4,7 @@ import re
 from io import BytesIO
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from bkm_jax.io.errors import DataFileError, quote
 from bkm_jax.io.source import Source
@@ -18,8 +19,8 @@ def recognises(text: bytes) -> bool:
     return _START.match(text) is not None
 
 
-def read(source: Source, text: bytes) -> Table:
-    """Parse the lines into a dense matrix, as wide as the largest index."""
+def read(source: Source, text: bytes, keep_sparse: bool) -> Table:
+    """Parse the lines into a matrix, as wide as the largest index."""
     lines, bags, labels, entries, width = [], [], [], [], 0
     for number, raw in enumerate(BytesIO(text), 1):
         parts = raw.decode().partition("#")[0].split(maxsplit=1)
@@ -34,17 +35,17 @@ def read(source: Source, text: bytes) -> Table:
         labels.append(head[2])
         entries.append((indices, values))
         width = max(width, int(indices.max(initial=0)))
-        source.check_size(8 * width * len(lines), number)
-    matrix = np.zeros((len(lines), width))
-    for row, (indices, values) in zip(matrix, entries, strict=True):
-        row[indices - 1] = values
+        source.check_size(8 * width * (min(len(lines), 64) if keep_sparse else len(lines)), number)
+    columns, cells = map(np.concatenate, zip(*entries, strict=True))
+    starts = np.cumsum([0, *(len(own) for own, _ in entries)])
+    matrix = csr_array((cells, columns - 1, starts), shape=(len(lines), width))
     return Table(
         source.path,
         ["bag", "label"],
         [column_of(bags), column_of(labels)],
         np.array(lines),
         roles={"bag": 0, "label": 1},
-        matrix=matrix,
+        matrix=matrix if keep_sparse else matrix.toarray(),
     )
 
 

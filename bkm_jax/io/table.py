@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -37,7 +38,7 @@ class Table:
     """The decimal mark, where the format settles it."""
     roles: dict[str, int] = field(default_factory=dict)
     """The positions of the bag column and its like, where the format settles them."""
-    matrix: np.ndarray | None = None
+    matrix: Any = None
     """The features, where the format keeps them apart from the other columns."""
     matrix_names: list[str] | None = None
 

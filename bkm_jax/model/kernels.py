@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bkm_jax.model.products import matmul
+from bkm_jax.model.products import matmul, squared_norms
+from bkm_jax.model.sparse_rows import SparseRows
 
 PairFunction = Callable[[Array, Array], Array]
 
@@ -66,8 +67,8 @@ class Kernel:
         """Whether moving all features by the same amount is known to change nothing."""
         return self.function in list(_STATIONARY)
 
-    def __call__(self, centres: Array, points: Array, squared_norms: Array | None = None) -> Array:
-        """Return ψ(point, centre), shaped (centres, points)."""
+    def __call__(self, centres: Array, points: Any, norms: Array | None = None) -> Array:
+        """Return ψ(point, centre), shaped (centres, points). `norms` are the points', squared."""
         if callable(self.function):
             over_points = jax.vmap(self.function, in_axes=(0, None))
             with jax.default_matmul_precision("highest"):
@@ -78,11 +79,14 @@ class Kernel:
                     f"this one returns shape {block.shape[2:]}. Sum over the features."
                 )
             return block.astype(points.dtype)
-        if squared_norms is None:
-            squared_norms = jnp.sum(points**2, axis=1)
-        # GPUs would otherwise round the factors to ten bits.
-        inner = jnp.einsum("cd,pd->cp", centres, points, precision="highest")
-        distance = jnp.sum(centres**2, axis=1)[:, None] + squared_norms[None, :] - 2 * inner
+        if norms is None:
+            norms = jnp.sum(getattr(points, "values", points) ** 2, axis=1)
+        if isinstance(points, SparseRows):
+            inner = points.inner(centres)
+        else:
+            # GPUs would otherwise round the factors to ten bits.
+            inner = jnp.einsum("cd,pd->cp", centres, points, precision="highest")
+        distance = jnp.sum(centres**2, axis=1)[:, None] + norms[None, :] - 2 * inner
         return _NAMED[self.function](jnp, jnp.maximum(distance, 0) if self.stationary else inner)
 
     def at_widths(self, centres: np.ndarray, points: np.ndarray) -> Callable[[float], np.ndarray]:
@@ -97,8 +101,8 @@ class Kernel:
         profile, pairs = _NAMED[self.function], matmul(points, centres.T)
         if self.stationary:
             pairs *= -2
-            pairs += np.einsum("pd,pd->p", points, points)[:, None]
-            pairs += np.einsum("cd,cd->c", centres, centres)
+            pairs += squared_norms(points)[:, None]
+            pairs += squared_norms(centres)
             np.maximum(pairs, 0, out=pairs)
         return lambda factor: profile(np, pairs * np.float32(1 / factor))
 

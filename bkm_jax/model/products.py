@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls, for `one_blas_thread` to find)
+from scipy import sparse
 from threadpoolctl import ThreadpoolController
 
 Value = TypeVar("Value")
@@ -24,8 +25,15 @@ def once(values: Value) -> Value:
     return jax.lax.optimization_barrier(values)
 
 
-def matmul(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Return the product of two float32 matrices, made on JAX's accelerator if it has one."""
+def squared_norms(rows: Any) -> np.ndarray:
+    """Return each row's, of a dense or a sparse matrix."""
+    return (rows * rows).sum(axis=1) if sparse.issparse(rows) else np.einsum("pd,pd->p", rows, rows)
+
+
+def matmul(left: Any, right: Any) -> np.ndarray:
+    """Return the product of two float32 matrices, made on JAX's accelerator if they are dense."""
+    if sparse.issparse(left):
+        return (left @ right).toarray()
     if has_accelerator():
         # GPUs would otherwise round the factors to ten bits.
         return np.array(jnp.matmul(left, right, precision="highest"))

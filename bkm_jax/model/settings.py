@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.prior import Prior
-from bkm_jax.model.supervision import Supervision
 
 _NUM_LEVELS = 32
 _SAMPLE = 4096
@@ -25,8 +25,15 @@ class Scaling(NamedTuple):
     def __call__(self, features: Any) -> Any:
         return (features - self.offset[None, :]) / self.scale[None, :]
 
-    def points(self, features: np.ndarray) -> np.ndarray:
-        """Return the scaled features as float32, without a copy of them all in float64."""
+    def points(self, features: Any) -> Any:
+        """Return the scaled features as float32, without a copy of them all in float64.
+
+        Sparse features, for which the offset is zero, stay sparse.
+        """
+        if sparse.issparse(features):
+            values = (features.data / self.scale[features.indices]).clip(-1e12, 1e12)
+            parts = values.astype(np.float32), features.indices, features.indptr
+            return sparse.csr_array(parts, shape=features.shape)
         points = np.empty(features.shape, np.float32)
         for start in range(0, len(features), _BLOCK):
             # Beyond this a squared distance would overflow; any such point is simply far away.
@@ -76,7 +83,8 @@ class Ranks(NamedTuple):
 class Settings:
     """A model with nothing left to choose. The search and the sampler both work from one."""
 
-    supervision: Supervision
+    supervision: Any
+    """A `Supervision`, or for a regressor a `Measurement`."""
     standardize: bool | str
     kernel_width: Any
     prior: Prior

@@ -1,6 +1,7 @@
 """Says what a fit chose, and whether its chains can be trusted."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,13 @@ import pandas as pd
 from scipy.special import expit
 from sklearn import exceptions
 
-from bkm_jax.data.bags import Bags
+from bkm_jax.data.bag_array import BagArray
+from bkm_jax.model.measurement import Measurement
 from bkm_jax.posterior.mixing import r_hat_and_ess
 from bkm_jax.posterior.mixture import Component, Posterior
 
-_WATCHED = ("log_likelihood", "log_delta2", "num_active", "intercept")
+_WATCHED = ("log_likelihood", "log_delta2", "num_active", "intercept", "noise")
 _MAX_R_HAT = 1.1
-_BAGS, _INSTANCES = "bag_probability", "instance_probability"
 _MAX_BAG_R_HAT, _ENOUGH_ESS = 1.05, 400
 _NUM_WATCHED = 256
 
@@ -79,10 +80,20 @@ def summarize(
     return summary
 
 
+def summarize_each(summaries: dict[Any, Summary]) -> Summary:
+    """Put the summaries of several classes one below another, with a line of heading for each."""
+    tables = {name: pd.DataFrame(one.to_dict()) for name, one in summaries.items()}
+    joined = Summary(pd.concat(tables, names=["class", None]))
+    for name, one in summaries.items():
+        shown = (key for key in one.attrs if not key.startswith(("candidate", "prior")))
+        joined.attrs[f"class {name}"] = "; ".join(f"{key}: {one.attrs[key]}" for key in shown)
+    return joined
+
+
 def _settings(one: Component) -> dict[str, Any]:
     width, sized = np.asarray(one.settings.kernel_width), bool(one.pooling.size_slope)
-    return {
-        "supervision": one.settings.supervision,
+    rule = one.settings.supervision
+    return ({} if isinstance(rule, Measurement) else {"supervision": rule}) | {
         "standardize": one.settings.standardize,
         "kernel_width": np.array2string(width, formatter={"all": "{:.4g}".format}, threshold=8),
         "pooling": one.pooling.method + ", with the bag's size" * sized,
@@ -93,7 +104,7 @@ def diagnose(
     posterior: dict[str, np.ndarray], predictions: Rows | None = None, is_chain: bool = True
 ) -> Summary:
     """Tabulate the mean, spread, effective sample size and R-hat of the main traces."""
-    traces = {name: posterior[name].astype(float) for name in _WATCHED}
+    traces = {name: posterior[name].astype(float) for name in _WATCHED if name in posterior}
     if not traces["intercept"].any():
         del traces["intercept"]
     rows = {name: _describe(trace[..., None]) for name, trace in traces.items()}
@@ -104,13 +115,20 @@ def diagnose(
     return summary
 
 
-def watch(lead: Component, num_chains: int, bags: Bags) -> Rows:
-    """Return the rows of the summary for a sample of these bags and of their instances."""
+def watch(
+    lead: Component,
+    num_chains: int,
+    bags: BagArray,
+    kind: str = "probability",
+    of_bags: Callable[..., np.ndarray] = lambda lead, bags: expit(lead.bag_draws(bags)),
+    of_instances: Callable[..., np.ndarray] = Component.instance_draws,
+) -> Rows:
+    """Return the last two rows of the summary, for a sample of these bags and their instances."""
     rng = np.random.default_rng(0)
     bags = bags.select(bags.sizes > 0)
     bags = bags.select(rng.permutation(len(bags)) < _NUM_WATCHED)
-    instances = bags.features[rng.permutation(len(bags.features))[:_NUM_WATCHED]]
-    values = {_BAGS: expit(lead.bag_draws(bags)), _INSTANCES: lead.instance_draws(instances)}
+    instances = bags.features[rng.permutation(bags.num_instances)[:_NUM_WATCHED]]
+    values = {f"bag_{kind}": of_bags(lead, bags), f"instance_{kind}": of_instances(lead, instances)}
     return {
         name: _describe(one.reshape(num_chains, -1, one.shape[1])) for name, one in values.items()
     }
@@ -129,11 +147,11 @@ def _describe(traces: np.ndarray) -> dict[str, float]:
 
 def standing(summary: Summary) -> tuple[bool, float]:
     """Return whether the chains agree, and what share they have of the ESS that a fit needs."""
-    return _disagreeing(summary).empty, summary["ess_bulk"][_BAGS] / _ENOUGH_ESS
+    return _disagreeing(summary).empty, summary["ess_bulk"].iloc[-2] / _ENOUGH_ESS
 
 
 def _disagreeing(summary: Summary) -> pd.Series:
-    limits = np.where(summary.index == _BAGS, _MAX_BAG_R_HAT, _MAX_R_HAT)
+    limits = np.where(summary.index.str.startswith("bag_"), _MAX_BAG_R_HAT, _MAX_R_HAT)
     return summary["r_hat"][summary["r_hat"] >= limits]
 
 
@@ -144,15 +162,16 @@ def warn_of_disagreement(summary: Summary, shape: tuple[int, ...], hamiltonian: 
     figures = [f"{value:.2f} for {name}" for name, value in high.items()]
     text = "The chains disagree" + " (there is one, and its halves do)" * (shape[0] == 1)
     text += f": R-hat is {', '.join(figures)}, so spreads and intervals are rough. "
-    if _BAGS in summary.index:
-        (bag_ess, bag_r_hat), (ess, r_hat) = summary.loc[[_BAGS, _INSTANCES]].to_numpy()[:, 2:]
+    if summary.index[-2].startswith("bag_"):
+        (bag_ess, bag_r_hat), (ess, r_hat) = summary.to_numpy()[-2:, 2:]
+        kind = "values" if summary.index[-2] == "bag_value" else "probabilities"
         text += (
-            f"Bag probabilities have an R-hat of up to {bag_r_hat:.2f} and a median ESS of "
-            f"{bag_ess:.0f}; instance probabilities {r_hat:.2f} and {ess:.0f}. "
+            f"Bag {kind} have an R-hat of up to {bag_r_hat:.2f} and a median ESS of "
+            f"{bag_ess:.0f}; instance {kind} {r_hat:.2f} and {ess:.0f}. "
         )
     remedy = f"et num_samples={4 * shape[1]} and raise num_warmup; summary() has the details."
     text += ("S" if hamiltonian else "Set hamiltonian=True, or s") + remedy
-    warnings.warn(text, ConvergenceWarning, stacklevel=3)
+    warnings.warn(text, ConvergenceWarning, stacklevel=5)
 
 
 def warn_of_trouble(posterior: dict[str, np.ndarray]) -> None:
@@ -170,4 +189,4 @@ def warn_of_trouble(posterior: dict[str, np.ndarray]) -> None:
         ),
     ):
         if flag in posterior and posterior[flag].any():
-            warnings.warn(message.format(posterior[flag].mean()), ConvergenceWarning, stacklevel=3)
+            warnings.warn(message.format(posterior[flag].mean()), ConvergenceWarning, stacklevel=5)

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import ndtr
 
-from bkm_jax.model.products import matmul
+from bkm_jax.model.products import matmul, squared_norms
 from bkm_jax.model.settings import Settings
 
 # Neighbouring draws share most of their centres, so this many make one small dense matrix.
@@ -25,8 +25,8 @@ class Draws:
     Methods take the model's `Settings`, and features after its `rank`.
     """
 
-    centres: np.ndarray
-    """(centres, d) float32: the scaled features of each instance that was ever a centre."""
+    centres: Any
+    """(centres, d) float32, maybe sparse: each centre's scaled features."""
     instances: np.ndarray
     """(centres,) which training instances those are."""
     coefficients: sparse.csr_array
@@ -40,7 +40,7 @@ class Draws:
         return len(self.intercepts)
 
     def __post_init__(self) -> None:
-        if self.coefficients.shape != (len(self.intercepts), len(self.centres)):
+        if self.coefficients.shape != (len(self.intercepts), self.centres.shape[0]):
             raise ValueError("The coefficients do not match the centres and intercepts.")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -53,7 +53,7 @@ class Draws:
 
     def response(self, settings: Settings, features: np.ndarray) -> np.ndarray:
         """Return the mean of f for each row."""
-        beta, result = self.coefficients.astype(float).mean(axis=0), np.zeros(len(features))
+        beta, result = self.coefficients.astype(float).mean(axis=0), np.zeros(features.shape[0])
         for rows, columns in self._columns(settings, features):
             result[rows] = columns @ beta.astype(np.float32)
         return result + self.intercepts.mean()
@@ -86,6 +86,13 @@ class Draws:
             f = np.concatenate([matmul(beta, columns[own]) for own, beta in self._groups])
             yield rows, np.add(f, intercepts, out=f)
 
+    def nearest(self, settings: Settings, features: np.ndarray) -> np.ndarray:
+        """Return the centre nearest to each row, or -1 if there are none."""
+        nearest, norms = np.full(features.shape[0], -1), squared_norms(self.centres)
+        for rows, points in self._points(settings, features) if len(norms) else ():
+            nearest[rows] = np.argmin(norms[None] - 2 * matmul(points, self.centres.T), axis=1)
+        return nearest
+
     def take(self, chosen: Any) -> "Draws":
         """Return the draws at some positions, with only the centres that those use."""
         some = self.coefficients[chosen]
@@ -96,10 +103,13 @@ class Draws:
     def _columns(
         self, settings: Settings, features: np.ndarray
     ) -> Iterator[tuple[slice, np.ndarray]]:
-        batch = max(_MAX_CELLS // max(len(self), len(self.centres)), 128)
-        for start in range(0, len(features), batch):
-            points = settings.scaling.points(features[start : start + batch])
-            yield slice(start, start + batch), settings.kernel.at_widths(self.centres, points)(1)
+        for rows, points in self._points(settings, features):
+            yield rows, settings.kernel.at_widths(self.centres, points)(1)
+
+    def _points(self, settings: Settings, features: np.ndarray) -> Iterator[tuple[slice, Any]]:
+        batch = max(_MAX_CELLS // max(len(self), len(self.instances)), 128)
+        for rows in (slice(at, at + batch) for at in range(0, features.shape[0], batch)):
+            yield rows, settings.scaling.points(features[rows])
 
     @cached_property
     def _groups(self) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -6,13 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bkm_jax.data.bags import Bags
+from bkm_jax.data.bag_array import BagArray
 from bkm_jax.model.kernels import Kernel
+from bkm_jax.model.measurement import Measurement
 from bkm_jax.model.prior import Prior
 from bkm_jax.model.settings import Ranks, Scaling, Settings
 from bkm_jax.model.supervision import Constraints, GroupStatistics, NoisyThreshold
 from bkm_jax.posterior.draws import Draws
 from bkm_jax.posterior.pooling import Pooling
+
+SWAPPED = "log loss with the classes swapped"
+"""A left-out score that is there only if that direction fits clearly better."""
 
 
 class Component(NamedTuple):
@@ -32,20 +36,21 @@ class Component(NamedTuple):
 
     def instance_draws(self, features: np.ndarray) -> np.ndarray:
         """Return (draws, rows) float32: each draw's probability that an instance is positive."""
-        result = np.empty((len(self.draws), len(features)), np.float32)
+        result = np.empty((len(self.draws), features.shape[0]), np.float32)
         for rows, values in self.draws.probabilities(self.settings, self.settings.rank(features)):
             result[:, rows] = values
         return result
 
-    def bag_draws(self, bags: Bags) -> np.ndarray:
+    def bag_draws(self, bags: BagArray) -> np.ndarray:
         """Return (draws, bags): each draw's log odds that a bag is positive."""
         pooled, _ = _pooled_draws(self, self.settings.rank(bags.features), bags)
         return self.pooling.log_odds(pooled, bags.sizes)
 
-    def around_mode(self, features: np.ndarray, count: int) -> np.ndarray:
+    def around_mode(self, features: np.ndarray, count: int = 8) -> np.ndarray:
         """Return (1 + count, rows): the mean of f, then deviations of some draws from it.
 
-        With standard normal weights, the deviations add up to the spread of all the draws.
+        With standard normal weights, as in the chains' starts, the deviations add up to the
+        spread of all the draws.
         """
         mean, some = self.response(features), self.draws.take(np.arange(count) % len(self.draws))
         batches = some.responses(self.settings, self.settings.rank(features))
@@ -62,7 +67,7 @@ class Posterior:
     left_out: dict[str, float]
     """Scores on left-out bags, by name."""
 
-    def with_chains(self, draws: Draws, bags: Bags) -> "Posterior":
+    def with_chains(self, draws: Draws, bags: BagArray) -> "Posterior":
         """Give the leading component the chains' draws in place of those around its mode.
 
         Its pooling was calibrated on the mode's left-out bags. To carry that over, the chains'
@@ -80,7 +85,7 @@ class Posterior:
             pooling = pooling._replace(slope=float(slope), offset=float(offset))
         return replace(self, components=(lead._replace(draws=draws, pooling=pooling), *others))
 
-    def log_odds(self, bags: Bags) -> np.ndarray:
+    def log_odds(self, bags: BagArray) -> np.ndarray:
         """Return the log odds that each bag is positive."""
         total = np.zeros(len(bags))
         for weight, (*_, settings, draws, pooling), features in weighted(
@@ -90,21 +95,33 @@ class Posterior:
             total += weight * pooling.log_odds(pooled, bags.sizes)
         return total
 
-    def instance_mean(self, bags: Bags) -> np.ndarray:
+    def falls(self, bags: BagArray) -> np.ndarray:
+        """Return how far each instance's bag would fall in log odds without it."""
+        total, owners = np.zeros(bags.num_instances), bags.owners()
+        for weight, (*_, settings, draws, pooling), features in weighted(
+            self.components, "weight", bags
+        ):
+            chance = draws.mean(settings, features)
+            whole = pooling.log_odds(pooling.pool(chance, bags), bags.sizes)[owners]
+            rest = pooling.log_odds(pooling.without_each(chance, bags), bags.sizes[owners] - 1)
+            total += weight * (whole - rest)
+        return total
+
+    def instance_mean(self, bags: BagArray) -> np.ndarray:
         """Return each instance's probability of being positive."""
         parts = weighted(self.components, "instance_weight", bags)
         return np.minimum(sum(w * one.draws.mean(one.settings, x) for w, one, x in parts), 1)
 
-    def instance_spread(self, bags: Bags) -> np.ndarray:
+    def instance_spread(self, bags: BagArray) -> np.ndarray:
         """Return the standard deviation of that, within the components and between them."""
-        mean, square = np.zeros((2, len(bags.features)))
+        mean, square = np.zeros((2, bags.num_instances))
         for weight, one, features in weighted(self.components, "instance_weight", bags):
             for rows, values in one.draws.probabilities(one.settings, features):
                 mean[rows] += weight * values.mean(axis=0, dtype=float)
                 square[rows] += weight * np.square(values, dtype=float).mean(axis=0)
         return np.sqrt(np.maximum(square - mean**2, 0))
 
-    def log_odds_interval(self, bags: Bags, tails: list[float]) -> np.ndarray:
+    def log_odds_interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
         """Return (bags, 2): the weighted mean of the components' quantiles of the log odds."""
         total = np.zeros((len(bags), 2))
         for weight, one, features in weighted(self.components, "weight", bags):
@@ -115,7 +132,7 @@ class Posterior:
             total += weight * np.column_stack([one.pooling.log_odds(e, bags.sizes) for e in ends])
         return total
 
-    def count_interval(self, bags: Bags, tails: list[float]) -> np.ndarray:
+    def count_interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
         """Return (bags, 2): quantiles of the number of positives."""
         counts, weights = [], []
         for weight, one, features in weighted(self.components, "instance_weight", bags):
@@ -125,7 +142,7 @@ class Posterior:
 
 
 def weighted(
-    components: Sequence[Component], kind: str, bags: Bags
+    components: Sequence[Component], kind: str, bags: BagArray
 ) -> Iterator[tuple[float, Component, np.ndarray]]:
     """Yield the components that have a weight of some kind, with it and the ranked features."""
     # All that use ranks have the same ones.
@@ -143,6 +160,7 @@ POSTERIOR_TYPES: dict[str, type] = {
     "Draws": Draws,
     "GroupStatistics": GroupStatistics,
     "Kernel": Kernel,
+    "Measurement": Measurement,
     "NoisyThreshold": NoisyThreshold,
     "Pooling": Pooling,
     "Posterior": Posterior,
@@ -155,7 +173,7 @@ POSTERIOR_TYPES: dict[str, type] = {
 
 
 def _pooled_draws(
-    one: Component, features: np.ndarray, bags: Bags
+    one: Component, features: np.ndarray, bags: BagArray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return each draw's pooled values, (draws, bags), and those of the posterior mean.
 
@@ -167,7 +185,7 @@ def _pooled_draws(
 
 
 def _sum_by_bag(
-    one: Component, features: np.ndarray, bags: Bags, weights: np.ndarray | None
+    one: Component, features: np.ndarray, bags: BagArray, weights: np.ndarray | None
 ) -> np.ndarray:
     """Sum weighted probabilities, or else simulated labels, by bag: (draws, bags)."""
     totals, owners = np.zeros((len(one.draws), len(bags))), bags.owners()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logit
 
-from bkm_jax.data.bags import Bags
+from bkm_jax.data.bag_array import BagArray
 
 METHODS = ("max", "softmax", "mean", "sum")
 
@@ -27,22 +27,30 @@ class Pooling(NamedTuple):
     size_range: tuple[int, int] = (1, 1)
     """The sizes seen in training, beyond which that is not extrapolated."""
 
-    def weights(self, probabilities: np.ndarray, bags: Bags) -> np.ndarray:
+    def weights(self, probabilities: np.ndarray, bags: BagArray) -> np.ndarray:
         """Return each instance's weight in its bag's pooled value."""
         owners = bags.owners()
         if self.method == "sum":
             return np.ones(len(owners))
         if self.method == "max":
-            highest = np.zeros(len(bags))
-            np.maximum.at(highest, owners, probabilities)
-            raw = (probabilities == highest[owners]).astype(float)
+            raw = (probabilities == bags.highest(probabilities)[owners]).astype(float)
         else:
             raw = probabilities + 1e-30 if self.method == "softmax" else np.ones(len(owners))
         return raw / np.bincount(owners, raw)[owners]
 
-    def pool(self, probabilities: np.ndarray, bags: Bags) -> np.ndarray:
+    def pool(self, probabilities: np.ndarray, bags: BagArray) -> np.ndarray:
         """Return each bag's pooled value; 0 for an empty bag."""
         return bags.sum(self.weights(probabilities, bags) * probabilities)
+
+    def without_each(self, probabilities: np.ndarray, bags: BagArray) -> np.ndarray:
+        """Return, for each instance, the pooled value of the rest of its bag."""
+        if self.method == "max":
+            return np.maximum(bags.highest_other(probabilities), 0)
+        raw = probabilities if self.method == "softmax" else np.ones(len(probabilities))
+        total = bags.sum_of_others(raw * probabilities)
+        if self.method == "sum":
+            return total
+        return np.minimum(total / np.maximum(bags.sum_of_others(raw), 1e-300), 1)
 
     def link(self, pooled: np.ndarray) -> np.ndarray:
         """Return the pooled value on the scale in which the log odds are linear."""

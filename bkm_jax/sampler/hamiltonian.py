@@ -85,9 +85,13 @@ def move(key: Array, state: State, problem: Problem) -> tuple[State, Array]:
 
 def likelihood(response: Array, pool: Pool, problem: Problem) -> tuple[Array, Array]:
     """Return the log-likelihood of the supervision, and its gradient in β and the intercept."""
-    marginal, wide = sum_out(response, problem.layout, problem.gpu_forms), pool.gram.dtype
-    value = marginal.of_counts.sum() + marginal.of_known.sum(dtype=wide)
-    on_slots = project(pool, marginal.gradient, replace(problem, axis_name=None))
+    wide = pool.gram.dtype
+    if problem.measured:
+        value, gradient = problem.measured.likelihood(response, problem.layout.row_bag)
+    else:
+        of_counts, of_known, _, gradient = sum_out(response, problem.layout, problem.gpu_forms)
+        value = of_counts.sum() + of_known.sum(dtype=wide)
+    on_slots = project(pool, gradient, replace(problem, axis_name=None))
     # Devices that split the rows meet once for all of these.
-    total = problem.total(jnp.hstack([value, on_slots, marginal.gradient.sum(dtype=wide)]))
+    total = problem.total(jnp.hstack([value, on_slots, gradient.sum(dtype=wide)]))
     return total[0], total[1:]

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from bkm_jax.model.sparse_rows import SparseRows
 from bkm_jax.sampler.platforms import by_platform
 from bkm_jax.sampler.problem import Problem
 from bkm_jax.sampler.state import Pool, State
@@ -80,11 +81,12 @@ def _inner(left: Array, right: Array) -> Array:
 
 def centre_features(index: Array, problem: Problem) -> Array:
     """Return the scaled features of the given instances."""
-    rows = problem.features.reshape(-1, problem.features.shape[-1])
+    rows = jax.tree.map(lambda tiles: tiles.reshape(-1, tiles.shape[-1]), problem.features)
     local = jnp.maximum(index, 0) - problem.first
     # Where rows are split between devices, each adds the ones that it holds.
-    is_here = (local >= 0) & (local < len(rows)) & problem.is_instance[local]
-    return problem.total(jnp.where(is_here[:, None], rows[local], 0))
+    is_here = (local >= 0) & (local < rows.shape[0]) & problem.is_instance[local]
+    taken = rows[local].dense() if isinstance(rows, SparseRows) else rows[local]
+    return problem.total(jnp.where(is_here[:, None], taken, 0))
 
 
 def project(pool: Pool, latent: Array, problem: Problem) -> Array:

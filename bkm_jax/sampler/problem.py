@@ -1,22 +1,26 @@
 """Everything that a chain conditions on: features, supervision, prior and effort."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array, lax
+from scipy import sparse
 
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.settings import Ranks, Scaling, Settings
+from bkm_jax.model.sparse_rows import STRIDE, SparseRows
 from bkm_jax.sampler.layout import PADDING, Layout
+from bkm_jax.sampler.measured import Measured
 from bkm_jax.sampler.platforms import wants_gpu_forms
 from bkm_jax.sampler.shapes import pad, padded_rows, round_up, tiling
 from bkm_jax.sampler.stiffness import Stiffness
 
 _NUM_PROBES = 64
 # On fewer instances the paper's step changes the centres freely, and jumps do not pay their way.
-_NUM_JUMPS, _JUMPS_ABOVE = 3, 2**14
+NUM_JUMPS, _JUMPS_ABOVE = 3, 2**14
 
 
 class Hyperparameters(NamedTuple):
@@ -77,7 +81,7 @@ class Problem:
     """
 
     features: Any
-    """(tiles, tile rows, d) float32, scaled to unit kernel width."""
+    """(tiles, tile rows, d) float32 or `SparseRows`, scaled to unit kernel width."""
     squared_norms: Any
     """(tiles, tile rows)."""
     probes: Any
@@ -110,6 +114,8 @@ class Problem:
     hamiltonian: bool = field(metadata={"static": True})
     num_jumps: int = field(metadata={"static": True})
     """The jumps before each Hamiltonian move."""
+    measured: Measured | None = None
+    """A regressor's numbers, which then stand in for the supervision."""
     gpu_forms: bool = field(default=False, metadata={"static": True})
     """Whether even a CPU runs the steps in the forms that suit a GPU."""
     axis_name: str | None = field(default=None, metadata={"static": True})
@@ -126,7 +132,7 @@ class Problem:
 
 
 def build_problem(
-    features: np.ndarray,
+    features: Any,
     layout: Layout,
     around_mode: np.ndarray,
     stiffness: Stiffness,
@@ -140,15 +146,20 @@ def build_problem(
     Devices that split the `num_instances` rows must be given the same `sample` of features.
     """
 
-    def scaled(rows: np.ndarray) -> np.ndarray:
-        return settings.scaling(settings.rank(rows)).astype(np.float32)
+    def scaled(rows: Any, *shape: int) -> Any:
+        if sparse.issparse(rows):
+            entries = round_up(np.diff(features.indptr).max(), minimum=4 * STRIDE, steps=2)
+            return SparseRows.of(settings.scaling.points(rows), (*shape, entries))
+        points = np.zeros((math.prod(shape), rows.shape[1]), np.float32)
+        for at in range(0, len(rows), shape[-1]):
+            some = settings.scaling(settings.rank(rows[at : at + shape[-1]]))
+            points[at : at + len(some)] = some
+        return points.reshape(*shape, -1)
 
-    num_tiles, tile_rows = tiling(len(layout.known))
-    tiles = np.zeros((num_tiles, tile_rows, features.shape[1]), np.float32)
     with np.errstate(over="ignore"):
-        for tile, start in zip(tiles, range(0, len(features), tile_rows), strict=False):
-            tile[:] = pad(scaled(features[start : start + tile_rows]), tile_rows)
-        squared_norms = np.einsum("trd,trd->tr", tiles, tiles)
+        tiles = scaled(features, *tiling(len(layout.known)))
+        values = getattr(tiles, "values", tiles)
+        squared_norms = np.einsum("trd,trd->tr", values, values)
     if not np.all(squared_norms < 1e36):
         raise ValueError(
             "The features overflow float32 at this kernel width. Set standardize=True or raise "
@@ -158,10 +169,11 @@ def build_problem(
     prior["intercept_scale"] *= settings.fit_intercept
     prior["ceiling"] = prior["ceiling"] or np.inf
     pool_size = min(effort.pool_size, padded_rows(num_instances))
+    probes = np.linspace(0, sample.shape[0] - 1, _NUM_PROBES).astype(int)
     return Problem(
         features=tiles,
         squared_norms=squared_norms,
-        probes=scaled(sample[np.linspace(0, len(sample) - 1, _NUM_PROBES).astype(int)]),
+        probes=scaled(sample[probes], _NUM_PROBES),
         ranks=settings.ranks,
         scaling=settings.scaling,
         num_instances=np.int32(num_instances),
@@ -181,6 +193,6 @@ def build_problem(
         refill_size=min(effort.refill_size, pool_size),
         parameter_expansion=effort.parameter_expansion,
         hamiltonian=effort.hamiltonian,
-        num_jumps=_NUM_JUMPS * (effort.hamiltonian and num_instances > _JUMPS_ABOVE),
+        num_jumps=NUM_JUMPS * (effort.hamiltonian and num_instances > _JUMPS_ABOVE),
         gpu_forms=wants_gpu_forms(),
     )

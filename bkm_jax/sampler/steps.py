@@ -102,8 +102,13 @@ def log_prior_odds(others: Array, problem: Problem) -> Array:
 
 def step_coefficients(key: Array, state: State, problem: Problem) -> tuple[State, Array]:
     """Draw β ~ N(QΨᵀz, Q) (eq. 14) and the intercept. Return the state and whether it failed."""
+    return redraw(key, conditional(state, problem), state)
+
+
+def redraw(key: Array, gaussian: Gaussian, state: State) -> tuple[State, Array]:
+    """Do as `step_coefficients` does, from any Gaussian."""
     pool = state.pool
-    drawn = draw_position(key, conditional(state, problem), pool.active)
+    drawn = draw_position(key, gaussian, pool.active)
     failed = ~jnp.all(jnp.isfinite(drawn))
     coefficients = jnp.where(pool.active, jnp.where(failed, state.coefficients, drawn[:-1]), 0)
     intercept = jnp.where(failed, state.intercept, drawn[-1])

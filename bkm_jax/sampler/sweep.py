@@ -99,6 +99,14 @@ def sweep(key: Array, state: State, problem: Problem) -> tuple[State, Info, Arra
     return state, info, accepted / problem.num_cycles
 
 
+def recorded_sweep(key: Array, state: State, problem: Problem) -> tuple[State, dict, Array]:
+    """Do as `sweep` does, with all that a fit keeps of it in place of the `Info`."""
+    state, info, acceptances = sweep(key, state, problem)
+    record = info._asdict() | draw(state, problem)._asdict()
+    del record["origin"]
+    return state, record, acceptances
+
+
 def draw(state: State, problem: Problem) -> Draw:
     """Return the little of a state that prediction needs, for `fit(..., draws=...)`."""
     terms = probit(jnp.where(state.latent > 0, state.response, -state.response)).log_on

@@ -8,7 +8,11 @@ _MAX_STEPS = 25
 
 
 def fit_curves(
-    links: np.ndarray, sized: np.ndarray, sizes: np.ndarray, is_positive: np.ndarray
+    links: np.ndarray,
+    sized: np.ndarray,
+    sizes: np.ndarray,
+    is_positive: np.ndarray,
+    weights: np.ndarray | None = None,
 ) -> np.ndarray:
     """Return (curves, 3): the slope on the link, that on the log of the size, and the offset.
 
@@ -24,10 +28,11 @@ def fit_curves(
     )
     curves = np.tile([0.05, 0, np.log(positives / negatives)], (len(links), 1))
     moving = np.arange(len(links))
+    counts = np.array([np.ones(len(sizes)) if weights is None else weights], np.float32)
     for _ in range(_MAX_STEPS):
         own, now = link[moving], curves[moving].astype(np.float32)
         chance = 0.5 + np.tanh((now[:, :1] * own + now[:, 1:] @ powers[:, 1:].T) / 2) / 2
-        error, weight = target - chance, chance * (1 - chance)
+        error, weight = (target - chance) * counts, chance * (1 - chance) * counts
         gradient = np.column_stack([np.vecdot(error, own), error @ powers[:, 1:]])
         plain, weight = weight @ powers, weight * own
         first = np.column_stack([np.vecdot(weight, own), weight @ powers[:, 1:]])

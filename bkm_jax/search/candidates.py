@@ -1,9 +1,9 @@
 """Fits candidate models at their modes, and records what each says of left-out bags."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -12,7 +12,7 @@ from scipy.special import log_ndtr, ndtr
 from bkm_jax.data.training import Training
 from bkm_jax.model.prior import Prior
 from bkm_jax.model.settings import Settings
-from bkm_jax.model.supervision import UNKNOWN, Supervision
+from bkm_jax.model.supervision import UNKNOWN
 from bkm_jax.posterior.draws import Draws
 from bkm_jax.posterior.pooling import METHODS, Pooling
 from bkm_jax.search import priors
@@ -21,6 +21,7 @@ from bkm_jax.search.likelihood import Likelihood
 from bkm_jax.search.mode import Mode, find_mode
 from bkm_jax.search.request import Request
 from bkm_jax.search.space import Space
+from bkm_jax.search.terms import Sum
 
 
 class Candidate(NamedTuple):
@@ -29,13 +30,14 @@ class Candidate(NamedTuple):
     standardize: bool | str
     width: float
     """In units of `Space.unit`."""
-    supervision: Supervision
+    supervision: Any
+    """A `Supervision`, or for a regressor a `Measurement`."""
     ridge: float | None
     """With `amplitude`, sets the prior's ε and ν. None for their default rule."""
     amplitude: float
 
     @property
-    def line(self) -> tuple[bool | str, float, Supervision]:
+    def line(self) -> tuple[bool | str, float, Any]:
         """All but the prior."""
         return self[:3]
 
@@ -55,9 +57,15 @@ class Trial:
     """The log loss of the labels that are known in bags other than negative ones, likewise."""
 
 
+Design = Callable[[Any], np.ndarray]
+"""`Basis.design`, remembered."""
+Finished = tuple[Any, Settings, Draws]
+"""A kept candidate's record, and its model."""
+
+
 def can_leave_out(training: Training) -> bool:
     """Whether there are enough groups of bags to learn anything from leaving one out."""
-    if training.has_proportions:
+    if training.has_proportions or training.has_values:
         return len(set(training.groups)) >= 4
     return min(len(set(training.groups[training.label == label])) for label in (0, 1)) >= 3
 
@@ -68,16 +76,14 @@ class Fitter:
     def __init__(self, request: Request, training: Training, whole: Training) -> None:
         self.request, self.training, self.whole = request, training, whole
         self.leaves_out = can_leave_out(training)
-        self._likelihood = cache(lambda *given: Likelihood(training, *given))
+        self._likelihood = cache(self._make_likelihood)
 
     def screen(
-        self, space: Space, count: float, columns: np.ndarray, candidates: Sequence[Candidate]
-    ) -> Iterator[Trial]:
-        """Try candidates of one width, given its `columns`, under a prior of `count` centres."""
-        basis = Basis(columns, self.training.num_instances)
-        design = cache(basis.design)
+        self, space: Space, count: float, basis: Basis, design: Design, alike: Sequence[Candidate]
+    ) -> Iterator[Any]:
+        """Try candidates of one width, given its basis, under a prior of `count` centres."""
         starts: dict[tuple, np.ndarray] = {}
-        for candidate in candidates:
+        for candidate in alike:
             prior = self._prior(space, count, basis, candidate)
             # A larger amplitude starts from the mode of the one before.
             key = candidate.supervision, candidate.ridge
@@ -89,20 +95,16 @@ class Fitter:
         self,
         space: Space,
         count: float,
-        columns: np.ndarray,
+        basis: Basis,
+        design: Design,
         candidate: Candidate,
         num_draws: int,
         seed: int,
-    ) -> tuple[Trial, Settings, Draws]:
+    ) -> Finished:
         """Fit a candidate that is to be kept. The result depends only on its `Settings`."""
-        request, training, width = self.request, self.training, candidate.width
-        basis = Basis(columns, training.num_instances)
+        request, width = self.request, candidate.width
         prior = self._prior(space, count, basis, candidate)
-        assert prior.epsilon and prior.nu
-        design = basis.design(prior.epsilon)
-        # Under a tighter prior the posterior has fewer false modes.
-        start = self._mode(basis, design, candidate, replace(prior, nu=prior.nu / 9), None)
-        mode = self._mode(basis, design, candidate, prior, start.weights)
+        candidate, prior, mode = self._settle(basis, design(prior.epsilon), candidate, prior)
         settings = Settings(
             supervision=candidate.supervision,
             standardize=space.standardize,
@@ -113,17 +115,29 @@ class Fitter:
             ranks=space.ranks,
             scaling=space.scaling(width),
         )
-        rng, rows = np.random.default_rng([seed, 2]), space.centres[: columns.shape[1]]
+        rng, rows = np.random.default_rng([seed, 2]), space.centres[: len(basis.spectrum)]
         weights = mode.draw(self._likelihood(candidate.supervision, True), num_draws, rng)
-        coefficients = weights[:, 1:] @ basis.vectors[:, : design.shape[1] - 1].T
+        coefficients = weights[:, 1:] @ basis.vectors[:, : len(mode.weights) - 1].T
         draws = Draws(
-            centres=space.points_at(width, rows),
-            instances=training.numbers()[rows],
+            centres=space.centres_at(width, len(rows)),
+            instances=self.training.numbers()[rows],
             coefficients=sparse.csr_array(coefficients.astype(np.float32)),
             intercepts=weights[:, 0] * request.fit_intercept,
             delta2=mode.delta2,
         )
         return self._record(candidate, mode), settings, draws
+
+    def _make_likelihood(self, supervision: Any, by_instance: bool = False) -> Sum:
+        return Likelihood(self.training, supervision, by_instance, weighted=True)
+
+    def _settle(
+        self, basis: Basis, design: np.ndarray, candidate: Candidate, prior: Prior
+    ) -> tuple[Candidate, Prior, Mode]:
+        """Find the mode with care. Return it with the candidate and prior that it is for."""
+        assert prior.nu
+        # Under a tighter prior the posterior has fewer false modes.
+        start = self._mode(basis, design, candidate, replace(prior, nu=prior.nu / 9), None)
+        return candidate, prior, self._mode(basis, design, candidate, prior, start.weights)
 
     def _prior(self, space: Space, count: float, basis: Basis, candidate: Candidate) -> Prior:
         prior = priors.with_count(self.request, count, self.training.num_instances)
@@ -142,7 +156,7 @@ class Fitter:
         likelihood = self._likelihood(candidate.supervision)
         return find_mode(basis, design, likelihood, prior, self.request.fit_intercept, start)
 
-    def _record(self, candidate: Candidate, mode: Mode) -> Trial:
+    def _record(self, candidate: Candidate, mode: Mode) -> Any:
         training, bags = self.training, self.training.bags
         response = mode.left_out() if self.leaves_out else mode.response
         chance = ndtr(response)

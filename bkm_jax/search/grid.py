@@ -2,6 +2,8 @@
 
 from itertools import product
 
+from scipy import sparse
+
 from bkm_jax.data.training import Training
 from bkm_jax.model.supervision import UNKNOWN, Constraints, NoisyThreshold, Supervision
 from bkm_jax.search.candidates import Candidate, can_leave_out
@@ -28,9 +30,11 @@ _LEAST_SHARES: dict[Supervision, Scales] = {
 }
 
 
-def standardizations(request: Request) -> list[bool | str]:
-    """Return the values of `standardize` to try."""
-    return [True, False, "rank"] if request.is_open("standardize") else [request.standardize]
+def standardizations(request: Request, training: Training) -> list[bool | str]:
+    """Return the values of `standardize` to try. Ranks would fill in sparse features."""
+    if not request.is_open("standardize"):
+        return [request.standardize]
+    return [True, False] if sparse.issparse(training.bags.features) else [True, False, "rank"]
 
 
 def widths(request: Request) -> tuple[float, ...]:

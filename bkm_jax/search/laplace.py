@@ -1,11 +1,13 @@
 """What chains record as they run, worked out for a model that stays at its mode."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy.special import xlogy
 
 from bkm_jax.data.training import Training
+from bkm_jax.posterior.draws import Draws
 from bkm_jax.posterior.mixture import Component, weighted
 from bkm_jax.search.likelihood import Likelihood
 
@@ -33,11 +35,16 @@ def traces(lead: Component, training: Training, num_chains: int) -> dict[str, np
     for rows, values in draws.probabilities(settings, settings.rank(training.bags.features)):
         chance, own = values.clip(1e-7, 1 - 1e-7), labels[rows]
         log_likelihood += np.sum(xlogy(own, chance) + xlogy(1 - own, 1 - chance), axis=1)
-    record = {
-        "log_likelihood": log_likelihood * training.num_instances / len(labels),
+    scaled = log_likelihood * training.num_instances / len(labels)
+    return as_chains(draws, {"log_likelihood": scaled}, num_chains)
+
+
+def as_chains(draws: Draws, more: dict[str, Any], num_chains: int) -> dict[str, np.ndarray]:
+    """Return what the draws hold of those scalars, and some `more`, as (chains, draws)."""
+    record = more | {
         "intercept": draws.intercepts,
         "log_delta2": np.log(draws.delta2 or 1),
-        "num_active": len(draws.centres),
+        "num_active": len(draws.instances),
     }
     record |= dict.fromkeys(("num_proposed", "num_flips", "pool_full", "factorization_failed"), 0)
     return {

@@ -1,63 +1,33 @@
-"""The likelihood of f with the instance labels summed out, as a sum of terms.
+"""The likelihood of f with the instance labels summed out, as a `Sum` of terms.
 
-Each term is a function of one *margin* u, which depends on the f of some instances of one bag.
 Known labels and "at least one" are exact. Other weights on the count take the count as normal.
 """
 
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from scipy import sparse
 from scipy.special import log_ndtr, ndtr, ndtri, ndtri_exp
 
 from bkm_jax.data.training import Training
 from bkm_jax.model.supervision import UNKNOWN, Constraints, GroupStatistics, Supervision
+from bkm_jax.search.terms import Local, Sum, Terms
 
 # Added to a count's variance, which would otherwise vanish as the instances become certain.
 _BLUR = 0.1
-_NEGLIGIBLE = 1e-5
 
 
-class Local(NamedTuple):
-    """The log-likelihood around some f."""
-
-    value: Any
-    score: np.ndarray
-    """(terms,) its derivative in each margin."""
-    curvature: np.ndarray
-    """(terms,) minus the second derivative."""
-    slope: np.ndarray
-    """(rows,) of each row's margin, in its f."""
-    drift: np.ndarray
-    """(rows,) the part of the derivative in f that does not pass through the margin."""
-
-
-class _Terms:
-    """Terms of one kind. `rows` are their instances, term after term."""
-
-    def __init__(self, rows: np.ndarray, sizes: np.ndarray, *constants: np.ndarray) -> None:
-        self.rows, self.sizes, self.constants = rows, sizes, constants
-        self._starts = np.cumsum(sizes) - sizes
-
-    def __call__(self, f: np.ndarray) -> Local:
-        raise NotImplementedError
-
-    def _sum(self, values: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(values, self._starts)
-
-    def _spread(self, values: np.ndarray) -> np.ndarray:
-        return np.repeat(values, self.sizes)
+class _Probit(Terms):
+    """Terms that are the log of Φ of their margin."""
 
     def _probit(self, margin: np.ndarray, slope: np.ndarray) -> Local:
         """Return the terms log Φ(margin)."""
         value = _log_cdf(margin)
         score = _density(margin, value)
         curvature = np.clip(score * (score + margin), 1e-12, 1)
-        return Local(value.sum(), score, curvature, slope, np.zeros(len(slope)))
+        return Local(value, score, curvature, slope, np.zeros(len(slope)))
 
 
-class _Known(_Terms):
+class _Known(_Probit):
     """One instance each, of a known sign."""
 
     def __call__(self, f: np.ndarray) -> Local:
@@ -65,7 +35,7 @@ class _Known(_Terms):
         return self._probit(sign * f, sign)
 
 
-class _AtLeastOne(_Terms):
+class _AtLeastOne(_Probit):
     """Some instance is positive or, with a sign of −1, none is. Φ(u) is the chance of some."""
 
     def __call__(self, f: np.ndarray) -> Local:
@@ -79,7 +49,7 @@ class _AtLeastOne(_Terms):
         return self._probit(sign * margin, slope)
 
 
-class _Between(_Terms):
+class _Between(_Probit):
     """The count is within two blurred limits, of which the nearer one acts."""
 
     def __call__(self, f: np.ndarray) -> Local:
@@ -92,7 +62,7 @@ class _Between(_Terms):
         return self._probit(margin, _density(f) * change)
 
 
-class _Near(_Terms):
+class _Near(Terms):
     """The count is near a target.
 
     The normaliser matters: it rewards instances for being certain of their labels, and without
@@ -105,7 +75,7 @@ class _Near(_Terms):
         variance = self._sum(chance * (1 - chance)) + blur
         error = (self._sum(chance) - target) / variance
         drift = density * self._spread(error**2 - 1 / variance) * (0.5 - chance)
-        value = -np.sum(error**2 * variance + np.log(variance)) / 2
+        value = -(error**2 * variance + np.log(variance)) / 2
         return Local(value, -error, 1 / variance, density, drift)
 
 
@@ -120,7 +90,7 @@ def _density(x: np.ndarray, log_divisor: Any = 0.0) -> np.ndarray:
     return np.exp(-0.5 * x * x - log_divisor) / np.sqrt(2 * np.pi)
 
 
-class Likelihood:
+class Likelihood(Sum):
     """What `supervision` says of the training bags, as `Training.evidence` does for the sampler.
 
     Under "at least one" a negative bag is one term, which makes a search far quicker. With
@@ -128,11 +98,15 @@ class Likelihood:
     """
 
     def __init__(
-        self, training: Training, supervision: Supervision, by_instance: bool = False
+        self,
+        training: Training,
+        supervision: Supervision,
+        by_instance: bool = False,
+        weighted: bool = False,
     ) -> None:
-        self.training, self._owners = training, training.bags.owners()
+        self._owners = training.bags.owners()
         self._known = training.known.copy()
-        self._parts: list[_Terms] = []
+        self._parts: list[Terms] = []
         sizes, label = training.bags.sizes, training.label
         ones, free = training.count(1), training.count(UNKNOWN)
         is_positive, is_negative = label == 1, label == 0
@@ -173,37 +147,13 @@ class Likelihood:
             self._add(_Between, is_positive | is_negative, *ends, blur)
         rows = np.flatnonzero(self._known != UNKNOWN)
         self._parts.append(_Known(rows, np.ones(len(rows), int), 2.0 * self._known[rows] - 1))
-        self._parts = [part for part in self._parts if len(part.rows)] or self._parts
-        self.rows = np.concatenate([part.rows for part in self._parts])
-        self.sizes = np.concatenate([part.sizes for part in self._parts])
-        self._ends = np.r_[0, np.cumsum(self.sizes)]
-        self.groups = np.unique(training.groups, return_inverse=True)[1][self._owners]
-        """Each instance's group of bags, numbered from 0."""
-        self._term_groups = self.groups[self.rows[self._ends[:-1]]]
-
-    def __call__(self, f: np.ndarray) -> Local:
-        """Return the log-likelihood around f. Its rows are those in `rows`."""
-        values, *arrays = zip(*(part(f[part.rows]) for part in self._parts), strict=True)
-        return Local(sum(values), *map(np.concatenate, arrays))
+        super().__init__(training, self._parts, weighted)
 
     @property
     def level(self) -> float:
         """A constant f under which bags hold about as many positives as the labels suggest."""
         count = np.sum(np.maximum(self._share * (self.training.label == 1), self.training.count(1)))
         return float(ndtri(np.clip(count / len(self._known), 1e-6, 0.9)))
-
-    def by_term(self, values: np.ndarray) -> sparse.csr_array:
-        """Arrange one value for each of `rows` as a float32 matrix of (terms, instances)."""
-        sizes = np.abs(values)
-        # In a large bag nearly every instance is plainly negative, and adds nothing.
-        kept = np.flatnonzero(sizes > _NEGLIGIBLE * sizes.max(initial=0))
-        parts = values[kept].astype(np.float32), self.rows[kept], np.searchsorted(kept, self._ends)
-        return sparse.csr_array(parts, shape=(len(self.sizes), len(self._known)))
-
-    def by_group(self, values: np.ndarray) -> sparse.csr_array:
-        """Arrange one value a term as a float32 matrix of (groups, terms)."""
-        places, count = (self._term_groups, np.arange(len(values))), self.groups.max() + 1
-        return sparse.csr_array((values.astype(np.float32), places), shape=(count, len(values)))
 
     def instance_probabilities(self, f: np.ndarray) -> np.ndarray:
         """Return P(y_i = 1) given f and the bag's label, which the gradient in f reveals.
@@ -215,25 +165,11 @@ class Likelihood:
         found = np.clip(chance + gradient * scale, 0, 1)
         return np.where(self._known == UNKNOWN, found, self._known)
 
-    def gradient(self, f: np.ndarray) -> np.ndarray:
-        """Return the log-likelihood's derivative in each instance's f."""
-        local = self(f)
-        by_row = local.slope * np.repeat(local.score, self.sizes) + local.drift
-        return np.bincount(self.rows, by_row, len(f))
-
-    @cached_property
-    def blocks(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each number of terms, the groups that have so many, and their terms as rows."""
-        order, counts = np.argsort(self._term_groups, kind="stable"), np.bincount(self._term_groups)
-        starts = np.cumsum(counts) - counts
-        alike = [np.flatnonzero(counts == count) for count in np.unique(counts[counts > 0])]
-        return [(one, order[starts[one, None] + np.arange(counts[one[0]])]) for one in alike]
-
     def _fix(self, all_negative: np.ndarray, all_positive: np.ndarray) -> None:
         for label, bags in enumerate((all_negative, all_positive)):
             self._known[bags[self._owners] & (self._known == UNKNOWN)] = label
 
-    def _add(self, kind: type[_Terms], bags: np.ndarray, *constants: Any) -> None:
+    def _add(self, kind: type[Terms], bags: np.ndarray, *constants: Any) -> None:
         """Give each marked bag that has unknown labels a term on their count."""
         rows = np.flatnonzero(bags[self._owners] & (self._known == UNKNOWN))
         used, sizes = np.unique(self._owners[rows], return_counts=True)

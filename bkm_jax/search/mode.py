@@ -11,12 +11,11 @@ from scipy.linalg import cho_factor, cho_solve, solve_triangular
 from bkm_jax.model.prior import Prior
 from bkm_jax.model.products import matmul
 from bkm_jax.search.basis import Basis
-from bkm_jax.search.likelihood import Likelihood, Local
+from bkm_jax.search.terms import Local, Sum
 
 _MAX_STEPS, _MAX_HALVINGS = 40, 10
 _BLOCK = 1024
 # A step is not taken for a gain of less than this many nats, plus this share of the log posterior.
-
 _TOLERANCE, _RELATIVE_TOLERANCE = 0.03, 0.003
 # From this μ on, δ² is taken as ν/μ. Below, it is moved to where the evidence is highest.
 _FIRM, _MAX_ROUNDS = 50, 10
@@ -26,7 +25,7 @@ class Curvature:
     """The Gauss-Newton Hessian H = diag(`precision`) + AᵀA, where A has a row for each term."""
 
     def __init__(
-        self, design: np.ndarray, precision: np.ndarray, likelihood: Likelihood, local: Local
+        self, design: np.ndarray, precision: np.ndarray, likelihood: Sum, local: Local
     ) -> None:
         root = np.sqrt(local.curvature)
         self.rows = likelihood.by_term(local.slope * np.repeat(root, likelihood.sizes)) @ design
@@ -54,7 +53,7 @@ class Mode:
     """The most probable w under one prior and one supervision."""
 
     design: np.ndarray
-    likelihood: Likelihood
+    likelihood: Sum
     delta2: float
     precision: np.ndarray
     weights: np.ndarray
@@ -92,7 +91,7 @@ class Mode:
             change[block] = np.vecdot(design[block], steps[likelihood.groups[block]])
         return self.response - change
 
-    def draw(self, likelihood: Likelihood, count: int, rng: np.random.Generator) -> np.ndarray:
+    def draw(self, likelihood: Sum, count: int, rng: np.random.Generator) -> np.ndarray:
         """Return (count, w) draws, with the curvature of `likelihood`. Their mean is the mode."""
         factor = Curvature(
             self.design, self.precision, likelihood, likelihood(self.response)
@@ -105,7 +104,7 @@ class Mode:
 def find_mode(
     basis: Basis,
     design: np.ndarray,
-    likelihood: Likelihood,
+    likelihood: Sum,
     prior: Prior,
     fit_intercept: bool,
     start: np.ndarray | None = None,
@@ -134,7 +133,7 @@ def find_mode(
 
 def _climb(
     design: np.ndarray,
-    likelihood: Likelihood,
+    likelihood: Sum,
     delta2: float,
     precision: np.ndarray,
     weights: np.ndarray,

@@ -36,18 +36,22 @@ class _Calibrated(NamedTuple):
 
 
 class Panel:
-    """Judges trials on `training`. `pooling` is a method, or "auto"."""
+    """Judges trials on `training`, to keep `most` of each kind. `pooling` is a method or "auto"."""
 
-    def __init__(self, trials: Sequence[Trial], training: Training, pooling: str) -> None:
-        self.trials, self._training, self._scores = trials, training, Scores(trials)
+    def __init__(
+        self, trials: Sequence[Trial], training: Training, pooling: str, most: int = 8
+    ) -> None:
+        self.trials, self._training, self._most = trials, training, most
+        self._scores = Scores(trials, most)
         labelled = np.isfinite(training.label)
         self._sizes, self._groups = training.bags.sizes[labelled], training.groups[labelled]
         self._labels = training.label[labelled] == 1
+        self._weights = training.weights[labelled].astype(np.float32)
         self._all = np.ones(len(self._sizes), bool)
         fewest = min(len(set(self._groups[self._labels == c])) for c in (False, True))
         # A few empty or pure bags among proportions are too little to calibrate on.
         self._calibrates = fewest >= (5 if training.has_proportions else 1)
-        self._by_bags = can_leave_out(training) and not training.has_proportions
+        self.by_bags = can_leave_out(training) and not training.has_proportions
 
         # Each is a method, and whether the bag's size counts too.
         self._options = [(one, False) for one in (METHODS if pooling == "auto" else [pooling])]
@@ -61,17 +65,24 @@ class Panel:
 
     def losses(self) -> np.ndarray:
         """Return how badly each candidate does alone."""
-        if self._by_bags:
+        if self.by_bags:
             return self._scores.alone(self._on_all.loss)
         return self._scores.without_bags(self._training)
 
+    def best(self, supervision: Supervision | None = None) -> tuple[float, float]:
+        """Return the least left-out loss and the highest evidence, of one family or of all."""
+        among = [supervision in (None, one.candidate.supervision) for one in self.trials]
+        evidence = np.array([one.evidence for one in self.trials])[among]
+        least = self._on_all.loss[among].min(initial=np.inf)
+        return float(least), float(np.fmax.reduce(evidence, initial=-np.inf))
+
     def weigh(self) -> Weights:
         """Return the leading candidate, and the weights of all."""
-        if not self._by_bags:
+        if not self.by_bags:
             weights = self._scores.by_evidence(self._training)
             return Weights(int(weights.argmax()), weights, weights)
         _, log_odds, loss = self._on_all
-        lead, weights = self._scores.for_bags(log_odds, loss, self._labels)
+        lead, weights = self._scores.for_bags(log_odds, loss, self._labels, self._weights)
         return Weights(lead, weights, self._scores.for_instances(loss, lead))
 
     def calibrate(self, weights: np.ndarray) -> list[Pooling]:
@@ -81,6 +92,11 @@ class Panel:
             return [Pooling(self._options[0][0])] * len(self.trials)
         slope, offset = self._correction(weights @ self._on_all.log_odds, self._all)
         return [one.followed_by(slope, offset) for one in self._on_all.poolings]
+
+    def log_odds(self, weights: np.ndarray) -> np.ndarray:
+        """Return the calibrated log odds of each labelled bag, when it is left out."""
+        slope, offset = self._correction(mean := weights @ self._on_all.log_odds, self._all)
+        return slope * mean + offset
 
     def estimate(self) -> dict[str, float]:
         """Score the whole choice, by making it again without each fifth of the groups."""
@@ -92,15 +108,17 @@ class Panel:
             return {"share error": float(np.nanmean(np.abs(shares - training.proportions)))}
         folds, held = assign_folds(self._groups, labels, _NUM_FOLDS), np.zeros(len(labels))
         # The evidence has seen every label, so it has no say here.
-        scores = Scores([replace(trial, evidence=np.nan) for trial in self.trials])
+        scores = Scores([replace(trial, evidence=np.nan) for trial in self.trials], self._most)
         for fold in np.unique(folds):
             # A fold that has all of one class leaves nothing to choose by.
             if len(set(labels[used := folds != fold])) == 2:
                 _, log_odds, loss = self._calibrate(used)
-                mean = scores.for_bags(log_odds[:, used], loss, labels[used])[1] @ log_odds
+                seen = log_odds[:, used], loss, labels[used], self._weights[used]
+                mean = scores.for_bags(*seen)[1] @ log_odds
                 slope, offset = self._correction(mean, used)
                 held[~used] = slope * mean[~used] + offset
-        loss = log_loss(labels, expit(held), sample_weight=self._stands_for[labels.astype(int)])
+        counts = self._stands_for[labels.astype(int)] * self._weights
+        loss = log_loss(labels, expit(held), sample_weight=counts)
         return {"AUC": float(roc_auc_score(labels, held)), "log loss": float(loss)}
 
     @property
@@ -116,11 +134,11 @@ class Panel:
         """Fit each candidate's best pooling to the marked bags."""
         count, sizes, labels = len(self.trials), self._sizes, self._labels[used]
         sized = np.tile([sized for _, sized in self._options], count)
-        curves = fit_curves(self._links[:, used], sized, sizes[used], labels)
+        curves = fit_curves(self._links[:, used], sized, sizes[used], labels, self._weights[used])
         slope, size_slope, offset = curves.astype(np.float32).T[..., None]
         log_odds = slope * self._links + size_slope * np.log(sizes, dtype=np.float32) + offset
         wrong = np.where(labels, -log_odds[:, used], log_odds[:, used])
-        loss = np.log1p(np.exp(np.minimum(wrong, 30))).sum(axis=1)
+        loss = np.sum(np.log1p(np.exp(np.minimum(wrong, 30))) * self._weights[None, used], axis=1)
         choices = np.argmin(loss.reshape(count, -1) + self._fees, axis=1)
         rows = np.arange(count) * len(self._options) + choices
         poolings = [
@@ -131,8 +149,8 @@ class Panel:
 
     def _correction(self, log_odds: np.ndarray, used: np.ndarray) -> tuple[float, float]:
         """Return the slope and offset that calibrate the average, for the whole data."""
-        labels, sizes = self._labels[used], self._sizes[used]
-        slope, _, offset = fit_curves(log_odds[None, used], np.array([False]), sizes, labels)[0]
+        bags = self._sizes[used], self._labels[used], self._weights[used]
+        slope, _, offset = fit_curves(log_odds[None, used], np.array([False]), *bags)[0]
         # These bags chose the members, and so flatter them: go only half of the way.
         return (1 + slope) / 2, offset / 2 + np.log(self._stands_for[1] / self._stands_for[0])
 

@@ -50,7 +50,7 @@ def with_default_scale(
     """Fill in ε and ν by a rule, for a model whose kernel width is not searched for."""
     if prior.nu is not None and prior.epsilon is not None:
         return prior
-    total, size = training.num_instances, len(space.points)
+    total, size = training.num_instances, space.points.shape[0]
     num_active = min(request.expected_active(total), 0.9 * total)
     # A small ridge spreads the variance of f over as many directions as there are centres. A few
     # labels cannot settle so many, and f is then mostly noise from the prior.
@@ -63,7 +63,7 @@ def with_default_scale(
     columns = request.kernel.at_widths(points[:count], points)(width).T.astype(float)
     columns -= columns.mean(axis=1, keepdims=True)
     # The centres' own rows, where a narrow kernel has all its weight, stand only for themselves.
-    columns[:, count:] *= np.sqrt((total - count) / max(len(points) - count, 1))
+    columns[:, count:] *= np.sqrt((total - count) / max(points.shape[0] - count, 1))
     spectrum = np.maximum(np.linalg.eigvalsh(columns @ columns.T), 0)
     epsilon = prior.epsilon or ridge * (spectrum.mean() if spectrum.mean() > 1e-12 else 1)
     # The prior variance of f is δ² / N for each direction of G that outweighs ε.

@@ -26,6 +26,10 @@ class Request:
     prior: Prior
     num_active: int | None
     fit_intercept: bool
+    noise: float | None = None
+    """A regressor's, if the user gave it."""
+    doubts_direction: bool = False
+    """Whether the positive class was only inferred from the labels' names."""
     smoothing: float = 1.0
     """A factor on the default ε, which only a checkpoint of format 1 sets."""
 
@@ -44,6 +48,11 @@ class Request:
         """Whether to search for σ. A user's own kernel function has its own idea of distance."""
         return self.is_open("kernel_width") and not callable(self.kernel.function)
 
+    @property
+    def learns_widths(self) -> bool:
+        """Whether each feature is to get a σ of its own."""
+        return self.has_width and self.kernel_width == "per_feature"
+
     def first_supervision(self, training: Training) -> Supervision:
         """Return the user's supervision, or else the one that assumes least."""
         if not self.is_open("supervision"):
@@ -58,7 +67,8 @@ class Request:
                 f"kernel_width must be one number, or one for each of the {count} features; "
                 f"got shape {shape}."
             )
-        training.evidence(self.first_supervision(training))
+        if not training.has_values:
+            training.evidence(self.first_supervision(training))
 
     def expected_active(self, num_instances: int) -> float:
         """Return the number of centres that the leading model's prior is to expect."""

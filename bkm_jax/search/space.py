@@ -3,6 +3,8 @@
 from typing import Any
 
 import numpy as np
+from scipy import sparse
+from sklearn.utils.sparsefuncs import mean_variance_axis
 
 from bkm_jax.data.training import Training
 from bkm_jax.model.products import matmul
@@ -41,6 +43,7 @@ class Space:
         is_scaled = bool(standardize) and not self.ranks
         scale = np.sqrt(np.where((variance > 0) & is_scaled, variance, 1))
         # Centring changes no distance, and keeps float32 from losing them under a large offset.
+        mean *= not sparse.issparse(features)
         self._scaling = Scaling(mean * bool(standardize or request.kernel.stationary), scale)
         typical = float(2 * np.sum(variance / scale**2)) or 1.0
         self.unit: Any = 1.0 if request.is_open("kernel_width") else request.kernel_width
@@ -51,12 +54,19 @@ class Space:
         rows = _pool(training, max(_POOL, 2 * num_centres), rng := np.random.default_rng(seed))
         pool = Scaling(mean, scale * np.sqrt(spread)).points(features[rows])
         self.centres = rows[_spread_out(pool, num_centres, rng)]
-        self._features = features
+        self._features, self._scaled = features, dict[tuple[float, int], Any]()
         self.points = self.points_at(1.0)
 
-    def points_at(self, width: float, rows: Any = slice(None)) -> np.ndarray:
-        """Return the features of some rows for a kernel of unit width."""
-        return self.scaling(width).points(self._features[rows])
+    def points_at(self, width: float) -> Any:
+        """Return the features for a kernel of unit width."""
+        return self.scaling(width).points(self._features)
+
+    def centres_at(self, width: float, count: int) -> Any:
+        """Return those of the first centres alone: one array for all the models that use them."""
+        if (width, count) not in self._scaled:
+            rows = self._features[self.centres[:count]]
+            self._scaled[width, count] = self.scaling(width).points(rows)
+        return self._scaled[width, count]
 
     def scaling(self, width: float) -> Scaling:
         """Return the map from ranked or raw features to those of a kernel of unit width."""
@@ -69,6 +79,9 @@ class Space:
 
 def _moments(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each feature's mean and variance (exactly 0 if constant), without copying them all."""
+    if sparse.issparse(features):
+        mean, variance = mean_variance_axis(features.astype(float), axis=0)
+        return mean, np.where(variance > 1e-20 * mean**2, variance, 0)
     mean = features.mean(axis=0, dtype=np.float64)
     blocks = (features[start : start + _BLOCK] for start in range(0, len(features), _BLOCK))
     squares = sum(np.sum((block - mean) ** 2, axis=0) for block in blocks)
@@ -76,11 +89,11 @@ def _moments(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _pool(training: Training, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Draw rows, half of them from the positive bags however few those are."""
-    sizes, is_positive = training.bags.sizes, (training.label == 1).astype(int)
+    """Draw rows, equally many for each label however few bags have it."""
+    sizes, label = training.bags.sizes, np.nan_to_num(training.label).astype(int)
     # The instances of one bag resemble one another, so a large bag gets less than its share.
     weight = np.maximum(sizes, 1) ** -0.5
-    weight /= np.maximum(np.bincount(is_positive, weight * sizes), 1)[is_positive]
+    weight /= np.maximum(np.bincount(label, weight * sizes), 1)[label]
     return np.argsort(rng.exponential(size=sizes.sum()) / np.repeat(weight, sizes))[:count]
 
 
@@ -90,7 +103,7 @@ def _spread_out(points: np.ndarray, count: int, rng: np.random.Generator) -> np.
     This is k-means++ on one table of distances. It reaches small clusters, as of rare positives.
     """
     inner = matmul(points, points.T)
-    norms, nearest = inner.diagonal(), np.full(len(points), np.inf)
+    norms, nearest = inner.diagonal(), np.full(len(inner), np.inf)
     chosen = [0]
     while len(chosen) < count:
         last = chosen[-1]

@@ -16,14 +16,14 @@ from bkm_jax.search.candidates import Trial
 # well, but is fooled where no family is true.
 _MAX_GAP, _MAX_SUSPICION = 20.0, 3.0
 
-# For bags: how many are kept, what a nat of evidence counts for, the part of a candidate's own
-# loss that counts against it in the average, and how far behind it may be, in `_chance`s.
-_FOR_BAGS, _EVIDENCE, _OWN_LOSS, _FURTHEST = 8, 0.4, 0.3, 2.5
+# For bags: what a nat of evidence counts for, the part of a candidate's own loss that counts
+# against it in the average, and how far behind it may be, in `_chance`s.
+_EVIDENCE, _OWN_LOSS, _FURTHEST = 0.4, 0.3, 2.5
 # By how much a family that assumes more must win, to lead.
 _CAUTION = 1.0
 
-# For instances: how many of the first family are kept, and what a nat of evidence counts for.
-_FOR_INSTANCES, _INSTANCE_EVIDENCE = 8, 1.6
+# For instances: what a nat of evidence counts for.
+_INSTANCE_EVIDENCE = 1.6
 # In `_chance`s: the temperature, and the cost of each factor e by which a width is below `_WIDE`.
 _TEMPERATURE, _NARROWNESS, _WIDE = 1.3, 1.0, 2.0
 # Beside the first family's 1: the weight of one that ties with it, if its share is small or not;
@@ -35,10 +35,13 @@ _BY_EVIDENCE, _EVIDENCE_TEMPERATURE, _HANDFUL = 12, 3.0, 8
 
 
 class Scores:
-    """All that speaks for or against some candidates, but for their losses on bags."""
+    """All that speaks for or against some candidates, but for their losses on bags.
 
-    def __init__(self, trials: Sequence[Trial]) -> None:
-        self._trials = trials
+    `most` are kept for bags, and so many of the first family for instances.
+    """
+
+    def __init__(self, trials: Sequence[Trial], most: int) -> None:
+        self._trials, self._most = trials, most
         rules: list[Any] = [trial.candidate.supervision for trial in trials]
         self._families = np.array([rules.index(rule) for rule in rules])
         self._widths = np.array([trial.candidate.width for trial in trials])
@@ -62,7 +65,7 @@ class Scores:
         return loss + _EVIDENCE * self._doubt + self._instance_loss
 
     def for_bags(
-        self, log_odds: np.ndarray, loss: np.ndarray, is_positive: np.ndarray
+        self, log_odds: np.ndarray, loss: np.ndarray, is_positive: np.ndarray, weights: np.ndarray
     ) -> tuple[int, np.ndarray]:
         """Start from the best candidate, and add in turn the one that helps the average most.
 
@@ -75,8 +78,9 @@ class Scores:
         members = [int(np.argmin(self.alone(loss) + caution))]
         is_open = loss <= loss.min() + _FURTHEST * _chance(loss)
         is_open[members] = False
-        while is_open.any() and (count := len(members) + 1) <= _FOR_BAGS:
-            total = -np.log((right[members].sum(axis=0) + right) / count + 1e-30).sum(axis=1)
+        while is_open.any() and (count := len(members) + 1) <= self._most:
+            each = -np.log((right[members].sum(axis=0) + right) / count + 1e-30)
+            total = np.sum(each * weights, axis=1)
             total += (_OWN_LOSS * loss + _EVIDENCE * self._doubt) / count
             members.append(int(np.argmin(np.where(is_open, total, np.inf))))
             is_open[members] = False
@@ -94,7 +98,7 @@ class Scores:
         # The leading candidate is the one that chains sample, so it has a say in its family.
         merit[lead] = merit[self._families == self._families[lead]].max()
         families = np.unique(self._families)
-        counts = np.where(families > 0, 1 + (families == self._families[lead]), _FOR_INSTANCES)
+        counts = np.where(families > 0, 1 + (families == self._families[lead]), self._most)
         own = (np.where(self._families == one, merit, -np.inf) for one in families)
         within = np.array(list(map(_best, own, counts)))
 
@@ -115,7 +119,8 @@ class Scores:
         ridges = np.array([trial.candidate.ridge or 1 for trial in self._trials])
         trust = min(_HANDFUL / len(training.bags), 1.2) ** 2 * np.log(self._widths * ridges**0.7)
         # Twice n·error² would be the log loss of a share near one half.
-        return self._gap + 0.5 * errors**2 @ training.bags.sizes + self._instance_loss - trust
+        loss = 0.5 * errors**2 @ (training.bags.sizes * training.weights)
+        return self._gap + loss + self._instance_loss - trust
 
     def by_evidence(self, training: Training) -> np.ndarray:
         """Return the weights, for bags and instances alike, that go with `without_bags`."""

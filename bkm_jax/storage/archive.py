@@ -73,6 +73,8 @@ def write_archive(
             return os.fspath(value)
         if isinstance(value, list | tuple):
             return {"list" if isinstance(value, list) else "tuple": [encode(v) for v in value]}
+        if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
+            return {"pairs": encode(list(value.items()))}
         if isinstance(value, dict):
             return {"dict": {key: encode(item) for key, item in value.items()}}
         if isinstance(value, sparse.csr_array):
@@ -146,6 +148,8 @@ def read_archive(
                     return tuple(decode(item) for item in items)
                 case {"dict": items}:
                     return {key: decode(item) for key, item in items.items()}
+                case {"pairs": items}:
+                    return dict(decode(items))
                 case {"csr": parts}:
                     *arrays, shape = decode(parts)
                     matrix = sparse.csr_array(tuple(arrays), shape=shape)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from bkm_jax.storage.schema import VERSION
 
 
@@ -49,9 +51,8 @@ def _from_1(value: Any) -> Any:
             return Record(value.name, parameters | fitted)
         case Record("BayesianKernelMachine", {"parameters": parameters, "fitted": fitted}):
             fitted = fitted and _one_component(fitted, parameters)
-            return Record(
-                value.name, parameters | {"inference": "gibbs", "hamiltonian": True} | fitted
-            )
+            added = {"inference": "gibbs", "hamiltonian": True, "class_weight": None}
+            return Record(value.name, parameters | added | fitted)
         case Record("Progress", {"carry": (states, _)} as fields):
             # Beside the states it held sums that are now worked out from the record.
             return Record(value.name, fields | {"carry": (states, None)})
@@ -86,7 +87,17 @@ def _one_component(fitted: dict[str, Any], parameters: dict[str, Any]) -> dict[s
     fitted["positive_index_"], fitted["traces_"] = map(
         fitted.pop, ("_positive_index", "posterior_")
     )
-    return fitted | {"mixture_": Record("Posterior", mixture)}
+    roll = _roll(fitted["instance_proba_"], draws["instances"], parameters["distribute"] == "bags")
+    return fitted | {"mixture_": Record("Posterior", mixture), "roll_": roll}
+
+
+def _roll(by_bag: list[Any], centres: np.ndarray, is_split: bool) -> Record:
+    """Its bags are known by their numbers. Those of other processes are not known at all."""
+    starts = np.cumsum([0, *map(len, by_bag)])
+    bags = np.searchsorted(starts, centres, "right") - 1
+    places = np.full((2, len(centres)), -1) if is_split else (bags, centres - starts[bags])
+    fields = {"ids": np.arange(len(by_bag)), "is_kept": np.ones(len(by_bag), bool)}
+    return Record("Roll", fields | {"centre_bags": places[0], "centre_positions": places[1]})
 
 
 _STEPS = {1: _from_1}

@@ -7,16 +7,29 @@ absent. To change the format, raise `VERSION` and add a step to `migrations.py`.
 
 VERSION = 2
 
+_FITTED = """
+    n_features_in_? feature_names_in_? encoding_=_encoding? chosen_? roll_=_roll?
+    traces_=posterior_? mixture_=_mixture? predictions_=_predictions? bag_draws_=_bag_draws?
+"""
+
 SCHEMA = {
     # Models. Fields that end in `_` were fitted; a recognizer also holds an unfitted model.
     "BayesianKernelMachine": """
         supervision kernel kernel_width prior num_active standardize fit_intercept pooling
-        pos_label inference num_chains num_warmup num_samples thinning pool_size
+        pos_label class_weight inference num_chains num_warmup num_samples thinning pool_size
         parameter_expansion hamiltonian distribute max_memory random_state progress_bar
-        classes_? positive_index_=_positive_index? n_features_in_? feature_names_in_? chosen_?
-        instance_proba_? inclusion_proba_? traces_=posterior_? mixture_=_mixture?
-        predictions_=_predictions? bag_draws_=_bag_draws?
-    """,
+        classes_? positive_index_=_positive_index? instance_proba_? inclusion_proba_?
+        estimators_? joint_=_joint?
+    """
+    + _FITTED,
+    "BayesianKernelRegressor": """
+        pooling noise kernel kernel_width prior num_active standardize fit_intercept inference
+        num_chains num_warmup num_samples thinning pool_size max_memory random_state progress_bar
+    """
+    + _FITTED,
+    "Encoding": "fill categories is_sparse",
+    "Roll": "ids is_kept centre_bags centre_positions",
+    "Joint": "is_exclusive base_rates mixing",
     "BagDraws": "stride observed log_likelihood predicted",
     "Posterior": "components num_candidates left_out",
     "Component": "weight instance_weight settings draws pooling",
@@ -30,6 +43,7 @@ SCHEMA = {
     "Constraints": "min_positive min_negative min_positive_fraction",
     "GroupStatistics": "fraction confidence",
     "NoisyThreshold": "fraction noise",
+    "Measurement": "pooling offset scale noise is_known",
     # Checkpoints.
     "Plan": "identity seed num_parallel posterior fixed",
     "Progress": "carry num_done record",

@@ -38,7 +38,7 @@ model = BayesianKernelMachine(
     progress_bar=False,
 )
 try:
-    model.fit(bags if process else [[[0, float("nan")]], *bags[1:]], y)
+    model.fit(bags if process else [[[0, float("inf")]], *bags[1:]], y)
 except ValueError as error:
     message = str(error)
 model.fit(bags, y, instance_labels=[bag.get("known") for bag in own])

@@ -10,7 +10,7 @@ from scipy import sparse
 from bkm_jax import Constraints, GroupStatistics, Prior
 from bkm_jax.data.bags import as_bags
 from bkm_jax.data.classes import encode_classes
-from bkm_jax.data.training import gather
+from bkm_jax.data.gathering import gather
 
 BAGS = [np.array([[1.0, 2], [3, 0]]), np.array([[5.0, 6]]), np.array([[0.0, 8], [9, 1], [2, 2]])]
 Y = [1, 0, 1]
@@ -29,7 +29,7 @@ Y = [1, 0, 1]
 @pytest.mark.parametrize("container", [list, tuple, pd.Series, iter])
 def test_forms_of_features(form, container):
     bags = as_bags(container([form(bag) for bag in BAGS]))
-    np.testing.assert_array_equal(bags.features, np.concatenate(BAGS))
+    np.testing.assert_array_equal(sparse.coo_array(bags.features).toarray(), np.concatenate(BAGS))
     assert bags.sizes.tolist() == [2, 1, 3]
 
 
@@ -40,6 +40,7 @@ def test_columns_are_matched_by_name():
         as_bags([frame], None, ["u", "w"], 2)
 
 
+@pytest.mark.filterwarnings("ignore:y is matched")
 @given(st.lists(st.sampled_from(["b", "a", "007", "c"]), min_size=1, max_size=20))
 def test_a_table_is_grouped_in_order_of_first_appearance(ids):
     table = pd.DataFrame({"id": ids, "row": range(len(ids))})
@@ -84,9 +85,12 @@ def replaced(index, bag):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"bags": replaced(2, [[1, 2], [3, np.nan]])}, "bag 2, instance 1 has nan.*Impute"),
+        (
+            {"bags": replaced(2, [[1, 2], [3, np.inf]])},
+            "bag 2, instance 1 has inf.*NaN for missing",
+        ),
         ({"bags": replaced(1, [[np.inf, -np.inf]])}, "bag 1, instance 0 has inf"),
-        ({"bags": replaced(1, [[None, 1]])}, "bag 1, instance 0 has nan"),
+        ({"bags": replaced(1, [[None, -np.inf]])}, "bag 1, instance 0 has -inf"),
         ({"bags": replaced(1, [[1, 2, 3]])}, "3 features in bag 1 but bag 0 has 2"),
         ({"bags": replaced(1, [1, 2])}, r"bag 1 but got shape \(2,\).*reshape"),
         ({"bags": replaced(1, [[1, "x"]])}, "Cannot read bag 1"),
@@ -96,7 +100,12 @@ def replaced(index, bag):
         ({"bags": []}, "no bags"),
         ({"bags": np.ones((3, 2)), "bag_ids": list("aab"), "y": [0, 1, 1]}, "rows of bag 'a'"),
         ({"y": [1, 1, 1]}, "same class.*proportions"),
-        ({"y": [0, 1, 2]}, "OneVsRestClassifier"),
+        ({"y": [0, 1.5, 2]}, "BayesianKernelRegressor"),
+        ({"y": [[0, 1], [2, 0], [1, 1]]}, "bag 1 has 2.*MultiLabelBinarizer"),
+        ({"y": [0, 1, 2], "proportions": [0, 1, 1]}, "proportions are for two classes"),
+        ({"sample_weight": [1, -1, 1]}, "-1 for bag 1"),
+        ({"sample_weight": [0, 0, 0]}, "zero for every bag"),
+        ({"instance_labels": pd.DataFrame({"bag": [1], "position": 1, "label": 0})}, "not among"),
         ({"y": [0, 1]}, "each of the 3 bags"),
         ({"y": [0, 1, np.nan]}, "bag 2 is missing"),
         ({"y": None}, "needs labels"),
@@ -132,6 +141,8 @@ def test_bad_data_is_named(quick, arguments, message):
         ({"pooling": "median"}, "pooling must be one of"),
         ({"pos_label": "car"}, "pos_label='car' is not among"),
         ({"prior": Prior(a=1, b=3)}, "already set the number"),
+        ({"class_weight": "even"}, "class_weight"),
+        ({"class_weight": {"car": 2}}, "the classes are"),
         ({"random_state": "a"}, "random_state"),
     ],
 )

@@ -8,7 +8,7 @@ import pytest
 
 from bkm_jax.vision import DinoV2
 from bkm_jax.vision.transformer import load_network
-from experiments import comparison
+from experiments import comparison, labels
 from experiments.benchmarks import gpu_check, mixing
 from experiments.runner import Runner
 
@@ -74,6 +74,16 @@ def test_the_mixing_benchmarks(part, cache, data_dir):
     mixing.main([part, "--quick", "--cache", str(cache)])
     values = pd.read_csv(cache / "quick" / f"mixing_{part}.csv").select_dtypes("number")
     assert np.isfinite(values).all(axis=None) and (values.iloc[:, 0] > 0).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("part", "column"),
+    [("tasks", "coverage"), ("suggestions", "random"), ("shares", "proportions")],
+)
+def test_other_kinds_of_label(part, column, cache, data_dir):
+    labels.main([part, "--quick", "--cache", str(cache)])
+    assert_shares(cache / "quick" / f"labels_{part}.csv", column)
 
 
 @pytest.mark.slow

@@ -60,14 +60,14 @@ def test_authors_captions(save):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (ARFF.replace("3,-4", "3,?"), "line 10, column 'f2': the value is missing"),
+        (ARFF.replace("3,-4", "?,?"), "line 10, column 'first one': every value is missing"),
         (ARFF.replace("5,6", "5"), "line 11: found 1 values"),
         (ARFF.replace("'5,6'", "'5,6"), "line 11: the quotes"),
         (ARFF.replace("'5,6'", "?"), "line 11, column 'bag': the bag has no instances"),
         (ARFF + "c,'7,8',0\n", "line 12, column 'key': bag 'c' is on line 11"),
         (ARFF.replace("@end bag\n", ""), "line 8: '@data' is out of place"),
         (SPARSE.replace("2:-4", "2:x"), "line 3: '2:x'"),
-        (SPARSE.replace("2:-4", "2:nan"), "line 3, column 'column2'"),
+        (SPARSE.replace("2:-4", "2:inf"), "line 3, column 'column2'"),
         (SPARSE.replace("2:-4", "0:1"), "line 3: a feature's index"),
         (SPARSE.replace("2:-4", "1:1"), "line 3: a feature's index"),
         (SPARSE.replace("2:-4", "99999999999:1"), "line 3: unpacked"),

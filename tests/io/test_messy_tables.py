@@ -93,13 +93,12 @@ def test_other_labels_stay_strings(save, cells, expected):
 @pytest.mark.parametrize(
     ("text", "line", "column", "words"),
     [
-        (CLEAN.replace("7.75", ""), 3, "width", "missing"),
-        (CLEAN.replace("7.75", "NaN"), 3, "width", "missing"),
+        (CLEAN.replace("7.75,9", ","), 3, "width", "every value is missing"),
         (CLEAN.replace("7.75", "#DIV/0!"), 3, "width", "missing"),
         (CLEAN.replace("7.75", "inf"), 3, "width", "finite"),
         (CLEAN.replace("1.5", "about 1.5"), 2, "width", "about 1.5"),
         (CLEAN.replace("7.75", '"7,75"'), 3, "width", "one decimal mark"),
-        ("Title\n\n" + CLEAN.replace("\nNA,no,0.125", "\n\nNA,no,?"), 8, "width", "missing"),
+        ("Title\n\n" + CLEAN.replace("\nNA,no,0.125", "\n\nNA,no,#REF!"), 8, "width", "missing"),
         (CLEAN.replace("café", '"a\nb"').replace("-0.5", "x"), 5, "width", "finite"),
         (CLEAN.replace("yes,-", "no,-"), 4, "label", "'yes' on line 2"),
         (CLEAN.replace("café,no", "café,"), 3, "label", "missing"),
@@ -136,7 +135,7 @@ def test_faults_are_placed(save, text, line, column, words):
     assert words in str(error)
 
 
-@pytest.mark.parametrize(("cell", "line"), [("", 202), ("nan", 202), ("1;2", 202)])
+@pytest.mark.parametrize(("cell", "line"), [("#NUM!", 202), ("inf", 202), ("1;2", 202)])
 def test_a_fault_far_down_is_placed(save, cell, line):
     with pytest.raises(DataFileError, match=f"line {line}, column 'x'"):
         read_bags(save("bag,x\n" + "a,0.5\n" * 200 + f"a,{cell}\na,1\n"))
@@ -252,7 +251,7 @@ def test_workbook(tmp_path):
     with pytest.raises(DataFileError, match="`sheet` to one of"):
         read_bags(path)
     assert_clean(read_bags(path, sheet="may"))
-    with pytest.raises(DataFileError, match="row 5, column 'width'"):
+    with pytest.warns(DataFileWarning, match="row 5, column 'width'"):
         read_bags(path, sheet="May Copy")
 
 

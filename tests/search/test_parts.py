@@ -12,7 +12,7 @@ from scipy.special import expit, log_ndtr, logsumexp, ndtr
 
 from bkm_jax import Constraints, GroupStatistics, NoisyThreshold, Prior
 from bkm_jax.data.bags import as_bags
-from bkm_jax.data.training import gather
+from bkm_jax.data.gathering import gather
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.settings import Ranks
 from bkm_jax.model.supervision import UNKNOWN

@@ -13,7 +13,7 @@ from sklearn.model_selection import cross_val_score
 
 from bkm_jax import BayesianKernelMachine, Constraints
 from bkm_jax.data.bags import as_bags
-from bkm_jax.data.training import gather
+from bkm_jax.data.gathering import gather
 from bkm_jax.vision import CRF, ObjectRecognizer, Regions, default_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::bkm_jax.ConvergenceWarning")

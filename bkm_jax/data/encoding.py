@@ -1,0 +1,80 @@
+"""From the user's columns to finite features, in the same way in training and in prediction."""
+
+import math
+import warnings
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from bkm_jax.data.bag_array import BagArray
+from bkm_jax.data.memory import require_memory
+
+# A sparse matrix is quicker dense if it has no more cells than this, or is fuller.
+_SMALL, _FULL = 2**22, 0.25
+# The medians of complete columns are those of about so many rows.
+_SAMPLE = 2048
+
+
+class Encoding(NamedTuple):
+    """What the training data settled about the features."""
+
+    fill: np.ndarray | None = None
+    """For each column, what stands for a missing value; NaN if all were missing, and it is
+    ignored. None in a model of format 1."""
+    categories: tuple[tuple[int, list[str]], ...] = ()
+    """The categorical columns, with their values. Each value becomes a last feature of 0 or 1."""
+    is_sparse: bool = False
+
+    @classmethod
+    def of(cls, bags: BagArray, may_be_sparse: bool) -> "Encoding":
+        """Learn the encoding of some training bags."""
+        features, categories = bags.features, tuple(bags.categories.items())
+        if sparse.issparse(features):
+            cells = math.prod(features.shape)
+            is_sparse = may_be_sparse and cells > _SMALL and features.nnz < _FULL * cells
+            return cls(np.zeros(features.shape[1]), categories, is_sparse)
+        fill = np.median(features[:: len(features) // _SAMPLE + 1], axis=0).astype(float)
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            for column in np.unique(bags.not_finite()[1]):
+                fill[column] = np.nanmedian(features[:, column])
+        return cls(fill, categories)
+
+    def __call__(self, bags: BagArray) -> BagArray:
+        """Return the bags with finite features, in the form that training had."""
+        features, (rows, columns, values) = bags.features, bags.not_finite()
+        if self.fill is None and len(rows):
+            raise ValueError(
+                f"{bags.cell(rows[0], columns[0], values[0])}, and this model was saved by a "
+                "release that kept no medians to fill it with. Impute it, or fit the model again."
+            )
+        if self.is_sparse:
+            features = sparse.csr_array(features)
+            parts = np.nan_to_num(features.data), features.indices, features.indptr
+            return replace(bags, features=sparse.csr_array(parts, shape=features.shape))
+        if sparse.issparse(features):
+            require_memory(
+                16 * math.prod(features.shape),
+                "Making the sparse features dense",
+                "They stay sparse with a named kernel, unless standardize='rank', "
+                "kernel_width='per_feature' or distribute is set, or the model was fitted on "
+                "dense ones. Or reduce them with InstanceTransformer(TruncatedSVD(...)).",
+            )
+            features = features.toarray()
+        if self.fill is not None and (len(rows) or np.isnan(self.fill).any()):
+            features = features.copy()
+            features[rows, columns] = self.fill[columns]
+            features[:, np.isnan(self.fill)] = 0
+        return replace(bags, features=self._indicate(features) if self.categories else features)
+
+    def _indicate(self, features: np.ndarray) -> np.ndarray:
+        count = sum(len(values) for _, values in self.categories)
+        require_memory(
+            16 * len(features) * count,
+            f"A feature for each of {count:,} categories",
+            "Drop any column of ids, or merge the rare categories.",
+        )
+        plain = np.delete(features, [column for column, _ in self.categories], axis=1)
+        codes = (features[:, [at]] == np.arange(len(values)) for at, values in self.categories)
+        return np.hstack([plain, *codes])

@@ -1,0 +1,144 @@
+"""Brings the arguments of `fit`, in whichever form they came, to one entry a bag."""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from bkm_jax.data.bag_array import BagArray
+from bkm_jax.data.bags import as_bags
+from bkm_jax.io.bag_sequence import Bags
+
+# With fewer bags, a feature could match the labels by chance.
+_LEAST_TO_LEAK = 12
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The bags of a fit, less those of weight zero, and the other arguments for them."""
+
+    bags: BagArray
+    y: np.ndarray | None
+    """One value a bag, or one row for several labels."""
+    labels: dict[str, Any]
+    """The keyword arguments of `gather`."""
+    label_names: np.ndarray | None
+    """The columns of y, if it was a DataFrame."""
+    num_classes: int
+    """How many the data is known to have, though these bags may have fewer."""
+    ids: pd.Index
+    is_kept: np.ndarray
+    """This and `ids` are for all the bags given."""
+    dropped: BagArray
+
+
+def read_inputs(
+    data: Any, y: Any = None, bag_ids: Any = None, instance_labels: Any = None, **others: Any
+) -> Inputs:
+    """Read the features and labels. `Bags` supply what is not given."""
+    if isinstance(y, str) and bag_ids is not None and y in getattr(data, "columns", ()):
+        y = data[y]
+    # What the model is to learn must not be among what it learns from.
+    taught = y, instance_labels, others.get("proportions")
+    names = [one.name for one in taught if isinstance(one, pd.Series) and isinstance(one.name, str)]
+    if isinstance(y, pd.DataFrame):
+        names += [name for name in y.columns if isinstance(name, str)]
+    bags = as_bags(data, bag_ids, without=names)
+    num_classes = len(y.dtype.categories) if hasattr(getattr(y, "dtype", 0), "categories") else 0
+    if isinstance(data, Bags):
+        if others.get("groups") is None:
+            others["groups"] = data.groups
+        if y is None and others.get("proportions") is None:
+            y = data.labels
+            others |= {} if data.proportions is None else {"proportions": data.proportions}
+        num_classes = max(num_classes, data._num_classes)
+
+    label_names = y.columns.to_numpy() if isinstance(y, pd.DataFrame) else None
+    if y is not None:
+        y = bags.per_bag(y.toarray() if sparse.issparse(y) else y, "y", columns=True)
+        _warn_of_leaks(bags, y)
+    labels: dict[str, Any] = {
+        name: bags.per_bag(one, name) for name, one in others.items() if one is not None
+    }
+    is_kept = np.ones(len(bags), bool)
+    if "sample_weight" in labels:
+        labels["sample_weight"] = check_weights(labels["sample_weight"], bags)
+        is_kept = labels["sample_weight"] > 0
+    labels = {name: values[is_kept] for name, values in labels.items()}
+    if isinstance(instance_labels, pd.DataFrame) and "position" in instance_labels:
+        labels["instance_labels"] = _listed_labels(instance_labels, bags, is_kept)
+    elif instance_labels is not None:
+        entries = bags.per_instance(instance_labels, "instance_labels")
+        labels["instance_labels"] = [entries[index] for index in np.flatnonzero(is_kept)]
+    return Inputs(
+        bags=replace(bags, rows=None) if is_kept.all() else bags.select(is_kept),
+        y=None if y is None else y[is_kept],
+        labels=labels,
+        label_names=label_names,
+        num_classes=num_classes,
+        ids=bags.index,
+        is_kept=is_kept,
+        dropped=bags.select(~is_kept),
+    )
+
+
+def check_weights(given: np.ndarray, bags: BagArray) -> np.ndarray:
+    """Return one weight a bag as floats."""
+    weights = np.asarray(pd.to_numeric(given, errors="coerce"), float)
+    if (wrong := ~(np.isfinite(weights) & (weights >= 0))).any():
+        raise ValueError(
+            f"sample_weight is {given[wrong.argmax()]} for {bags.name(wrong.argmax())}; give a "
+            "finite number, 0 or more."
+        )
+    if not (weights * bags.sizes).any():
+        raise ValueError("sample_weight is zero for every bag. Give some bags a weight above zero.")
+    return weights
+
+
+def _listed_labels(table: pd.DataFrame, bags: BagArray, is_kept: np.ndarray) -> pd.DataFrame:
+    """Give each row of a table like that of `suggest_labels` its `row` among the kept bags."""
+    if not {"bag", "position", "label"} <= set(table.columns):
+        raise ValueError(
+            "A table of instance_labels needs the columns bag, position and label, as "
+            f"suggest_labels gives them; got {table.columns.tolist()}."
+        )
+    numbers = {str(id): number for number, id in enumerate(bags.index)}
+    bag = np.array([numbers.get(str(id), -1) for id in table["bag"]], int)
+    position = pd.to_numeric(table["position"], errors="coerce").to_numpy(float)
+    is_there = (bag >= 0) & (position >= 0) & (position < bags.sizes[bag]) & (position % 1 == 0)
+    if not is_there.all():
+        id, place = (table[name].tolist()[is_there.argmin()] for name in ("bag", "position"))
+        raise ValueError(
+            f"instance_labels names position {place!r} of bag {id!r}, which is not among the "
+            "bags. Positions count from 0 within a bag."
+        )
+    sizes = bags.sizes * is_kept
+    rows = (np.cumsum(sizes) - sizes)[bag] + position.astype(int)
+    return table.assign(row=rows)[is_kept[bag]]
+
+
+def _warn_of_leaks(bags: BagArray, y: np.ndarray) -> None:
+    """Warn of a feature that is the same in all of a bag, and there repeats its label."""
+    if sparse.issparse(bags.features) or np.count_nonzero(bags.sizes) < _LEAST_TO_LEAK:
+        return
+    filled = bags.sizes > 0
+    of_bag = bags.features[bags.starts[filled]]
+    for values in y[filled].reshape(len(of_bag), -1).T:
+        codes, classes = pd.factorize(values.astype(str))
+        firsts = np.unique(codes, return_index=True)[1]
+        if 2 * len(classes) <= len(codes):
+            same = np.all(of_bag == of_bag[firsts][codes], axis=0)
+            same &= np.all(np.diff(np.sort(of_bag[firsts], axis=0), axis=0) > 0, axis=0)
+        else:
+            same = np.all(of_bag == pd.to_numeric(values, errors="coerce")[:, None], axis=0)
+        for column in np.flatnonzero(same & (len(classes) > 1))[:5].tolist():
+            if (bags.features[:, column] == np.repeat(of_bag[:, column], bags.sizes[filled])).all():
+                name = repr(bags.feature_names[column]) if bags.feature_names else column
+                warnings.warn(
+                    f"Column {name} repeats the label, and is used as a feature. Drop it, or the "
+                    "model will learn nothing else.",
+                    stacklevel=2,
+                )

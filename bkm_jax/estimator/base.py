@@ -1,0 +1,152 @@
+"""What the classifier and the regressor have in common once they are fitted."""
+
+import os
+from operator import attrgetter
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from bkm_jax.data.bag_array import BagArray
+from bkm_jax.data.bags import as_bags
+from bkm_jax.data.encoding import Encoding
+from bkm_jax.estimator.fitting import Fit, Result
+from bkm_jax.estimator.intake import Intake, Roll
+from bkm_jax.io.bag_sequence import Bags
+from bkm_jax.posterior import diagnostics, export
+from bkm_jax.posterior.joint import Joint
+from bkm_jax.posterior.mixture import POSTERIOR_TYPES, Posterior
+from bkm_jax.search.request import CHOOSABLE
+from bkm_jax.storage.archive import own_kernels, write_archive
+
+FITTED_TYPES = POSTERIOR_TYPES | {
+    "BagDraws": export.BagDraws,
+    "Encoding": Encoding,
+    "Joint": Joint,
+    "Roll": Roll,
+}
+"""The classes within a stored model, by the names of their records."""
+
+
+def of_lead(path: str) -> Any:
+    """Return a fitted attribute that describes the leading model."""
+    return property(lambda self: attrgetter(path)(self._mixture.components[0]))
+
+
+class BagModel(BaseEstimator):
+    """An average of a few kernel machines, fitted to bags."""
+
+    # With metadata routing on, groups reach the search without being asked for.
+    __metadata_request__fit: ClassVar = {"groups": True}
+
+    kernel: Any
+    inference: str
+    n_features_in_: int
+    posterior_: dict[str, np.ndarray]
+    _mixture: Posterior
+    _roll: Roll
+    # A model stored in format 1 has none of these.
+    _encoding = Encoding()
+    _predictions: diagnostics.Rows | None = None
+    _bag_draws: export.BagDraws | None = None
+
+    standardize_ = of_lead("settings.standardize")
+    kernel_width_ = of_lead("settings.kernel_width")
+    prior_ = of_lead("settings.prior")
+    pooling_ = of_lead("pooling.method")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fitted model to one file, for `bkm_jax.load`."""
+        check_is_fitted(self)
+        used = (one._mixture.components[0].settings.kernel.function for one in self._members())
+        own = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("bkm_jax."))
+        types = FITTED_TYPES | {own.__name__: type(self)}
+        write_archive(path, "model", self, types, own_kernels(self.kernel, *used))
+
+    def summary(self) -> diagnostics.Summary:
+        """Return a DataFrame of R-hat and effective sample sizes, headed by the settings used.
+
+        The rows that begin with `bag_` and `instance_` stand for the predictions on up to 256
+        training bags and instances: they have the worst R-hat, the median ESS and the average
+        mean and sd.
+
+        The heading, which is also in `attrs`, lists the models that were kept, and scores the
+        search on left-out bags. Warns with `ConvergenceWarning` if the chains disagree.
+        """
+        check_is_fitted(self)
+        summary = diagnostics.summarize(
+            self._mixture, self.posterior_, self._predictions, self.chosen_
+        )
+        self._warn_of_disagreement(summary)
+        return summary
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "n_features_in_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _members(self) -> list[Any]:
+        """Return the models that have a `_mixture`."""
+        return [self]
+
+    def _check_bags(self, bags: Any, bag_ids: Any) -> BagArray:
+        return self._encoding(self._read_bags(bags, bag_ids))
+
+    def _read_bags(self, bags: Any, bag_ids: Any) -> BagArray:
+        check_is_fitted(self)
+        names, categories = getattr(self, "feature_names_in_", None), self._encoding.categories
+        return as_bags(bags, bag_ids, names, self.n_features_in_, dict(categories))
+
+    def _truth(self, bags: Any, bag_ids: Any, y: Any, weights: Any) -> tuple[Any, Any]:
+        """Return the labels and weights to score against, with one entry a bag."""
+        if y is None and (y := bags.labels if isinstance(bags, Bags) else None) is None:
+            raise ValueError("score needs labels: pass y, or Bags that have labels.")
+        read = self._read_bags(bags, bag_ids)
+        y = read.per_bag(bags[y] if isinstance(y, str) else y, "y", columns=True)
+        return y, None if weights is None else read.per_bag(weights, "sample_weight")
+
+    def _keep_input(self, intake: Intake) -> None:
+        """Forget any earlier fit, and note the form of this one's input."""
+        # Meta-estimators keep private attributes of their own here while a fit runs.
+        earlier = [name for name in vars(self) if name.endswith("_") and name[0] != "_"]
+        for name in *earlier, "_mixture", "_predictions", "_bag_draws", "_roll", "_joint":
+            self.__dict__.pop(name, None)
+        bags = intake.inputs.bags
+        self.n_features_in_, self._encoding = bags.features.shape[1], intake.encoding
+        if bags.feature_names is not None:
+            self.feature_names_in_ = np.array(bags.feature_names, object)
+        self.chosen_ = tuple(filter(intake.request.is_open, CHOOSABLE))
+
+    def _keep(self, result: Result, fit: Fit) -> None:
+        self._keep_input(intake := fit.intake)
+        self._mixture, self.posterior_ = result.mixture, result.traces
+        self._predictions, self._bag_draws = result.predictions, result.bag_draws
+        centres = result.mixture.components[0].draws.instances
+        self._roll = intake.roll(fit.site.training.first, centres)
+
+    def _warn_of_chains(self) -> None:
+        if self.inference == "gibbs":
+            diagnostics.warn_of_trouble(self.posterior_)
+            self._warn_of_disagreement(diagnostics.diagnose(self.posterior_, self._predictions))
+
+    def _warn_of_disagreement(self, table: diagnostics.Summary) -> None:
+        shape = self.posterior_["num_active"].shape
+        diagnostics.warn_of_disagreement(table, shape, getattr(self, "hamiltonian", True))
+
+    def _explanation(self, bags: BagArray, **columns: np.ndarray) -> pd.DataFrame:
+        """Put each instance's name before some columns, and its nearest centre after them."""
+        lead, owners = self._mixture.components[0], bags.owners()
+        nearest = lead.draws.nearest(lead.settings, lead.settings.rank(bags.features))
+        position = np.arange(bags.num_instances) - bags.starts[owners]
+        prototype = {
+            "prototype_bag": np.append(self._roll.centre_bags, [None])[nearest],  # type: ignore[arg-type]
+            "prototype_position": np.append(self._roll.centre_positions, -1)[nearest],
+        }
+        table = {"bag": bags.index[owners], "position": position} | columns | prototype
+        return pd.DataFrame(table).infer_objects()

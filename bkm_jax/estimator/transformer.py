@@ -1,0 +1,96 @@
+"""Lets any of scikit-learn's transformers go before a model of bags."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn.base import BaseEstimator, TransformerMixin, clone
+from sklearn.utils.validation import check_is_fitted
+
+from bkm_jax.data.bags import list_bags
+from bkm_jax.io.bag_sequence import Bags, column_names
+
+
+class InstanceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+    """Fits a transformer on the instances of all bags, and applies it to each bag's.
+
+    `Bags` come out as `Bags`, with their ids, labels and groups; any other sequence as a list.
+
+    Parameters
+    ----------
+    transformer
+        Such as `PCA(50)` or a `ColumnTransformer`. If it learns from labels, each instance has
+        its bag's.
+
+    Attributes
+    ----------
+    transformer_
+        The fitted copy.
+
+    Examples
+    --------
+    >>> from sklearn.decomposition import PCA
+    >>> [bag.shape for bag in InstanceTransformer(PCA(2)).fit_transform([np.eye(3), np.eye(3)[1:]])]
+    [(3, 2), (2, 2)]
+    """
+
+    def __init__(self, transformer: Any) -> None:
+        self.transformer = transformer
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Fit a copy of the transformer on the instances of the bags X."""
+        self.transformer_ = clone(self.transformer).fit(*_labelled(X, y)[1:])
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None) -> Any:
+        """Fit, and return the bags as the transformer's own `fit_transform` leaves them."""
+        sizes, instances, labels = _labelled(X, y)
+        transformer = clone(self.transformer)
+        result = _split(transformer.fit_transform(instances, labels), sizes, X)
+        self.transformer_ = transformer
+        return result
+
+    def transform(self, X: Any) -> Any:
+        """Return the transformed bags."""
+        check_is_fitted(self)
+        sizes, instances = _joined(X)
+        return _split(self.transformer_.transform(instances), sizes, X)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
+        return tags
+
+
+def _joined(data: Any) -> tuple[np.ndarray, Any]:
+    """Return the bags' sizes, and their instances in the form that the bags have."""
+    bags = [bag if hasattr(bag, "shape") else np.asarray(bag) for bag in list_bags(data)]
+    sizes = np.array([bag.shape[0] for bag in bags])
+    filled = [bag for bag in bags if bag.shape[0]] or bags
+    if any(map(sparse.issparse, filled)):
+        return sizes, sparse.vstack(list(map(sparse.csr_array, filled)), format="csr")
+    if all(isinstance(bag, pd.DataFrame | pd.Series) for bag in filled):
+        return sizes, pd.concat(filled, ignore_index=True)
+    return sizes, np.concatenate(filled)
+
+
+def _labelled(data: Any, y: Any) -> tuple[np.ndarray, Any, Any]:
+    sizes, instances = _joined(data)
+    y = data.labels if y is None and isinstance(data, Bags) else y
+    if y is not None and len(y) != len(sizes):
+        raise ValueError(f"y must have one value for each of the {len(sizes)} bags; got {len(y)}.")
+    return sizes, instances, None if y is None else np.repeat(np.asarray(y), sizes, axis=0)
+
+
+def _split(instances: Any, sizes: np.ndarray, like: Any) -> Any:
+    if instances.shape[0] != sizes.sum():
+        raise ValueError("The transformer must return one row for each instance. Use another.")
+    rows = (
+        instances.tocsr() if sparse.issparse(instances) else getattr(instances, "iloc", instances)
+    )
+    bags = [rows[end - size : end] for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
+    if isinstance(like, Bags):
+        return replace(like, bags=bags, feature_names=column_names(instances))
+    return bags

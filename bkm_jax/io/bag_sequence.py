@@ -1,0 +1,197 @@
+"""Bags that carry their ids, labels and groups through scikit-learn's slicing."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+_OF_ALL_BAGS = ("feature_names", "_num_classes")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bags:
+    """A sequence of bags, with what is known of each. A slice of it is a `Bags` too.
+
+    `fit` and `score` take from it the labels, proportions and groups that they are not given.
+    Every attribute but `feature_names` has one entry a bag, or is None.
+
+    Attributes
+    ----------
+    bags : list of (instances, features) arrays, DataFrames or sparse matrices
+    labels : ndarray, or a DataFrame with a column for each of several labels
+    ids : list
+    feature_names : list of str
+    instance_labels : list of ndarray
+        1, 0, or NaN for an instance that is not annotated. `fit` uses them only if passed.
+    proportions : ndarray
+        The share of positive instances, or NaN for a bag that gives none.
+    groups : ndarray
+        Bags of one group are left out together.
+    rows : list of ndarray
+        Each instance's position in the table or file, counted from 0.
+
+    Examples
+    --------
+    >>> table = pd.DataFrame({"molecule": list("bab"), "x": [1, 2, 3], "active": [1, 0, 1]})
+    >>> bags = Bags.from_frame(table, bag="molecule", label="active")
+    >>> bags.ids, bags.labels.tolist(), bags[1:].ids
+    (['b', 'a'], [1, 0], ['a'])
+    """
+
+    bags: list[Any]
+    labels: Any = None
+    ids: Any = None
+    feature_names: list[str] | None = None
+    instance_labels: list[np.ndarray] | None = None
+    proportions: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    rows: list[np.ndarray] | None = None
+    # Before any slicing, by which a fold with two classes is known to be part of more.
+    _num_classes: int = field(default=0, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.ids is None:
+            object.__setattr__(self, "ids", list(range(len(self))))
+        for name, values in self._by_bag().items():
+            if len(values) != len(self):
+                raise ValueError(
+                    f"{name} must have one entry for each of the {len(self)} bags; got "
+                    f"{len(values)}."
+                )
+        if not self._num_classes and np.ndim(self.labels) == 1:
+            object.__setattr__(self, "_num_classes", len(set(self.labels)))
+
+    @classmethod
+    def from_frame(
+        cls,
+        table: pd.DataFrame,
+        bag: Hashable,
+        label: Any = None,
+        *,
+        group: Hashable | None = None,
+        features: Sequence[Hashable] | None = None,
+    ) -> "Bags":
+        """Gather a table's rows into bags, in the order in which their ids first appear.
+
+        Parameters
+        ----------
+        table
+            One row an instance.
+        bag
+            The column, or level of the index, that holds each row's bag.
+        label
+            The column of the bags' classes or values, or a list of columns of 0 and 1.
+        group
+            A column with one value a bag, such as its patient or scaffold.
+        features
+            The columns to learn from; by default all the others.
+        """
+        if not isinstance(table, pd.DataFrame) or table.empty:
+            raise ValueError("from_frame needs a pandas DataFrame with at least one row.")
+        labels = list(label) if pd.api.types.is_list_like(label) else [label]
+        codes, ids = pd.factorize(_column(table, bag))
+        if codes.min() < 0:
+            raise ValueError(f"Row {codes.argmin()} has no bag id. Fill it in or drop the row.")
+        order, ends = np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))
+        starts = np.r_[0, ends[:-1]]
+
+        def per_bag(name: Hashable) -> np.ndarray:
+            column = _column(table, name)
+            kinds = pd.factorize(column)[0]
+            if (differs := kinds != kinds[order[starts]][codes]).any():
+                raise ValueError(
+                    f"{name!r} differs between the rows of bag "
+                    f"{ids.tolist()[codes[differs.argmax()]]!r}. Give a bag one value; labels of "
+                    "single rows go in fit's instance_labels."
+                )
+            return np.asarray(column.iloc[order[starts]])
+
+        if features is None:
+            features = [name for name in table.columns if name not in (bag, group, *labels)]
+        if unknown := [name for name in features if name not in table.columns]:
+            raise _no_column(table, unknown[0])
+        if not len(features):
+            raise ValueError("No column is left for the features. Add some.")
+        found = {name: per_bag(name) for name in labels if name is not None}
+        # The copy joins the columns of one type, which makes each bag quick to cut and to read.
+        ordered = table[list(features)].iloc[order].copy()
+        return Bags(
+            bags=[ordered.iloc[start:end] for start, end in zip(starts, ends, strict=True)],
+            labels=pd.DataFrame(found) if len(found) > 1 else next(iter(found.values()), None),
+            ids=ids.tolist(),
+            feature_names=column_names(ordered),
+            groups=None if group is None else per_bag(group),
+            rows=np.split(order, ends[:-1]),
+        )
+
+    def named_bags(self) -> list[Any]:
+        """Return the bags as DataFrames, which a model matches to its features by name.
+
+        Nothing is copied. Without feature names they are returned as they are.
+        """
+        if self.feature_names is None:
+            return self.bags
+        columns = pd.Index(self.feature_names)
+        return [
+            pd.DataFrame(bag, columns=columns, copy=False) if isinstance(bag, np.ndarray) else bag
+            for bag in self.bags
+        ]
+
+    @property
+    def shape(self) -> tuple[int]:
+        """The number of bags. Without it scikit-learn would slice them into plain lists."""
+        return (len(self),)
+
+    def __len__(self) -> int:
+        return len(self.bags)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.bags)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.bags[int(key)] if isinstance(key, Integral) else self._take(key)
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}({len(self)} {'unlabelled ' * (self.labels is None)}bags, "
+            f"{sum(np.shape(bag)[0] for bag in self)} instances, "
+            f"{max((np.shape(bag)[-1] for bag in self), default=0)} features)"
+        )
+
+    def _take(self, key: Any) -> Self:
+        chosen = np.atleast_1d(np.arange(len(self))[key])
+
+        def pick(values: Any) -> Any:
+            if isinstance(values, list | tuple):
+                return [values[index] for index in chosen]
+            return values.take(chosen, axis=0)
+
+        return replace(self, **{name: pick(values) for name, values in self._by_bag().items()})
+
+    def _by_bag(self) -> dict[str, Any]:
+        names = (one.name for one in fields(self) if one.name not in _OF_ALL_BAGS)
+        return {name: values for name in names if (values := getattr(self, name)) is not None}
+
+
+def column_names(table: Any) -> list[str] | None:
+    """Return a DataFrame's columns, if they are distinct texts."""
+    columns = table.columns.tolist() if isinstance(table, pd.DataFrame) else []
+    named = all(isinstance(name, str) for name in columns) and len(set(columns)) == len(columns)
+    return columns if columns and named else None
+
+
+def _column(table: pd.DataFrame, name: Hashable) -> pd.Series:
+    if name in table.columns:
+        if (column := table[name]).ndim > 1:
+            raise ValueError(f"Several columns are called {name!r}. Rename or drop all but one.")
+        return column
+    if name is not None and name in table.index.names:
+        return table.index.get_level_values(name).to_series()
+    raise _no_column(table, name)
+
+
+def _no_column(table: pd.DataFrame, name: Hashable) -> ValueError:
+    return ValueError(f"The table has no column {name!r}. It has {table.columns[:12].tolist()}.")
