@@ -25,6 +25,8 @@ nav:
   - index.md
   - Using it:
       - bags.md
+      - tables.md
+      - classes-and-numbers.md
       - supervision.md
       - search.md
       - diagnostics.md

@@ -1,6 +1,6 @@
 """Our defaults beside other multiple-instance methods, and DINOv2 on the image tasks.
 
-    python -m experiments.comparison [bags] [proportions] [steadiness] [classes] [cost] [dinov2]
+    python -m experiments.comparison [bags] [proportions] [steadiness] [cost] [dinov2]
 
 The attention network runs if `torchmil` is installed, and VGPMIL with `--vgpmil CLONE`. In the
 table of bags, rows that a run does not measure stay as they are.
@@ -15,8 +15,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.metrics import roc_auc_score
-from sklearn.multiclass import OneVsRestClassifier
 
 from bkm_jax import BayesianKernelMachine
 from experiments.bag_tasks import CLASSIC, FOLDS, bag_file, read_bag_set
@@ -111,39 +109,6 @@ def steadiness(runner: Runner) -> pd.DataFrame:
     return pd.Series(rows, name="value").rename_axis("figure").to_frame()
 
 
-def classes(runner: Runner) -> pd.DataFrame:
-    """Learn all 13 species of `birds`, one against the rest, from a fifth of the bags."""
-    data = read_bag_set("birds")
-    with np.load(bag_file("birds")) as stored:
-        present, names, species = (
-            stored[k] for k in ("bag_classes", "class_names", "instance_class")
-        )
-    is_train = data.folds < 2
-    if runner.quick:
-        is_train, present, names = data.folds == 0, present[:, :2], names[:2]
-    train, test = data.select(is_train), data.select(~is_train)
-    species = species[np.repeat(~is_train, [len(bag) for bag in data.bags])]
-
-    def measure() -> dict[str, list[float]]:
-        model = OneVsRestClassifier(ours(runner, "laplace")).fit(train.bags, present[is_train])
-        found = [np.concatenate(one.predict_instance_proba(test.bags)) for one in model.estimators_]
-        return {
-            "bag_auc": roc_auc_score(
-                present[~is_train], model.predict_proba(test.bags), average=None
-            ),
-            "instance_auc": [
-                roc_auc_score(species[species >= 0] == index, values[species >= 0])
-                for index, values in enumerate(found)
-            ],
-        }
-
-    table = pd.DataFrame(
-        runner.step("bags/birds-classes", measure), pd.Index(names, name="species")
-    )
-    table.loc["mean"] = table.mean()
-    return table
-
-
 def cost(runner: Runner) -> pd.DataFrame:
     """Time a fit that tunes itself against one that is given the same settings, both compiled."""
 
@@ -191,7 +156,6 @@ def main(arguments: list[str] | None = None) -> None:
         "bags": lambda runner: bags(runner, options.vgpmil, options.sets, options.methods),
         "proportions": proportions,
         "steadiness": steadiness,
-        "classes": classes,
         "cost": cost,
         "dinov2": dinov2,
     }

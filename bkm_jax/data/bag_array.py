@@ -66,9 +66,11 @@ class BagArray:
         # A row's sum is finite only if all of it is, and takes far less memory than a mask.
         with np.errstate(invalid="ignore", over="ignore"):
             unfit = np.flatnonzero(~np.isfinite(self.features.sum(axis=1, dtype=np.float64)))
-        cells = sparse.coo_array(self.features[unfit])
-        wrong = ~np.isfinite(cells.data)
-        return unfit[cells.row[wrong]], cells.col[wrong], cells.data[wrong]
+        if sparse.issparse(some := self.features[unfit]):
+            wrong = ~np.isfinite((cells := some.tocoo()).data)
+            return unfit[cells.row[wrong]], cells.col[wrong], cells.data[wrong]
+        rows, columns = np.nonzero(~np.isfinite(some))
+        return unfit[rows], columns, some[rows, columns]
 
     def split(self, values: np.ndarray) -> list[np.ndarray]:
         """Cut one value an instance into one array a bag."""
@@ -120,7 +122,8 @@ class BagArray:
             values = pd.Series(values) if isinstance(values, Mapping) else values
             if len(missing := self.ids[~self.ids.isin(values.index)]):
                 raise ValueError(
-                    f"{argument} has no value for bag {missing.tolist()[0]!r}. Add one."
+                    f"{argument} has no value for bag {missing.tolist()[0]!r}. Add one; for "
+                    "cross-validation, put the values in the order of the bags."
                 )
             values = values.loc[self.ids]
         array = np.asarray(values)
@@ -176,6 +179,9 @@ class BagArray:
         if not isinstance(values, pd.Series | pd.DataFrame):
             return isinstance(values, Mapping)
         ids = self.index
+        # Some of the ids, as when scikit-learn has sliced the values in another order.
+        if self.rows is None and values.index.dtype.kind == "O" and ids.isin(values.index).any():
+            return values.index.is_unique
         if not (values.index.is_unique and ids.isin(values.index).all()):
             return False
         if self.rows is None:

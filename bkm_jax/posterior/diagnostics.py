@@ -189,4 +189,4 @@ def warn_of_trouble(posterior: dict[str, np.ndarray]) -> None:
         ),
     ):
         if flag in posterior and posterior[flag].any():
-            warnings.warn(message.format(posterior[flag].mean()), ConvergenceWarning, stacklevel=5)
+            warnings.warn(message.format(posterior[flag].mean()), ConvergenceWarning, stacklevel=4)

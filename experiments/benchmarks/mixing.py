@@ -20,6 +20,7 @@ from bkm_jax import BayesianKernelMachine
 from bkm_jax.chains.run import Run, numerics
 from bkm_jax.chains.schedule import Schedule
 from bkm_jax.estimator.fitting import Fit
+from bkm_jax.estimator.intake import Intake
 from bkm_jax.posterior.draws import collect
 from bkm_jax.posterior.mixing import r_hat_and_ess
 from bkm_jax.sampler.problem import Effort
@@ -49,7 +50,7 @@ class Bench:
 
     def __init__(self, data: Workload) -> None:
         given = BayesianKernelMachine(progress_bar=False).get_params(deep=False)
-        self.fit = Fit(given, data.bags, data.labels)
+        self.fit = Fit.of(Intake(given, data.bags, data.labels))
         self.lead = self.fit.search().components[0]
         self.points = np.random.default_rng(0).permutation(np.concatenate(data.held_out))[:500]
 

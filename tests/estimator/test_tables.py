@@ -183,6 +183,13 @@ def test_labels_in_a_doubtful_order_are_warned_of(instant, make_frame):
         assert instant().fit(data, y, bag_ids="id").score(table, by_id, bag_ids="id") > 0.9
 
 
+def test_labels_by_id_are_not_taken_by_position(instant, bags, make_frame):
+    by_id = make_frame().groupby("id")["y"].first()
+    assert instant().fit(bags, by_id).score(bags) > 0.9
+    with pytest.raises(ValueError, match="in the order of the bags"):
+        cross_validate(instant(), bags, by_id, cv=2, error_score="raise")
+
+
 def test_the_label_is_no_feature(instant, make_frame):
     table = make_frame().drop(columns="site")
     assert instant().fit(table, table["y"], bag_ids="id").feature_names_in_.tolist() == ["u", "v"]
