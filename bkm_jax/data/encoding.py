@@ -13,6 +13,8 @@ from bkm_jax.data.memory import require_memory
 
 # A sparse matrix is quicker dense if it has no more cells than this, or is fuller.
 _SMALL, _FULL = 2**22, 0.25
+# Each model that is kept has a dense offset and scale.
+_BYTES_A_COLUMN = 400
 # The medians of complete columns are those of about so many rows.
 _SAMPLE = 2048
 
@@ -32,6 +34,9 @@ class Encoding(NamedTuple):
         """Learn the encoding of some training bags."""
         features, categories = bags.features, tuple(bags.categories.items())
         if sparse.issparse(features):
+            task = f"Scaling {features.shape[1]:,} sparse features"
+            remedy = "Drop the empty columns, or use InstanceTransformer(TruncatedSVD(...))."
+            require_memory(_BYTES_A_COLUMN * features.shape[1], task, remedy)
             cells = math.prod(features.shape)
             is_sparse = may_be_sparse and cells > _SMALL and features.nnz < _FULL * cells
             return cls(np.zeros(features.shape[1]), categories, is_sparse)

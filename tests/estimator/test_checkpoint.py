@@ -101,8 +101,10 @@ def test_too_little_memory_is_refused_with_the_numbers(quick, make_bags):
     bags, y, _ = make_bags()
     with pytest.raises(ValueError, match=r"320 instances.*GB of memory but 0.0001 GB.*num_active"):
         quick(max_memory=1e5).fit(bags, y)
-    with pytest.raises(ValueError, match="sparse bags dense needs about.*TruncatedSVD"):
-        quick().fit([sparse.csr_array((10**5, 10**8))] * 2, [0, 1])
+    with pytest.raises(ValueError, match="sparse features dense needs about.*TruncatedSVD"):
+        quick(standardize="rank").fit([sparse.csr_array((10**6, 10**6))] * 2, [0, 1])
+    with pytest.raises(ValueError, match="sparse features needs about.*empty columns"):
+        quick().fit([sparse.csr_array((10, 10**11))] * 2, [0, 1])
 
 
 @pytest.mark.parametrize("supervision", [Constraints(5000), GroupStatistics(0.1, 10_000)])

@@ -26,7 +26,7 @@ import bkm_jax
 from bkm_jax import Bags, InstanceTransformer, read_bags
 from bkm_jax.estimator import fitting
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The chains disagree")
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ from bkm_jax import BayesianKernelMachine, Constraints, GroupStatistics, NoisyTh
 from bkm_jax.chains import run
 from bkm_jax.model import products
 from bkm_jax.plots import plot_trace
-from bkm_jax.search import choose
 
 
 def laplace(**settings):
@@ -135,8 +134,9 @@ def test_near_copies_of_a_bag_are_left_out_with_it():
 
 
 def test_rare_positives_in_rare_bags_survive_sampling(monkeypatch):
-    monkeypatch.setattr(choose, "_SAMPLE", 3000)
-    monkeypatch.setattr(choose, "_WHOLE_GRID", 1000)
+    monkeypatch.setattr("bkm_jax.search.bench._SAMPLE", 3000)
+    for module in "bench", "choose":
+        monkeypatch.setattr(f"bkm_jax.search.{module}.WHOLE_GRID", 1000)
     rng, y = np.random.default_rng(0), np.arange(400) % 25 == 0
     bags, truth = rng.normal(size=(2, 400, 40, 4)), np.zeros((400, 40), bool)
     truth[y, 0] = True
