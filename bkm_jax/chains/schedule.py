@@ -9,6 +9,8 @@ from bkm_jax.sampler.sweep import NUM_SETTLING
 _FIRST_DRAWS = 125
 # Above so many instances a sweep is costly, and the whole budget takes many minutes.
 _LARGE = 4096
+# The most sweeps after warm-up, for up to so many instances.
+_BUDGETS = {2**13: 2000, 2**15: 1000, 2**17: 500, np.inf: 250}
 
 
 class Schedule(NamedTuple):
@@ -33,7 +35,7 @@ def stages(
     """Return the lengths at which a fit may stop: the one asked for, or doublings to a budget."""
     if num_warmup is None:
         num_warmup = 60 if num_instances <= _LARGE else 40
-    budget = 2000 if num_instances <= 2**15 else 1000 if num_instances <= 2**17 else 250
+    budget = next(sweeps for most, sweeps in _BUDGETS.items() if num_instances <= most)
     counts = [num_samples or _FIRST_DRAWS]
     while num_samples is None and 2 * counts[-1] * thinning <= budget:
         counts.append(2 * counts[-1])
@@ -41,5 +43,5 @@ def stages(
 
 
 def is_hopeless(num_instances: int, share_of_goal: float, share_of_budget: float) -> bool:
-    """Whether a large fit's whole budget would bring it less than half the ESS that it needs."""
-    return num_instances > _LARGE and share_of_goal < share_of_budget / 2
+    """Whether a large fit's whole budget would be too few draws."""
+    return num_instances > _LARGE and share_of_goal < share_of_budget

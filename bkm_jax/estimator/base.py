@@ -1,6 +1,7 @@
 """What the classifier and the regressor have in common once they are fitted."""
 
 import os
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -103,13 +104,18 @@ class BagModel(BaseEstimator):
         names, categories = getattr(self, "feature_names_in_", None), self._encoding.categories
         return as_bags(bags, bag_ids, names, self.n_features_in_, dict(categories))
 
-    def _truth(self, bags: Any, bag_ids: Any, y: Any, weights: Any) -> tuple[Any, Any]:
-        """Return the labels and weights to score against, with one entry a bag."""
+    def _score(
+        self, metric: Callable[..., Any], bags: Any, bag_ids: Any, y: Any, weights: Any
+    ) -> float:
+        """Compare the predictions with labels and weights given in any form that `fit` takes."""
         if y is None and (y := bags.labels if isinstance(bags, Bags) else None) is None:
             raise ValueError("score needs labels: pass y, or Bags that have labels.")
+        # The bags are read twice.
+        bags = list(bags) if isinstance(bags, Iterator) else bags
         read = self._read_bags(bags, bag_ids)
         y = read.per_bag(bags[y] if isinstance(y, str) else y, "y", columns=True)
-        return y, None if weights is None else read.per_bag(weights, "sample_weight")
+        weights = None if weights is None else read.per_bag(weights, "sample_weight")
+        return float(metric(y, self.predict(bags, bag_ids=bag_ids), sample_weight=weights))
 
     def _keep_input(self, intake: Intake) -> None:
         """Forget any earlier fit, and note the form of this one's input."""

@@ -19,7 +19,7 @@ from bkm_jax.data.training import Training, select_all
 from bkm_jax.estimator.intake import Intake
 from bkm_jax.estimator.own_chains import Origin, read_draws
 from bkm_jax.model.kernels import Kernel
-from bkm_jax.posterior.diagnostics import Rows, diagnose, posterior_from, standing, watch
+from bkm_jax.posterior.diagnostics import Rows, diagnose, posterior_from, share_of_goal, watch
 from bkm_jax.posterior.draws import Draws, collect
 from bkm_jax.posterior.export import BagDraws
 from bkm_jax.posterior.mixture import Component, Posterior
@@ -184,11 +184,11 @@ class Fit:
 
     def _is_enough(self, mixture: Posterior, record: Record) -> bool:
         """Whether the first batch of chains may stop, and with it the others."""
-        agree, reached = standing(diagnose(record, self._watch(mixture, record)))
         num_chains, num_draws = record["intercept"].shape
-        reached *= self.given["num_chains"] / num_chains
+        summary = diagnose(record, self._watch(mixture, record))
+        reached = share_of_goal(summary, self.given["num_chains"] / num_chains)
         spent, total = num_draws / self.stages[-1].num_samples, self.site.training.num_instances
-        may_stop = (agree and reached >= 1) or is_hopeless(total, reached, spent)
+        may_stop = reached >= 1 or is_hopeless(total, reached, spent)
         return self.site.everyone(lambda: may_stop)[0]
 
     def _watch(self, mixture: Posterior, record: Record) -> Rows:

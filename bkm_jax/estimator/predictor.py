@@ -57,8 +57,7 @@ class BagPredictor(ClassifierMixin, BagModel):
         self, X: Any, y: Any = None, sample_weight: Any = None, *, bag_ids: Any = None
     ) -> float:
         """Return the accuracy on the bags X. `y` is as in `fit`."""
-        y, weights = self._truth(X, bag_ids, y, sample_weight)
-        return float(accuracy_score(y, self.predict(X, bag_ids=bag_ids), sample_weight=weights))
+        return self._score(accuracy_score, X, bag_ids, y, sample_weight)
 
     def predict_instance_proba(
         self, bags: Any, return_std: bool = False, *, bag_ids: Any = None

@@ -173,8 +173,7 @@ class BayesianKernelRegressor(RegressorMixin, BagModel):
         self, X: Any, y: Any = None, sample_weight: Any = None, *, bag_ids: Any = None
     ) -> float:
         """Return R² on the bags X. `y` is as in `fit`."""
-        y, weights = self._truth(X, bag_ids, y, sample_weight)
-        return float(r2_score(y, self.predict(X, bag_ids=bag_ids), sample_weight=weights))
+        return self._score(r2_score, X, bag_ids, y, sample_weight)
 
     def to_arviz(self) -> Any:
         """Return the traces, as the groups `posterior` and `sample_stats`."""

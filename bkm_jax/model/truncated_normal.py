@@ -57,7 +57,7 @@ def _hazard(x: Array) -> Array:
     value = x
     for term in range(8, 0, -1):
         value = x + term / value
-    return value
+    return once(value)
 
 
 def _tail_excess(cut: Array, exponential: Array) -> Array:
@@ -68,6 +68,6 @@ def _tail_excess(cut: Array, exponential: Array) -> Array:
     at_cut = _hazard(cut)
     excess = 2 * exponential / (at_cut + jnp.sqrt(at_cut**2 + 2 * exponential))
     for _ in range(2):
-        slope = _hazard(cut + excess)
+        slope = _hazard(cut + (excess := once(excess)))
         excess -= (excess * (cut + excess / 2) + jnp.log(slope / at_cut) - exponential) / slope
     return excess

@@ -145,19 +145,24 @@ def _describe(traces: np.ndarray) -> dict[str, float]:
     }
 
 
-def standing(summary: Summary) -> tuple[bool, float]:
-    """Return whether the chains agree, and what share they have of the ESS that a fit needs."""
-    return _disagreeing(summary).empty, summary["ess_bulk"].iloc[-2] / _ENOUGH_ESS
+def share_of_goal(summary: Summary, num_batches: float = 1) -> float:
+    """Return about what share the chains have of the draws that they need; 1 or more if enough.
+
+    The ESS grows with the draws, and with further batches of chains. At best, R-hat² − 1 falls as
+    the draws grow.
+    """
+    excess = (summary["r_hat"].to_numpy() ** 2 - 1) / (_limits(summary) ** 2 - 1)
+    ess = num_batches * summary["ess_bulk"].iloc[-2]
+    return min(ess / _ENOUGH_ESS, 1 / np.fmax.reduce(excess, initial=1e-9))
 
 
-def _disagreeing(summary: Summary) -> pd.Series:
-    limits = np.where(summary.index.str.startswith("bag_"), _MAX_BAG_R_HAT, _MAX_R_HAT)
-    return summary["r_hat"][summary["r_hat"] >= limits]
+def _limits(summary: Summary) -> np.ndarray:
+    return np.where(summary.index.str.startswith("bag_"), _MAX_BAG_R_HAT, _MAX_R_HAT)
 
 
 def warn_of_disagreement(summary: Summary, shape: tuple[int, ...], hamiltonian: bool) -> None:
     """Warn if any R-hat is high, for a fit of so many (chains, draws)."""
-    if (high := _disagreeing(summary)).empty:
+    if (high := summary["r_hat"][summary["r_hat"] >= _limits(summary)]).empty:
         return
     figures = [f"{value:.2f} for {name}" for name, value in high.items()]
     text = "The chains disagree" + " (there is one, and its halves do)" * (shape[0] == 1)
@@ -169,7 +174,8 @@ def warn_of_disagreement(summary: Summary, shape: tuple[int, ...], hamiltonian: 
             f"Bag {kind} have an R-hat of up to {bag_r_hat:.2f} and a median ESS of "
             f"{bag_ess:.0f}; instance {kind} {r_hat:.2f} and {ess:.0f}. "
         )
-    remedy = f"et num_samples={4 * shape[1]} and raise num_warmup; summary() has the details."
+    factor = next((one for one in (4, 8, 16) if one * share_of_goal(summary) >= 1), 32)
+    remedy = f"et num_samples={factor * shape[1]} and raise num_warmup; summary() has the details."
     text += ("S" if hamiltonian else "Set hamiltonian=True, or s") + remedy
     warnings.warn(text, ConvergenceWarning, stacklevel=5)
 

@@ -44,6 +44,14 @@ class Observed(NamedTuple):
     latent_sum: Array
 
 
+class Precisions(NamedTuple):
+    """Two precisions of (β, intercept), which depend on the pool and δ² alone."""
+
+    bending: Array
+    """The likelihood's, roughly."""
+    prior: Array
+
+
 def conditional(state: State, problem: Problem, seen: Observed | None = None) -> Gaussian:
     """Assemble the matrices of eqs 4 and 14 for the present δ², and z or what stands in for it."""
     pool = state.pool
@@ -63,8 +71,8 @@ def conditional(state: State, problem: Problem, seen: Observed | None = None) ->
     )
 
 
-def precisions(state: State, problem: Problem) -> tuple[Array, Array]:
-    """Return two precisions of (β, intercept): the likelihood's, roughly, and the prior's."""
+def precisions(state: State, problem: Problem) -> Precisions:
+    """Return the matrices that shape the jumps and the Hamiltonian move."""
     pool, scale = state.pool, problem.prior.intercept_scale
 
     def bordered(matrix: Array, edge: Array, corner: Array) -> Array:
@@ -74,7 +82,7 @@ def precisions(state: State, problem: Problem) -> tuple[Array, Array]:
     prior = bordered(_priors(state, problem)[1], jnp.zeros_like(pool.sums), corner)
     mean = problem.total(problem.stiffness.weights.sum(dtype=prior.dtype)) / problem.num_instances
     even = _EVERY_ROW * mean * bordered(pool.gram, pool.sums, problem.num_instances)
-    return stiff_gram(pool, problem) + even, prior
+    return Precisions(stiff_gram(pool, problem) + even, prior)
 
 
 def _priors(state: State, problem: Problem) -> tuple[Array, Array]:

@@ -145,7 +145,7 @@ def _tilt(log_odds: Array, layout: Layout, *, bits: int) -> tuple[Array, Array]:
         places = low[:, None] + step * cuts
         tilts = (jnp.exp(places) - jnp.exp(-places)) / 2
         odds = jnp.clip(log_odds[:, :, None] + tilts[layout.twig_bag][None], -40, 40)
-        means = jnp.zeros_like(tilts).at[layout.twig_bag].add(sum(jax.nn.sigmoid(odds)))
+        means = jnp.zeros_like(tilts).at[layout.twig_bag].add(once(sum(jax.nn.sigmoid(odds))))
         rises = layout.slopes[layout.bag_start[:, None] + means.astype(jnp.int32)] > tilts
         count = rises.sum(axis=1, dtype=low.dtype)
         is_nearest = cuts == jnp.maximum(count, 1)[:, None]

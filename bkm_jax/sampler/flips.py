@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from bkm_jax.sampler.algebra import Gaussian, factorize
+from bkm_jax.sampler.algebra import Gaussian, factorize, times
 from bkm_jax.sampler.platforms import unbatched_on_cpu
 
 # Rank-one updates are gathered, and applied this many at a time by one matrix product.
@@ -91,7 +91,7 @@ def _flip_slots(
         else:
             batch = lax.while_loop(lambda b: (b[0] < _DELAY) & (b[-1].now < size), flip_next, batch)
         _, rows, multipliers, progress = batch
-        updates = (jnp.matmul(multipliers[i].T, rows[i], precision="highest") for i in range(2))
+        updates = (times(multipliers[i].T, rows[i]) for i in range(2))
         return tuple(m - update for m, update in zip(swept, updates, strict=True)), progress
 
     start = _Progress(active, jnp.int32(-1), diagonals, border, jnp.sum(active, dtype=jnp.int32))
@@ -126,6 +126,6 @@ def _sweep(matrix: Array, border: Array, active: Array) -> tuple[Array, Array]:
     right = jnp.column_stack([jnp.where(active[None, :], -identity, matrix), border])
     right = jnp.where(active[:, None], right, 0)
     solved = solve_triangular(factorize(matrix, active), right, lower=True)
-    product = jnp.matmul(solved[:, :-1].T, solved, precision="highest")
+    product = times(solved[:, :-1].T, solved)
     inactive = jnp.where(active[:, None] | active[None, :], 0, matrix)
     return inactive - product[:, :-1], jnp.where(active, 0, border) - product[:, -1]

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from bkm_jax.model.products import once
 from bkm_jax.model.truncated_normal import standard_normal
-from bkm_jax.sampler.algebra import colouring, precisions, times
+from bkm_jax.sampler.algebra import Precisions, colouring, precisions, times
 from bkm_jax.sampler.labels import sum_out
 from bkm_jax.sampler.pool import project, respond
 from bkm_jax.sampler.problem import Problem
@@ -33,23 +33,26 @@ class _Path(NamedTuple):
     """The potential alone."""
 
 
-def step_hamiltonian(key: Array, state: State, problem: Problem) -> tuple[State, Array]:
+def step_hamiltonian(
+    key: Array, state: State, problem: Problem, shape: Precisions | None = None
+) -> tuple[State, Array]:
     """Move β and the intercept given γ and δ², then draw the labels and z afresh.
 
     Return the state and the probability with which the move was accepted. About 0.8 is best:
-    change `problem.step_size` if it is far from that.
+    change `problem.step_size` if it is far from that. A sweep passes the `shape` that its jumps
+    have worked out already.
     """
     move_key, latent_key = jax.random.split(key)
-    state, acceptance = move(move_key, state, problem)
+    state, acceptance = move(move_key, state, problem, shape or precisions(state, problem))
     return step_latent(latent_key, state, problem), acceptance
 
 
-def move(key: Array, state: State, problem: Problem) -> tuple[State, Array]:
+def move(key: Array, state: State, problem: Problem, shape: Precisions) -> tuple[State, Array]:
     """Take leapfrog steps, and accept or refuse their end. This leaves z out of date."""
     pool, wide = state.pool, state.pool.gram.dtype
     origin = jnp.append(state.coefficients, state.intercept)
     is_free = jnp.append(pool.active, problem.prior.intercept_scale > 0)
-    bending, prior = precisions(state, problem)
+    bending, prior = shape
     colour = colouring(bending + prior, is_free)
     momentum_key, uniform_key = jax.random.split(key)
     momentum = standard_normal(momentum_key, len(origin), wide) * is_free

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from bkm_jax.model.products import once
 from bkm_jax.model.truncated_normal import standard_normal
-from bkm_jax.sampler.algebra import Observed, colouring, conditional, precisions, times
+from bkm_jax.sampler.algebra import Observed, Precisions, colouring, conditional, times
 from bkm_jax.sampler.hamiltonian import likelihood
 from bkm_jax.sampler.pool import respond
 from bkm_jax.sampler.problem import Problem
@@ -40,14 +40,14 @@ _Tally = tuple[_Point, SelectionInfo, Array]
 
 
 def jump(
-    key: Array, state: State, problem: Problem, record: SelectionInfo
+    key: Array, state: State, problem: Problem, shape: Precisions, record: SelectionInfo
 ) -> tuple[State, SelectionInfo, Array]:
     """Try some jumps, and add them to `record`. This leaves z out of date.
 
     Also return their mean probability of acceptance.
     """
     pool, wide = state.pool, state.pool.gram.dtype
-    bending, prior = precisions(state, problem)
+    bending, prior = shape
     precision = (bending + _PRIOR_SHARE * prior) / problem.jump_size.astype(wide) ** 2
     colour = colouring(precision, jnp.ones(len(precision), bool))
 

@@ -48,7 +48,7 @@ def load_slots(state: State, slots: Array, index: Array, problem: Problem) -> St
             columns, products, moments = carry
             new, own = new_columns(*(values[tile] for values in tiles))
             columns = columns.at[tile, slots].set(new, unique_indices=True)
-            return columns, products + _inner(new, columns[tile]).astype(wide), moments + own
+            return columns, products + _inner(columns[tile], new).T.astype(wide), moments + own
 
         zeros = (jnp.zeros((len(slots), size), wide) for size in (len(pool.instances), 2))
         return lax.fori_loop(0, len(latent), add_tile, (columns, *zeros))
@@ -101,9 +101,10 @@ def stiff_gram(pool: Pool, problem: Problem) -> Array:
     """Return about how sharply the log-likelihood bends in (β, intercept), at the mode."""
     rows, weights = problem.stiffness
     tile, place = jnp.divmod(rows, pool.columns.shape[2])
-    taken = jnp.pad(pool.columns[tile, :, place], ((0, 0), (0, 1)), constant_values=1)
-    root = taken * jnp.sqrt(weights)[:, None]
-    gram = problem.total(jnp.matmul(root.T, root, precision="highest").astype(pool.gram.dtype))
+    # Slot by slot, so that memory is read in its own order.
+    taken = jax.vmap(lambda column: column[tile, place], 1)(pool.columns)
+    root = jnp.pad(taken, ((0, 1), (0, 0)), constant_values=1) * jnp.sqrt(weights)[None, :]
+    gram = problem.total(_inner(root, root).astype(pool.gram.dtype))
     # Rounding must not leave it less than positive.
     gram += jnp.diag(16 * jnp.finfo(root.dtype).eps * jnp.diag(gram))
     shift = jnp.append(pool.shift, 0)

@@ -12,7 +12,7 @@ from jax import Array
 
 from bkm_jax.model.gamma import log_gamma
 from bkm_jax.sampler import sweep as classifier
-from bkm_jax.sampler.algebra import Observed, conditional, times
+from bkm_jax.sampler.algebra import Observed, conditional, precisions, times
 from bkm_jax.sampler.hamiltonian import move
 from bkm_jax.sampler.jumps import jump
 from bkm_jax.sampler.measured import Measured
@@ -48,8 +48,9 @@ def recorded_sweep(key: Array, state: State, problem: Problem) -> tuple[State, d
     else:
         zero = 0 * num_proposed
         info = SelectionInfo(zero, zero, zero > 0, zero > 0)
-        state, info, jumped = jump(keys[2], state, problem, info)
-        state, moved = move(keys[3], state, problem)
+        shape = precisions(state, problem)
+        state, info, jumped = jump(keys[2], state, problem, shape, info)
+        state, moved = move(keys[3], state, problem, shape)
         accepted = jnp.stack([moved, jumped])
     state = step_scale(keys[4], state, problem)
     normaliser = jnp.sum(measured.shares > 0) * jnp.log(2 * jnp.pi * measured.variance) / 2

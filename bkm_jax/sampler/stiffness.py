@@ -10,6 +10,9 @@ import numpy as np
 
 from bkm_jax.sampler.shapes import pad, round_up
 
+# Some ten rows a slot settle the mass well enough, however many there are.
+_MOST_ROWS = 4096
+
 
 class Stiffness(NamedTuple):
     """Some rows, each weighted to stand in for those like it that are left out."""
@@ -19,11 +22,11 @@ class Stiffness(NamedTuple):
 
     @classmethod
     def sample(cls, gradient: np.ndarray, num_rows: int) -> "Stiffness":
-        """Keep about one row in eight, given the log-likelihood's gradient in f.
+        """Keep up to one row in eight, given the log-likelihood's gradient in f.
 
         The gradient's size stands for the curvature, which is much like it but may be negative.
         """
-        count = min(num_rows, round_up(num_rows // 8, minimum=256, steps=2))
+        count = min(num_rows, round_up(num_rows // 8, minimum=256, steps=2), _MOST_ROWS)
         chance = (weights := np.abs(gradient)) + 1e-12
         for _ in range(32):
             chance = np.minimum(chance * count / chance.sum(), 1)

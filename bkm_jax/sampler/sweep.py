@@ -9,6 +9,7 @@ from jax.scipy.special import erfinv, ndtr
 from jax.typing import ArrayLike
 
 from bkm_jax.model.probit import probit
+from bkm_jax.sampler.algebra import precisions, times
 from bkm_jax.sampler.hamiltonian import step_hamiltonian
 from bkm_jax.sampler.jumps import jump
 from bkm_jax.sampler.pool import centre_features, load_slots
@@ -77,10 +78,10 @@ def sweep(key: Array, state: State, problem: Problem) -> tuple[State, Info, Arra
         state, also_failed = step_coefficients(keys[3], state, problem)
         state = step_scale(keys[4], state, problem)
         if problem.hamiltonian:
-            jumped = jnp.zeros(())
+            jumped, shape = jnp.zeros(()), precisions(state, problem)
             if problem.num_jumps:
-                state, record, jumped = jump(keys[5], state, problem, record)
-            state, moved = step_hamiltonian(keys[0], state, problem)
+                state, record, jumped = jump(keys[5], state, problem, shape, record)
+            state, moved = step_hamiltonian(keys[0], state, problem, shape)
             accepted += jnp.stack([moved, jumped]).astype(accepted.dtype)
         else:
             state = step_latent(keys[0], state, problem)
@@ -127,7 +128,7 @@ def predict(state: State, problem: Problem, features: ArrayLike) -> Array:
     values = values if problem.ranks is None else problem.ranks(values)
     points = problem.scaling(values).astype(problem.features.dtype)
     columns = problem.kernel(centre_features(state.pool.instances, problem), points)
-    return ndtr(jnp.matmul(state.coefficients, columns, precision="highest") + state.intercept)
+    return ndtr(times(state.coefficients, columns) + state.intercept)
 
 
 def start(key: Array, problem: Problem) -> State:

@@ -10,6 +10,7 @@ from sklearn.base import clone
 import bkm_jax
 from bkm_jax import BayesianKernelMachine, ConvergenceWarning, GroupStatistics
 from bkm_jax.chains.schedule import stages
+from bkm_jax.posterior.diagnostics import Summary, share_of_goal
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +54,21 @@ def test_only_a_large_fit_gives_up_a_budget_that_would_not_do(quick, data, monke
     assert length(model.fit(*data)) == 500
     monkeypatch.setattr("bkm_jax.chains.schedule._LARGE", 100)
     assert length(model.fit(*data)) == 125
+
+
+@pytest.mark.parametrize(
+    ("ess", "r_hats", "share"),
+    [
+        (100, [1.0, 1.0], 0.25),
+        (800, [0.99, np.nan], 2),
+        (800, [1.41**0.5, 1.0], 0.25),
+        (800, [1.0, 1.42**0.5], 0.5),
+    ],
+)
+def test_the_draws_needed_follow_the_ess_or_the_worst_r_hat(ess, r_hats, share):
+    rows = ["bag_probability", "instance_probability"]
+    summary = Summary({"ess_bulk": [ess, 1], "r_hat": r_hats}, index=rows)
+    assert share_of_goal(summary) == pytest.approx(share)
 
 
 def test_doubling_goes_on_from_a_checkpoint(doubled, data, tmp_path):

@@ -44,6 +44,7 @@ def test_the_default_threshold_suits_bags_of_any_size(quick, make_bags, size):
     fitted = quick(num_samples=500).fit(*make_bags()[:2])
     bags, y, _ = make_bags(size=size, positives=1, seed=2)
     assert fitted.score(bags, y) >= 0.85
+    assert fitted.score(iter(bags), y) == fitted.score(bags, y)
 
 
 def test_far_instances_and_empty_bags_are_negative(fitted):

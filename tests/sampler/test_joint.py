@@ -5,6 +5,7 @@ a plain z-test applies.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -80,6 +81,7 @@ OBSERVED = {
 
 
 @jax.jit
+@partial(jax.vmap, in_axes=(0, None))
 def begin(draw, problem):
     index, active, beta, intercept, log_delta2 = draw
     state = fill_pool(jnp.zeros(ROWS, jnp.float32), index, active, problem)
@@ -92,36 +94,45 @@ def begin(draw, problem):
 
 
 @jax.jit
-def step(seed, state, problem):
+@partial(jax.vmap, in_axes=(0, 0, 0, None))
+def step(seed, state, layout, problem):
     state = state._replace(projection=project(state.pool, state.latent, problem))
     # A second cycle reads the z that the first one left, before the next observation replaces it.
-    problem = replace(problem, num_cycles=jnp.maximum(problem.num_cycles, 2))
+    problem = replace(problem, layout=layout, num_cycles=jnp.maximum(problem.num_cycles, 2))
     return sampler.step(sweep_key(seed, 0), state, problem)[0]
 
 
-def replicate(rng, draw, problem, case, step):
-    """Draw z and the bags' labels from the model, sweep, and so on in turn."""
+def stack(trees):
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def replicate(rng, draws, problem, case, step):
+    """For each draw, draw z and the bags' labels from the model, sweep, and so on in turn."""
     kind, sizes = OBSERVED[case]
-    state, weights = begin(draw, problem), {size: kind(size) for size in set(sizes)}
+    state, weights = begin(stack(draws), problem), {size: kind(size) for size in set(sizes)}
     # Every layout of a kind is padded alike, so that its cases share their compiled code.
     starts, axes = (
         np.cumsum(sizes) - sizes,
         Sizes(ROWS) if kind is any_positive else Sizes(ROWS, depth=8),
     )
-    for _ in range(SWEEPS):
-        latent = np.asarray(state.response)[:N] + rng.normal(size=N)
+
+    def observe(latent):
         evidence = []
         for size, count in zip(sizes, np.add.reduceat(latent > 0, starts), strict=True):
             label = int(rng.random() < np.exp(weights[size][1, count]))
             evidence.append(Evidence(np.full(size, UNKNOWN, np.int8), weights[size][label]))
-        state = state._replace(latent=np.pad(np.float32(latent), (0, ROWS - N)))
-        seed = rng.integers(2**32, size=2, dtype=np.uint32)
-        state = step(seed, state, replace(problem, layout=make_layout(evidence, axes)))
+        return make_layout(evidence, axes)
+
+    for _ in range(SWEEPS):
+        latent = np.asarray(state.response)[:, :N] + rng.normal(size=(len(draws), N))
+        state = state._replace(latent=np.pad(np.float32(latent), ((0, 0), (0, ROWS - N))))
+        seeds = rng.integers(2**32, size=(len(draws), 2), dtype=np.uint32)
+        state = step(seeds, state, stack(map(observe, latent)), problem)
     pool = state.pool
     return pool.instances, pool.active, state.coefficients, state.intercept, state.log_delta2
 
 
-def scores(quick, case, step=step, replicates=REPLICATES, fit_intercept=True, **changes):
+def scores(quick, case, step=step, fit_intercept=True, **changes):
     """Return by how many standard errors each statistic has left its prior mean."""
     rng, scale = np.random.default_rng(0), PRIOR.intercept_scale * fit_intercept
     model = quick(
@@ -132,15 +143,12 @@ def scores(quick, case, step=step, replicates=REPLICATES, fit_intercept=True, **
         # These labels only set the mass matrix: `replicate` puts others in their place.
         problem = model.make_problem(X.reshape(-1, 3, 2), np.arange(N // 3) % 2)
         problem = replace(problem, refill_size=6, **changes)
-        swept = [
-            jax.device_get(replicate(rng, draw_prior(rng, scale), problem, case, step))
-            for _ in range(replicates)
-        ]
-    exact = [draw_prior(rng, scale) for _ in range(4 * replicates)]
-    found, expected = (statistics(*map(np.array, zip(*d, strict=True))) for d in (swept, exact))
+        draws = [draw_prior(rng, scale) for _ in range(REPLICATES)]
+        found = statistics(*jax.device_get(replicate(rng, draws, problem, case, step)))
+    expected = statistics(*stack([draw_prior(rng, scale) for _ in range(4 * REPLICATES)]))
     return {
         name: (values.mean() - expected[name].mean())
-        / np.sqrt(values.var() / len(swept) + expected[name].var() / len(exact) + 1e-30)
+        / np.sqrt((values.var() + expected[name].var() / 4) / REPLICATES + 1e-30)
         for name, values in found.items()
     }
 
@@ -175,9 +183,9 @@ def test_the_sweep_keeps_the_joint_distribution(quick, case, changes):
 
 @pytest.mark.slow
 def test_that_would_fail_if_the_labels_were_kept_after_the_move(quick, monkeypatch):
-    def keep_labels(key, state, problem):
+    def keep_labels(key, state, problem, shape):
         move_key, latent_key = jax.random.split(key)
-        state, acceptance = move(move_key, state, problem)
+        state, acceptance = move(move_key, state, problem, shape)
         known = jnp.where(problem.is_instance, state.latent > 0, problem.layout.known)
         layout = problem.layout._replace(
             known=known.astype(jnp.int8), row_cell=jnp.full(ROWS, problem.layout.cell_row.size)

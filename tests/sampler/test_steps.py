@@ -12,6 +12,7 @@ from scipy.special import betaln, log_ndtr, softmax
 
 from bkm_jax import Prior, sampler
 from bkm_jax.chains.run import numerics
+from bkm_jax.sampler.algebra import precisions
 from bkm_jax.sampler.jumps import jump
 from bkm_jax.sampler.pool import project, refill, respond
 from bkm_jax.sampler.steps import SelectionInfo
@@ -138,7 +139,7 @@ def test_jumps_alone_find_the_posterior_of_the_centres(given):
 
     def step(state, key):
         record = SelectionInfo(np.int32(0), np.int32(0), False, False)
-        state, record, acceptance = jump(key, state, problem, record)
+        state, record, acceptance = jump(key, state, problem, precisions(state, problem), record)
         return state, (state.pool.active, state.response[:N], record.num_flips, acceptance)
 
     _, (active, response, num_flips, acceptance) = jax.lax.scan(step, state, keys(40_000))
