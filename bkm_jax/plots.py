@@ -10,6 +10,8 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 from sklearn.exceptions import NotFittedError
 
+from bkm_jax.patches import PatchMap
+
 _GRID_SIZE = 80
 _MARGIN = 0.15
 
@@ -103,6 +105,37 @@ def plot_decision_surface(
     else:
         _scatter_by_label(ax, points, np.repeat(y, [len(array) for array in arrays]))
     return ax
+
+
+def plot_heatmap(
+    model: Any,
+    slide: Any,
+    *,
+    uncertainty: bool = False,
+    smooth: bool = False,
+    thumbnail: Any = None,
+    label: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the probability that each patch of a slide is positive.
+
+    Parameters
+    ----------
+    model : BayesianKernelMachine
+    slide : path, or Bags of one slide such as `bags[[0]]`
+        It must have coordinates.
+    uncertainty : bool
+        Shade by the posterior standard deviation in place of the probability.
+    smooth : bool
+        Let neighbouring patches inform one another, through the paper's CRF.
+    thumbnail : path, PIL image or array, optional
+        A picture of the whole slide, to draw over. Unless the slide's file gives its size, the
+        picture is scaled to just cover the patches.
+    label : optional
+        Of several classes, the one to show.
+    ax : Axes, optional
+    """
+    return PatchMap.of(model, slide, smooth, label).draw(_axes(ax), uncertainty, thumbnail)
 
 
 def _scatter_by_label(ax: Axes, points: np.ndarray, labels: np.ndarray) -> None:

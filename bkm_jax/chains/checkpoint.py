@@ -3,11 +3,14 @@
 import hashlib
 import os
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from filelock import FileLock, Timeout
 
 from bkm_jax.chains.run import Progress, Run
 from bkm_jax.chains.schedule import Schedule
@@ -39,16 +42,37 @@ class Plan(NamedTuple):
 _TYPES = POSTERIOR_TYPES | {"Plan": Plan, "Pool": Pool, "Progress": Progress, "State": State}
 
 
+@contextmanager
+def claim(folder: str | os.PathLike[str] | None) -> Iterator[None]:
+    """Make the folder, if one is named, and keep other fits out of it for the length of a block.
+
+    The operating system holds the lock, so it ends with the process, however that ends.
+    """
+    with ExitStack() as stack:
+        if folder is not None:
+            if os.path.exists(folder) and not os.path.isdir(folder):
+                raise ValueError(f"The checkpoint {folder} is a file. Name a folder.")
+            os.makedirs(folder, exist_ok=True)
+            try:
+                stack.enter_context(FileLock(Path(folder, ".lock"), timeout=0))
+            except Timeout:
+                raise ValueError(
+                    f"Another fit is using the checkpoint {folder}. Wait for it to end, or name "
+                    "another folder."
+                ) from None
+        yield
+
+
 class Checkpoint:
-    """The plan in `plan.bkm`, and each batch of chains in a `chains-N.bkm` of its own."""
+    """The plan in `plan.bkm`, and each batch of chains in a `chains-N.bkm` of its own.
+
+    The folder must be under a `claim`.
+    """
 
     def __init__(
         self, folder: str | os.PathLike[str], training: Training, parameters: dict[str, Any]
     ) -> None:
         self.folder = Path(folder)
-        if self.folder.exists() and not self.folder.is_dir():
-            raise ValueError(f"The checkpoint {self.folder} is a file. Name a folder.")
-        self.folder.mkdir(parents=True, exist_ok=True)
         for unfinished in ".plan.bkm.*.tmp", ".chains-*.bkm.*.tmp":
             for path in self.folder.glob(unfinished):
                 path.unlink(missing_ok=True)

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from bkm_jax import load
-from bkm_jax.cli.data import check_output
 from bkm_jax.cli.options import ReadOptions
+from bkm_jax.cli.outputs import check_output, spare_inputs
 from bkm_jax.cli.predict import read_for
 from bkm_jax.cli.settings import has_several, is_recognizer, is_regressor
 from bkm_jax.io.atomic import write_csv
@@ -23,8 +23,9 @@ _ANSWER_COLUMNS = ("bag", "position", "class", "label")
 def run_explain(
     model_path: Path, path: Path, output: Path | None, label: str | None, reading: ReadOptions
 ) -> None:
-    model = _load(model_path, output, path)
+    model = _load(model_path, output, path, *reading.tables(path))
     data, which = read_for(model, path, reading, read_labels=False), {}
+    spare_inputs(filter(None, [output]), data.files)
     if label is not None:
         if not has_several(model):
             raise ValueError("--label is for a model of several classes. Drop it.")

@@ -28,7 +28,7 @@ Data = Annotated[
     Argument(
         metavar="DATA",
         exists=True,
-        help="A bag file, a folder with one subfolder of images a class, or a table of images.",
+        help="A bag file, a folder of slides, or images in a subfolder a class or in a table.",
     ),
 ]
 
@@ -132,6 +132,28 @@ def localize(
     from bkm_jax.cli.localize import run_localize
 
     run_localize(model, images, output, crf, threshold)
+
+
+@app.command()
+def heatmap(
+    model: Model,
+    slides: Annotated[
+        list[Path],
+        Argument(metavar="SLIDES...", exists=True, help="Files of features, or folders."),
+    ],
+    output: Annotated[Path, Option("--output", "-o", help="The folder to write to.")],
+    thumbnail: Annotated[
+        Path | None, Option(exists=True, help="A picture to draw over, or a folder of them.")
+    ] = None,
+    smooth: Annotated[
+        bool, Option("--smooth", "--crf", help="Smooth neighbouring patches with the paper's CRF.")
+    ] = False,
+    label: Annotated[str | None, Option(help="Of several classes, the one to map.")] = None,
+) -> None:
+    """Draw each slide's probabilities and their spread, and write them as GeoJSON for QuPath."""
+    from bkm_jax.cli.heatmap import run_heatmap
+
+    run_heatmap(model, slides, output, thumbnail, smooth, label)
 
 
 @app.command()

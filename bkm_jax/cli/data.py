@@ -1,6 +1,5 @@
 """DATA on the command line, whether bags or images, in one form."""
 
-import os
 import re
 import warnings
 from dataclasses import dataclass, field, replace
@@ -11,8 +10,15 @@ import numpy as np
 
 from bkm_jax.cli.options import ReadOptions
 from bkm_jax.io import DataFileError, read_bags, read_image_table
+from bkm_jax.io.cohort import FEATURE_FOLDER, list_slides, read_slides
+from bkm_jax.io.images import IMAGE_SUFFIXES
+from bkm_jax.io.source import MAX_BYTES
 
-_IMAGE_NAME = re.compile(rb"\.(jpe?g|png|tiff?|webp|bmp|p[gp]m)\b", re.IGNORECASE)
+_FOR_BAGS = (
+    *("label_columns", "target_column", "weight_column", "categorical_columns"),
+    *("labels", "splits"),
+)
+_IMAGE_NAME = re.compile(rf"(?i)({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b".encode())
 _MAX_IMAGE_TABLE_BYTES = 64 * 2**20
 
 
@@ -42,14 +48,26 @@ class Dataset:
         return replace(self, items=pick(self.items), ids=pick(self.ids), columns=columns)
 
     @property
+    def files(self) -> list[Path]:
+        """The file, and all those that it lists or holds."""
+        if self.is_images:
+            return [self.path, *self.items, *filter(None, self.get("masks") or ())]
+        return [self.path, *(slide.path for slide in getattr(self.items.bags, "slides", ()))]
+
+    @property
     def has_numbers(self) -> bool:
         """Whether the labels are for a regressor."""
         return getattr(self.get("labels"), "dtype", None) == np.float64
 
     def split(self, name: str) -> "Dataset":
-        """Return the train or test rows, or all of them if there are no splits."""
+        """Return the train or test rows, or all of them if there are no splits.
+
+        Where no bags are for testing, those for validation stand in.
+        """
         if self.get("splits") is None:
             return self
+        if name == "test" and not self.is_images and name not in self.get("splits"):
+            name = "validation" if "validation" in self.get("splits") else name
         rows = np.flatnonzero(self.get("splits") == name)
         if not len(rows):
             raise ValueError(
@@ -62,6 +80,8 @@ class Dataset:
             remedy = "Name their column with label_column."
             if self.path.is_dir():
                 remedy = "Put every image in a subfolder named for its class, such as car/."
+            if self.path.is_dir() and not self.is_images:
+                remedy = "Give their table as --labels, or put the slides in a subfolder a class."
             raise ValueError(f"{self.path} has no labels. {remedy}")
         return self.get("labels")
 
@@ -70,13 +90,17 @@ def read_dataset(
     path: Path, options: ReadOptions, is_images: bool | None = None, read_labels: bool = True
 ) -> Dataset:
     """Read DATA. `is_images` is what a fitted model expects, if there is one."""
-    looks_so = path.is_dir() or _is_image_file(path) or _is_image_table(path, options)
+    if path.is_dir():
+        looks_so = is_images or (not options.labels and _is_image_folder(path))
+    else:
+        looks_so = _is_image_file(path) or _is_image_table(path, options)
     if looks_so and is_images is False:
         raise ValueError(f"The model was fitted on bags, but {path} holds images. Give a bag file.")
-    for name in "label_columns", "target_column", "weight_column", "categorical_columns":
+    for name in _FOR_BAGS:
         if (looks_so or is_images) and getattr(options, name):
-            raise ValueError(f"{name} needs a bag file; {path} has images. Drop it.")
-    if path.is_dir() or _is_image_file(path):
+            flag = f"--{name.replace('_', '-')}"
+            raise ValueError(f"{flag} needs a bag file or slides; {path} has images. Drop it.")
+    if (looks_so and path.is_dir()) or _is_image_file(path):
         if options.group_column:
             raise ValueError(f"{path} has no columns. List the images in a table to use --group.")
         return _read_folder(path) if path.is_dir() else Dataset(path, True, [path], [path.name])
@@ -89,23 +113,19 @@ def read_dataset(
         if text := getattr(options, name):
             shared[name] = [column.strip() for column in text.split(",")]
     roles = "bag", "instance_label", "proportion", "target", "weight"
-    for name in *(f"{role}_column" for role in roles), "decimal", "max_bytes":
+    for name in *(f"{role}_column" for role in roles), "decimal", "max_bytes", "labels", "splits":
         if getattr(options, name) is not None:
             shared[name] = getattr(options, name)
-    file = read_bags(path, keep_sparse=True, **shared)
-    names = "labels", "groups", "proportions", "weights", "instance_labels", "lines"
+    if (
+        not read_labels
+        and path.suffix.lower() in (".h5", ".hdf5", ".npy", ".pt")
+        and path.is_file()
+    ):
+        file = read_slides([path], options.max_bytes or MAX_BYTES)
+    else:
+        file = read_bags(path, keep_sparse=True, **shared)
+    names = "labels", "groups", "splits", "proportions", "weights", "instance_labels", "lines"
     return Dataset(path, False, file, file.ids, {n: getattr(file, n) for n in names})
-
-
-def check_output(output: Path, *inputs: Path) -> None:
-    """Refuse, before any work is done, a file that cannot or must not be written."""
-    if output.is_dir():
-        raise ValueError(f"{output} is a folder. Give -o the name of a file.")
-    if output.exists() and any(output.samefile(path) for path in inputs):
-        raise ValueError(f"{output} is an input, and would be lost. Give -o another name.")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    if not output.exists() and not os.access(output.parent, os.W_OK):
-        raise ValueError(f"Cannot write in {output.parent}. Give -o another place.")
 
 
 def _table_arguments(options: ReadOptions) -> dict[str, Any]:
@@ -114,7 +134,15 @@ def _table_arguments(options: ReadOptions) -> dict[str, Any]:
 
 
 def _is_image_file(path: Path) -> bool:
-    return bool(_IMAGE_NAME.fullmatch(os.fsencode(path.suffix)))
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def _is_image_folder(folder: Path) -> bool:
+    """Slides may have thumbnails beside them, and photographs a table or cached features."""
+    if not (slides := list_slides(folder)):
+        return True
+    is_extracted = slides[0].suffix != ".npz" and FEATURE_FOLDER.fullmatch(slides[0].parent.name)
+    return not is_extracted and any(map(_is_image_file, folder.rglob("*")))
 
 
 def _is_image_table(path: Path, options: ReadOptions) -> bool:

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 from skimage import data
 
-from bkm_jax.cli.data import check_output
+from bkm_jax.cli.outputs import check_output
 from bkm_jax.io.atomic import atomic_write
 from bkm_jax.vision import ObjectRecognizer, default_model
 from bkm_jax.vision.metrics import pixel_roc

@@ -3,6 +3,7 @@
 import sys
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,8 @@ def run_evaluate(
             if not options.quiet:
                 print(f"Fold {number} of {len(splits)}", file=sys.stderr)
             parts.append(_outcomes(trained_on(data.take(train)), data.take(test), data))
-        method = f"{len(splits)}-fold cross-validation by {reading.group_column or 'bag'}"
+        unit = reading.group_column or ("bag" if data.get("groups") is None else "patient")
+        method = f"{len(splits)}-fold cross-validation by {unit}"
     else:
         if model and replace(options, quiet=False, cache_dir=None) != ModelOptions():
             raise ValueError(
@@ -52,12 +54,28 @@ def run_evaluate(
             )
         if model and is_recognizer(model):
             model.set_params(cache_dir=options.cache_dir, progress_bar=not options.quiet)
-        parts = [_outcomes(model or trained_on(data.split("train")), data.split("test"), None)]
-        method = "held out"
+        test, model = data.split("test"), model or trained_on(data.split("train"))
+        with TemporaryDirectory() as folder:
+            # Images are described once, though they are both scored and looked for in the model.
+            if is_recognizer(model):
+                model.set_params(cache_dir=model.cache_dir or folder)
+            parts, method = [_outcomes(model, test, None)], _standing(model, test)
     print(f"method: {method}")
     pooled = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
     for name, value in _scores(pooled, data.is_images).items():
         print(f"{name}: {value:.4f}" if isinstance(value, float) else f"{name}: {value}")
+
+
+def _standing(model: Any, data: Dataset) -> str:
+    """Say whether the bags or images are new to the model."""
+    if is_recognizer(model):
+        seen = model.model_._count_seen(model._extract(data.items)[1])
+    else:
+        seen = model._count_seen(data.items)
+    if seen is None:
+        return "as given; this model's file does not say what it was trained on"
+    kind = "images" if data.is_images else "bags"
+    return f"{seen} of these {len(data.ids)} {kind} were in training" if seen else "held out"
 
 
 def _folds(data: Dataset, folds: int | None) -> list[Any]:

@@ -1,8 +1,6 @@
 """`bkm localize`."""
 
-import os
 import sys
-from collections import Counter
 from pathlib import Path
 
 import matplotlib
@@ -12,6 +10,7 @@ from tqdm.auto import tqdm
 
 from bkm_jax.cli.data import read_dataset
 from bkm_jax.cli.options import ReadOptions
+from bkm_jax.cli.outputs import batch_targets
 from bkm_jax.cli.predict import load_for_use
 from bkm_jax.cli.settings import is_recognizer
 from bkm_jax.io.atomic import atomic_write, write_csv
@@ -26,24 +25,26 @@ def run_localize(
     model = load_for_use(model_path)
     if not is_recognizer(model):
         raise ValueError(f"{model_path} was fitted on bags. Fit a model on images to localize.")
-    if output.exists() and not output.is_dir():
-        raise ValueError(f"{output} is a file. Give -o a folder.")
     datasets = [read_dataset(path, ReadOptions(), True, read_labels=False) for path in paths]
-    images = list(
-        dict.fromkeys(i.absolute() for data in datasets for i in data.split("test").items)
-    )
-    # An earlier run may have written into the folder that is being read.
-    images = [
-        i for i in images if not (i.name.endswith(_ENDINGS) and output.absolute() in i.parents)
-    ]
+    # An earlier run may have written into a folder that is being read.
+    earlier = {
+        image
+        for data in datasets
+        for image in data.items
+        if data.path.is_dir()
+        and image.name.endswith(_ENDINGS)
+        and output.absolute() in image.absolute().parents
+    }
+    images = [i for data in datasets for i in data.split("test").items if i not in earlier]
+    images = list(dict.fromkeys(image.absolute() for image in images))
     if clash := [path for path in paths if path.is_dir() and path.resolve() == output.resolve()]:
         raise ValueError(
             f"{clash[0]} holds the images, which could be overwritten. Give -o another."
         )
+    listed = [file for data in datasets for file in data.files if file not in earlier]
+    outputs = batch_targets(images, output, _ENDINGS, [model_path, *listed])
     rows, failures = [], 0
-    for image, stem in zip(
-        tqdm(images, "Images", unit="image", delay=1), _stems(images), strict=True
-    ):
+    for image, targets in zip(tqdm(images, "Images", unit="image", delay=1), outputs, strict=True):
         try:
             probabilities = model.localize(image, crf=crf)
         except (ValueError, OSError) as error:
@@ -51,7 +52,6 @@ def run_localize(
             failures += 1
             continue
         mask = probabilities >= threshold
-        targets = [output / f"{stem}{ending}" for ending in _ENDINGS]
         targets[0].parent.mkdir(parents=True, exist_ok=True)
         pictures = _overlay(image, probabilities), Image.fromarray(mask).convert("L")
         for target, picture in zip(targets, pictures, strict=True):
@@ -64,19 +64,6 @@ def run_localize(
         raise ValueError(
             f"{failures} of {len(images)} images could not be read; the rest are done."
         )
-
-
-def _stems(images: list[Path]) -> list[str]:
-    """Name each image's outputs, with its subfolder, and its extension if two would collide."""
-    if not images:
-        return []
-    root = os.path.commonpath([os.path.abspath(image.parent) for image in images])
-    relative = [Path(os.path.relpath(image, root)) for image in images]
-    counts = Counter(str(path.with_suffix("")).casefold() for path in relative)
-    stems = [str(path.with_suffix("")) for path in relative]
-    return [
-        s if counts[s.casefold()] == 1 else str(p) for s, p in zip(stems, relative, strict=True)
-    ]
 
 
 def _overlay(image: Path, probabilities: np.ndarray) -> Image.Image:

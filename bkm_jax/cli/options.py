@@ -14,6 +14,8 @@ from typer import Option
 class ReadOptions:
     """How to read a table."""
 
+    labels: Annotated[Path | None, Option(help="For a folder of slides: their table.")] = None
+    splits: Annotated[Path | None, Option(help="And their names under train, val and test.")] = None
     bag_column: Annotated[str | None, Option(help="The column of bag ids.")] = None
     label_column: Annotated[str | None, Option(help="The column of bag labels.")] = None
     label_columns: Annotated[str | None, Option(help="Or: several of 0 and 1, between commas.")] = (
@@ -40,6 +42,11 @@ class ReadOptions:
     encoding: Annotated[str | None, Option(help="The text's encoding, if not UTF-8.")] = None
     sheet: Annotated[str | None, Option(help="The sheet of a workbook.")] = None
     max_bytes: Annotated[int | None, Option(help="The most that a file may unpack to.")] = None
+
+    def tables(self, folder: Path) -> list[Path]:
+        """Return the places where the tables about a folder of slides may be."""
+        named = filter(None, (self.labels, self.splits))
+        return [place for path in named for place in (path, folder / path)]
 
 
 @dataclass(frozen=True)

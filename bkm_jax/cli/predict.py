@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from bkm_jax import load
-from bkm_jax.cli.data import Dataset, check_output, read_dataset
+from bkm_jax.cli.data import Dataset, read_dataset
 from bkm_jax.cli.options import ReadOptions
+from bkm_jax.cli.outputs import check_output, spare_inputs
 from bkm_jax.cli.settings import has_several, is_recognizer, is_regressor
 from bkm_jax.io.atomic import write_csv
 
@@ -18,9 +19,10 @@ def run_predict(
     model_path: Path, path: Path, output: Path | None, instances: bool, reading: ReadOptions
 ) -> None:
     if output:
-        check_output(output, model_path, path)
+        check_output(output, model_path, path, *reading.tables(path))
     model = load_for_use(model_path)
     data = read_for(model, path, reading, read_labels=False)
+    spare_inputs(filter(None, [output]), data.files)
     table = _instance_table(model, data) if instances else _bag_table(model, data)
     write_csv(output or sys.stdout, table)
 
@@ -84,6 +86,8 @@ def _instance_table(model: Any, data: Dataset) -> dict[str, Any]:
         means, spreads = predict(data.items, return_std=True)
         name = "value" if is_regressor(model) else "probability"
         columns = {"line": data.get("lines"), name: list(means), "std": spreads}
+        if (coords := data.items._all_coords()) is not None:
+            columns = {"x": [coords[:, 0]], "y": [coords[:, 1]]} | columns
     ids = np.repeat(np.array(data.ids, object), [len(mean) for mean in means])
     table = {"image" if data.is_images else "bag": ids}
     for name, values in columns.items():

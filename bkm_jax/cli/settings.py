@@ -18,6 +18,7 @@ from bkm_jax import (
 from bkm_jax.cli.data import Dataset
 from bkm_jax.cli.options import ModelOptions
 from bkm_jax.io.parameters import read_parameters
+from bkm_jax.io.words import PLAIN
 from bkm_jax.model.checks import check_fraction
 
 _FOR_CLASSES = (
@@ -87,7 +88,7 @@ def _configure(model: Any, data: Dataset, options: ModelOptions) -> Any:
     if options.pos_label is not None and np.ndim(data.get("labels")) == 1:
         # The readers turn yes and no into 1 and 0, but a flag is always text.
         by_text = {str(label): label for label in data.get("labels").tolist()}
-        if set(by_text) == {"0", "1"} and options.pos_label.lower() in ("yes", "true", "positive"):
+        if set(by_text) == {"0", "1"} and options.pos_label.lower() in PLAIN:
             by_text[options.pos_label] = by_text["1"]
         changes["pos_label"] = by_text.get(options.pos_label, options.pos_label)
     if options.num_active is not None and model.prior is not None:

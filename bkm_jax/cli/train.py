@@ -6,16 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from bkm_jax.cli.advise import read_answers
-from bkm_jax.cli.data import Dataset, check_output, read_dataset
+from bkm_jax.cli.data import Dataset, read_dataset
 from bkm_jax.cli.options import ModelOptions, ReadOptions
+from bkm_jax.cli.outputs import check_output, save_somewhere, spare_inputs
 from bkm_jax.cli.settings import has_several, is_recognizer, is_regressor, new_model
 
 
 def run_fit(
     path: Path, output: Path, reading: ReadOptions, options: ModelOptions, checkpoint: Path | None
 ) -> None:
-    check_output(output, path, *filter(None, (options.parameters, options.instance_labels)))
-    data = read_dataset(path, reading).split("train")
+    tables = [*filter(None, (options.parameters, options.instance_labels)), *reading.tables(path)]
+    check_output(output, path, *tables)
+    data = read_dataset(path, reading)
+    spare_inputs([output], data.files)
+    data = data.split("train")
     model = new_model(data, options)
     if checkpoint and data.is_images and not options.cache_dir:
         model.set_params(cache_dir=checkpoint / "features")
@@ -26,11 +30,11 @@ def run_fit(
         if hasattr(model, "classes_") or hasattr(model, "posterior_"):
             # A whole model from an earlier run is worth more than part of this one.
             partial = output.with_name(f"{output.name}.partial") if output.is_file() else output
-            model.save(partial)
+            save_somewhere(model, partial)
             note = f"Interrupted. The draws so far are in {partial}."
         print(note, *(["Run the same command to go on."] if checkpoint else []), file=sys.stderr)
         raise SystemExit(130) from None
-    model.save(output)
+    save_somewhere(model, output)
     with warnings.catch_warnings(action="ignore"):
         print(describe(model))
     print(f"Saved {output}", file=sys.stderr)

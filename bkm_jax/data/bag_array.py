@@ -1,6 +1,7 @@
 """The instances of all bags in one array, and values that go with the bags."""
 
 import warnings
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,6 +25,8 @@ class BagArray:
     """Each instance's row, if they came as one table."""
     categories: dict[int, list[str]] = field(default_factory=dict)
     """For each column that holds codes, what they stand for."""
+    coords: np.ndarray | None = None
+    """(instances, 2) for the patches of slides."""
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -72,6 +75,18 @@ class BagArray:
         rows, columns = np.nonzero(~np.isfinite(some))
         return unfit[rows], columns, some[rows, columns]
 
+    def fingerprints(self) -> np.ndarray:
+        """Return a uint64 for each bag, which depends on its rows but not on their order."""
+        if sparse.issparse(features := self.features):
+            cells = np.column_stack([features.indices, features.data]).astype(np.float32)
+            rows = np.split(cells, features.indptr[1:-1])
+        else:
+            rows = features
+        marks = (zlib.crc32(np.ascontiguousarray(row, np.float32)) for row in rows)  # type: ignore[arg-type]
+        found = np.zeros(len(self), np.uint64)
+        np.add.at(found, self.owners(), pd.util.hash_array(np.fromiter(marks, np.uint64)))
+        return found
+
     def split(self, values: np.ndarray) -> list[np.ndarray]:
         """Cut one value an instance into one array a bag."""
         return np.split(values, self.starts[1:])
@@ -83,7 +98,8 @@ class BagArray:
     def select(self, chosen: np.ndarray) -> "BagArray":
         """Keep the bags marked in a boolean array."""
         features, ids = self.features[np.repeat(chosen, self.sizes)], self.index[chosen]
-        return replace(self, features=features, sizes=self.sizes[chosen], ids=ids, rows=None)
+        sizes = self.sizes[chosen]
+        return replace(self, features=features, sizes=sizes, ids=ids, rows=None, coords=None)
 
     def sum(self, values: np.ndarray) -> np.ndarray:
         """Add up one value an instance, by bag."""

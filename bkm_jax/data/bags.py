@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from bkm_jax.data.bag_array import BagArray
-from bkm_jax.io.bag_sequence import Bags, column_names
+from bkm_jax.io.bag_sequence import LEFT_OUT, Bags, column_names
 
 _FORMS = (
     "Pass a list with one (instances, features) array for each bag, Bags.from_frame(table, ...), "
@@ -52,7 +52,7 @@ def as_bags(
     if bag_ids is not None:
         bags = _grouped(bags.features, bag_ids)
     elif isinstance(data, Bags):
-        bags = replace(bags, ids=pd.Index(data.ids, tupleize_cols=False))
+        bags = replace(bags, ids=pd.Index(data.ids, tupleize_cols=False), coords=data._all_coords())
     bags = replace(bags, feature_names=names, categories=categories)
     _check_limits(bags)
     return bags
@@ -64,7 +64,7 @@ def list_bags(data: Any) -> list[Any]:
     if is_table or isinstance(data, str | Mapping) or not hasattr(data, "__iter__"):
         shape = f" of shape {data.shape}" if hasattr(data, "shape") else ""
         raise ValueError(f"Expected bags but got one {type(data).__name__}{shape}. {_FORMS}")
-    if not (bags := data.named_bags() if isinstance(data, Bags) else list(data)):
+    if not (bags := list(data.named_bags() if isinstance(data, Bags) else data)):
         raise ValueError(f"There are no bags. {_FORMS}")
     return bags
 
@@ -90,6 +90,9 @@ def _by_name(table: Any, where: str, names: list[str] | None) -> Any:
     own = column_names(table)
     if not (names and own and own != names and len(table)):
         return table
+    for name, stored in table.attrs.get(LEFT_OUT, {}).items():
+        if name in names and name not in own and len(values := np.frombuffer(stored)) == len(table):
+            table, own = table.assign(**{name: values}), [*own, name]
     if missing := sorted(set(names) - set(own), key=names.index):
         raise ValueError(
             f"Features {missing[:5]} are missing from {where}. Columns are matched by name: "
@@ -135,7 +138,8 @@ def _to_array(table: Any, where: str, categories: Categories) -> Any:
             raise TypeError(f"its type is {array.dtype}")
         if array.dtype == object:
             array = np.where(pd.isna(array), np.nan, array)
-        array = array.astype(np.float32 if array.dtype == np.float32 else np.float64, copy=False)
+        is_single = array.dtype in (np.float16, np.float32)
+        array = array.astype(np.float32 if is_single else np.float64, copy=False)
     except (TypeError, ValueError) as error:
         kinds = table.dtypes.items() if isinstance(table, pd.DataFrame) else ()
         wrong = [name for name, dtype in kinds if not pd.api.types.is_numeric_dtype(dtype)]

@@ -6,20 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from bkm_jax.io.words import CLASSES, PAIRED, PLAIN
+
 _NEGATIVE_OF = {
-    "1": ("0", "-1"),
-    "+1": ("0", "-1"),
-    "1.0": ("0.0", "-1.0"),
-    "true": ("false",),
-    "t": ("f",),
-    "yes": ("no",),
-    "y": ("n",),
-    "positive": ("negative",),
-    "pos": ("neg",),
-    "+": ("-",),
-    "present": ("absent",),
-    "active": ("inactive",),
-}
+    positive: (negative,) for positive, negative in (PLAIN | PAIRED | CLASSES).items()
+} | {"1": ("0", "-1"), "+1": ("0", "-1"), "1.0": ("0.0", "-1.0")}
 
 
 class Classes(NamedTuple):

@@ -14,6 +14,7 @@ from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.bags import as_bags
 from bkm_jax.data.encoding import Encoding
 from bkm_jax.estimator.fitting import Fit, Result
+from bkm_jax.estimator.in_parts import parts
 from bkm_jax.estimator.intake import Intake, Roll
 from bkm_jax.io.bag_sequence import Bags
 from bkm_jax.posterior import diagnostics, export
@@ -104,6 +105,13 @@ class BagModel(BaseEstimator):
         names, categories = getattr(self, "feature_names_in_", None), self._encoding.categories
         return as_bags(bags, bag_ids, names, self.n_features_in_, dict(categories))
 
+    def _count_seen(self, bags: Any) -> int | None:
+        """Return how many of these bags were in training, or None for a model of format 1."""
+        if not hasattr(member := self._members()[0], "_roll"):
+            return None
+        marks = [self._check_bags(part, None).fingerprints() for part in parts(bags)]
+        return int(np.isin(np.concatenate(marks), member._roll.fingerprints).sum())
+
     def _score(
         self, metric: Callable[..., Any], bags: Any, bag_ids: Any, y: Any, weights: Any
     ) -> float:
@@ -154,5 +162,6 @@ class BagModel(BaseEstimator):
             "prototype_bag": np.append(self._roll.centre_bags, [None])[nearest],  # type: ignore[arg-type]
             "prototype_position": np.append(self._roll.centre_positions, -1)[nearest],
         }
-        table = {"bag": bags.index[owners], "position": position} | columns | prototype
+        place = {} if bags.coords is None else dict(zip("xy", bags.coords.T, strict=True))
+        table = {"bag": bags.index[owners], "position": position} | place | columns | prototype
         return pd.DataFrame(table).infer_objects()

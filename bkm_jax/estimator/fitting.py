@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
-from bkm_jax.chains.checkpoint import Checkpoint, Plan
+from bkm_jax.chains.checkpoint import Checkpoint, Plan, claim
 from bkm_jax.chains.replay import replay
 from bkm_jax.chains.sampling import Record, count_parallel, run_chains
 from bkm_jax.chains.schedule import is_hopeless, stages
@@ -88,8 +88,13 @@ class Fit:
             raise ValueError("A distributed fit cannot be checkpointed. Drop one of the two.")
         if given["inference"] == "laplace":
             return self.at_modes(), False
+        with claim(folder):
+            return self._sample(
+                None if folder is None else Checkpoint(folder, site.training, given)
+            )
 
-        checkpoint = None if folder is None else Checkpoint(folder, site.training, given)
+    def _sample(self, checkpoint: Checkpoint | None) -> tuple[Result | None, bool]:
+        site, given = self.site, self.given
         plan = self._plan(checkpoint)
         mixture = plan.posterior or self._as_fixed(plan.fixed or {})
         lead, rng = mixture.components[0], np.random.default_rng([self.seed, 1])

@@ -1,6 +1,7 @@
 """The first stage of every fit: the arguments are checked, and the features made finite."""
 
 from dataclasses import fields
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,8 @@ class Roll(NamedTuple):
     """For each centre of the leading model, its bag's id."""
     centre_positions: np.ndarray
     """And its position in that bag."""
+    fingerprints: np.ndarray
+    """Of the features of the bags that were kept, by which they are known under any name."""
 
 
 class Intake:
@@ -53,4 +56,8 @@ class Intake:
         found = self._site.everyone(lambda: (own, ids[self.inputs.is_kept][bag], own - first[bag]))
         numbers, bags, positions = map(np.concatenate, zip(*found, strict=True))
         order = np.argsort(numbers)[np.searchsorted(np.sort(numbers), centres)]
-        return Roll(ids, self.inputs.is_kept, bags[order], positions[order])
+        return Roll(ids, self.inputs.is_kept, bags[order], positions[order], self._fingerprints)
+
+    @cached_property
+    def _fingerprints(self) -> np.ndarray:
+        return self.bags.fingerprints()

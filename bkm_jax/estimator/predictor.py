@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.memory import host_memory, require_memory
 from bkm_jax.estimator.base import BagModel
+from bkm_jax.estimator.in_parts import in_parts
 from bkm_jax.model.checks import check_choice, check_count, check_fraction
 from bkm_jax.posterior.joint import Joint
 from bkm_jax.posterior.mixture import Posterior
@@ -48,6 +49,7 @@ class BagPredictor(ClassifierMixin, BagModel):
         log_odds = self.decision_function(bags, bag_ids=bag_ids)
         return expit(log_odds if self._joint else np.column_stack([-log_odds, log_odds]))
 
+    @in_parts
     def decision_function(self, bags: Any, *, bag_ids: Any = None) -> np.ndarray:
         """Return each bag's log odds of `classes_[1]`, or of each of several classes."""
         log_odds = self._log_odds(self._check_bags(bags, bag_ids))
@@ -59,6 +61,7 @@ class BagPredictor(ClassifierMixin, BagModel):
         """Return the accuracy on the bags X. `y` is as in `fit`."""
         return self._score(accuracy_score, X, bag_ids, y, sample_weight)
 
+    @in_parts
     def predict_instance_proba(
         self, bags: Any, return_std: bool = False, *, bag_ids: Any = None
     ) -> Any:
@@ -142,6 +145,7 @@ class BagPredictor(ClassifierMixin, BagModel):
             return expit(self._joint.log_odds(self._by_class(draws)))
         return expit(draws(self._mixture) * (1 if self._positive_index else -1))
 
+    @in_parts
     def explain(self, bags: Any, *, label: Any = None, bag_ids: Any = None) -> pd.DataFrame:
         """Return a row for each instance, bag after bag, that says what it adds to its bag.
 

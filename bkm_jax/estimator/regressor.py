@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.estimator.base import BagModel
+from bkm_jax.estimator.in_parts import in_parts
 from bkm_jax.estimator.intake import Intake
 from bkm_jax.estimator.value_fitting import ValueFit
 from bkm_jax.model.checks import check_fraction
@@ -132,6 +133,7 @@ class BayesianKernelRegressor(RegressorMixin, BagModel):
         self._warn_of_chains()
         return self
 
+    @in_parts
     def predict(self, bags: Any, return_std: bool = False, *, bag_ids: Any = None) -> Any:
         """Return each bag's expected number.
 
@@ -149,6 +151,7 @@ class BayesianKernelRegressor(RegressorMixin, BagModel):
         reach = ndtri((1 + level) / 2) * spread
         return np.column_stack([mean - reach, mean + reach])
 
+    @in_parts
     def predict_instances(self, bags: Any, return_std: bool = False, *, bag_ids: Any = None) -> Any:
         """Return each instance's value, as one array a bag.
 
@@ -158,6 +161,7 @@ class BayesianKernelRegressor(RegressorMixin, BagModel):
         mean, spread = map(checked.split, values.instance_moments(self._mixture, checked))
         return (mean, spread) if return_std else mean
 
+    @in_parts
     def explain(self, bags: Any, *, bag_ids: Any = None) -> pd.DataFrame:
         """Return a row for each instance, as `BayesianKernelMachine.explain` does.
 

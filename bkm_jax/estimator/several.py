@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bkm_jax.chains.checkpoint import claim
 from bkm_jax.data.classes import Several, class_weights
 from bkm_jax.estimator.fitting import Fit, Result, search_together
 from bkm_jax.estimator.intake import Intake
@@ -26,13 +27,14 @@ def fit_each(
     if not varied:
         raise ValueError("Every bag has the same labels. Add bags with others.")
     fits = [_fit_of(intake, several, index) for index in varied]
-    targets, left_out = search_together(fits)
-    results, interrupted = {}, False
-    for index, fit in zip(varied, fits, strict=True):
-        result = None
-        if not interrupted:
-            result, interrupted = fit.run(folder and Path(folder, f"class-{index}"))
-        results[index] = result or fit.at_modes(), fit
+    with claim(folder if intake.given["inference"] == "gibbs" else None):
+        targets, left_out = search_together(fits)
+        results, interrupted = {}, False
+        for index, fit in zip(varied, fits, strict=True):
+            result = None
+            if not interrupted:
+                result, interrupted = fit.run(folder and Path(folder, f"class-{index}"))
+            results[index] = result or fit.at_modes(), fit
     joint = Joint.of(present, several.is_exclusive)
     if left_out is not None:
         filled = targets[0].bags.sizes > 0

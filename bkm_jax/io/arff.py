@@ -6,7 +6,7 @@ in which Weka itself writes bags.
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from io import BytesIO
 from pathlib import Path
 
@@ -17,6 +17,11 @@ from bkm_jax.io.table import Record, Table, finish, gather
 _QUOTED = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(\S+)", re.IGNORECASE)
 _VALUE = re.compile(rf"""\s*+({_QUOTED}|[^,'"%]*+)\s*+(,|%.*|$)""", re.DOTALL)
+_TOKEN = re.compile(rf"""{_QUOTED}|%.*|[^\s,'"%]++""", re.DOTALL)
+_WEIGHT = re.compile(r"[\s,]\{([^{}'\"]*)\}\s*(%[^'\"]*)?$")
+_BINARY = re.compile(
+    r"(?i).*\{\s*(0\s*,\s*1|1\s*,\s*0|(false|true)\s*,\s*(true|false))\s*\}\s*(%.*)?"
+)
 _ESCAPES = {"n": "\n", "r": "", "t": "\t"}
 
 
@@ -24,6 +29,8 @@ _ESCAPES = {"n": "\n", "r": "", "t": "\t"}
 class _Header:
     outer: list[str] = field(default_factory=list)
     inner: list[str] = field(default_factory=list)
+    binary: set[str] = field(default_factory=set)
+    """The attributes that are declared to be 0 or 1."""
     relation: int | None = None
     """The position among the outer attributes of the one that holds the instances."""
 
@@ -40,15 +47,22 @@ def read(source: Source, text: bytes) -> Table:
         (number, line) for number, line in numbered if line and not line.startswith(("%", "```"))
     )
     header = _read_header(source.path, lines)
-    names, roles = list(header.outer), {}
+    names, roles, several = list(header.outer), {}, []
     if header.relation is not None:
+        after = header.outer[header.relation + 1 :]
         names[header.relation : header.relation + 1] = header.inner
-        # Weka's layout is the bag's name, its instances and its class.
+        # Weka's layout is the bag's name, its instances and its class. Mulan's has several labels.
         roles = {"bag": 0} if header.relation > 0 else {}
-        if header.relation < len(header.outer) - 1:
+        is_one = len(after) < 2 or after[-1].lower() in ("class", "label")
+        if not is_one and header.binary.issuperset(after):
+            several = list(range(len(names) - len(after), len(names)))
+        elif after:
             roles["label"] = len(names) - 1
-    columns, numbers = gather(source.path, _instances(source.path, lines, header), len(names))
-    return finish(Table(source.path, names, columns, numbers, decimal=".", roles=roles))
+    columns, numbers = gather(source.path, _instances(source.path, lines, header), len(names) + 1)
+    if set(columns[-1].unique().to_pylist()) - {"1"}:
+        names, roles = [*names, "{weight}"], roles | {"weight": len(names)}
+    table = Table(source.path, names, columns[: len(names)], numbers, decimal=".", roles=roles)
+    return finish(replace(table, several_labels=several))
 
 
 def _read_header(path: Path, lines: Iterator[tuple[int, str]]) -> _Header:
@@ -62,6 +76,7 @@ def _read_header(path: Path, lines: Iterator[tuple[int, str]]) -> _Header:
             inside = False
         elif attribute and attribute[2].lower() != "relational":
             (header.inner if inside else header.outer).append(_unquote(attribute[1]))
+            header.binary |= {_unquote(attribute[1])} if _BINARY.fullmatch(line) else set()
         elif attribute and header.relation is None:
             header.relation, inside = len(header.outer), True
             header.outer.append(_unquote(attribute[1]))
@@ -78,7 +93,9 @@ def _read_header(path: Path, lines: Iterator[tuple[int, str]]) -> _Header:
 def _instances(path: Path, lines: Iterator[tuple[int, str]], header: _Header) -> Iterator[Record]:
     seen: dict[str, int] = {}
     for number, line in lines:
-        values = _split(path, number, line, len(header.outer))
+        weight = _WEIGHT.search(line, max(len(line) - 200, 0))
+        values = _split(path, number, line[: weight.start()] if weight else line, len(header.outer))
+        values.append(weight[1] if weight else "1")
         if (at := header.relation) is None:
             yield number, values
             continue
@@ -100,6 +117,10 @@ def _split(path: Path, number: int, line: str, count: int) -> list[str]:
         raise DataFileError(path, problem, number)
     if not re.search("['\"%]", line):
         values = line.split(",")
+        if len(values) != count and len(tokens := _tokens(line)) == count:
+            return tokens
+    elif len(tokens := _tokens(line)) == count:
+        return tokens
     else:
         values, position, separator = [], 0, ","
         while separator == ",":
@@ -112,6 +133,13 @@ def _split(path: Path, number: int, line: str, count: int) -> list[str]:
         problem = f"found {len(values)} values where the header declares {count}. Make them agree."
         raise DataFileError(path, problem, number)
     return values
+
+
+def _tokens(line: str) -> list[str]:
+    """Split as Weka does, at any run of commas, tabs and spaces. An unpaired quote gives none."""
+    if re.search("['\"]", _TOKEN.sub("", line)):
+        return []
+    return [_unquote(token) for token in _TOKEN.findall(line) if not token.startswith("%")]
 
 
 def _unquote(value: str) -> str:

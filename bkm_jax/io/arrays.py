@@ -1,12 +1,6 @@
-"""Files of named arrays: NumPy's npz, and MATLAB files laid out as Andrews's are."""
+"""Named arrays with a row an instance, as in an npz file."""
 
-import pickle
-import struct
-import subprocess
-import sys
-import zlib
 from io import BytesIO
-from typing import Any
 
 import numpy as np
 
@@ -23,6 +17,11 @@ _KEYS = {
 
 def read_npz(source: Source) -> Table:
     """Read an npz file, never unpickling anything."""
+    return as_table(source, npz_arrays(source))
+
+
+def npz_arrays(source: Source) -> dict[str, np.ndarray]:
+    """Return the arrays of an npz file whose size has been checked."""
     arrays = {}
     with library_errors(source.path, "npz"), np.load(BytesIO(source.data)) as file:
         for key in file.files:
@@ -33,63 +32,11 @@ def read_npz(source: Source) -> Table:
                     "and bag_label as plain arrays of numbers or strings.",
                 )
             arrays[key] = file[key]
-    return _as_table(source, arrays)
+    return arrays
 
 
-def read_matlab(source: Source) -> Table:
-    """Read a MATLAB file of version 5 to 7."""
-    import scipy.sparse  # Slow to import, and most files do not need it.
-
-    if source.data.startswith(b"MATLAB 7.3"):
-        raise DataFileError(source.path, "MATLAB's version 7.3 is not read. Save with '-v7'.")
-    with library_errors(source.path, "MATLAB"):
-        source.check_size(_matlab_size(source.data))
-        arrays = _load_matlab(source.data)
-        for key, array in arrays.items():
-            if scipy.sparse.issparse(array):
-                source.check_size(8 * int(array.shape[0]) * int(array.shape[1]))
-                array = array.tocsc()
-                array.check_format(full_check=True)  # `toarray` trusts the indices.
-                arrays[key] = array.toarray()
-            elif isinstance(array, np.ndarray) and array.dtype == object:
-                cells = [np.asarray(cell) for cell in array.ravel()]
-                if all(cell.dtype.kind == "U" and cell.size == 1 for cell in cells):
-                    arrays[key] = np.array([cell.item() for cell in cells], str)
-    return _as_table(source, {k: array for k, array in arrays.items() if not k.startswith("__")})
-
-
-def _load_matlab(data: bytes) -> dict[str, Any]:
-    """Run SciPy's parser in a child process, since one wrong byte can crash it outright."""
-    program = (
-        "import io, pickle, sys; sys.path[:] = sys.argv[1:]; import scipy.io; "
-        "pickle.dump(scipy.io.loadmat(io.BytesIO(sys.stdin.buffer.read())), sys.stdout.buffer)"
-    )
-    command = [sys.executable, "-P", "-c", program, *filter(None, sys.path)]
-    child = subprocess.run(command, input=data, capture_output=True)
-    if child.returncode != 0:
-        complaints = child.stderr.decode(errors="replace").splitlines()
-        raise ValueError(complaints[-1] if complaints else "its structure is damaged")
-    # This pickle is the child's own account of the arrays, not something from the file.
-    return pickle.loads(child.stdout)
-
-
-def _matlab_size(data: bytes) -> int:
-    """Add up the sizes that the file's variables declare, without unpacking them."""
-    tag = struct.Struct("<II" if data[126:128] == b"IM" else ">II")
-    position, total = 128, 0
-    while position + tag.size <= len(data):
-        kind, size = tag.unpack_from(data, position)
-        position += tag.size
-        if kind == 15:  # Compressed: the true tag is the first thing inside.
-            inside = zlib.decompressobj().decompress(data[position : position + 4096], tag.size)
-            total += tag.unpack(inside)[1]
-        else:
-            total += size
-        position += size
-    return total
-
-
-def _as_table(source: Source, arrays: dict[str, np.ndarray]) -> Table:
+def as_table(source: Source, arrays: dict[str, np.ndarray]) -> Table:
+    """Make a table of the features, each row's bag, and the arrays that go with either."""
     keys = {
         role: next((key for key in arrays if name_key(key) in names), None)
         for role, names in _KEYS.items()

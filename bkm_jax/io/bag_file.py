@@ -9,7 +9,7 @@ from bkm_jax.io.bag_sequence import Bags
 
 @dataclass(frozen=True, eq=False, repr=False)
 class BagFile(Bags):
-    """The `Bags` of one file, in order of first appearance.
+    """The `Bags` of one file or folder, in order of first appearance.
 
     Attributes
     ----------
@@ -26,8 +26,11 @@ class BagFile(Bags):
     lines : list of ndarray
         Each instance's line in the file, or row in the sheet or array, counted from 1.
     weights : ndarray or None
-        The values of `weight_column`, for `sample_weight`.
+        The values of `weight_column`, or Weka's weights, for `sample_weight`.
+    splits : ndarray of str or None
+        'train', 'validation' or 'test', or '' for a slide that `splits` does not list.
     """
 
     lines: list[np.ndarray] = field(default_factory=list)
     weights: np.ndarray | None = None
+    splits: np.ndarray | None = None

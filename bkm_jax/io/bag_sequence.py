@@ -8,6 +8,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+LEFT_OUT = "bkm_jax.left_out"
+"""The key, in a named bag's `attrs`, of the float64 bytes of columns that were left out."""
 _OF_ALL_BAGS = ("feature_names", "_num_classes")
 
 
@@ -32,6 +34,10 @@ class Bags:
         Bags of one group are left out together.
     rows : list of ndarray
         Each instance's position in the table or file, counted from 0.
+    coords : list of ndarray
+        For slides: (instances, 2), the x and y of each patch's top left corner, or None.
+    patch_sizes : list of float
+        And the side of a slide's patches in the same pixels, or None.
 
     Examples
     --------
@@ -41,7 +47,7 @@ class Bags:
     (['b', 'a'], [1, 0], ['a'])
     """
 
-    bags: list[Any]
+    bags: Any
     labels: Any = None
     ids: Any = None
     feature_names: list[str] | None = None
@@ -49,6 +55,10 @@ class Bags:
     proportions: np.ndarray | None = None
     groups: np.ndarray | None = None
     rows: list[np.ndarray] | None = None
+    coords: list[np.ndarray | None] | None = field(default=None, kw_only=True)
+    patch_sizes: list[float | None] | None = field(default=None, kw_only=True)
+    # Columns that a reader took for row numbers or the like. A stored model may still need them.
+    _left_out: list[dict[str, np.ndarray]] | None = field(default=None, kw_only=True)
     # Before any slicing, by which a fold with two classes is known to be part of more.
     _num_classes: int = field(default=0, kw_only=True)
 
@@ -135,10 +145,21 @@ class Bags:
         if self.feature_names is None:
             return self.bags
         columns = pd.Index(self.feature_names)
-        return [
+        frames = [
             pd.DataFrame(bag, columns=columns, copy=False) if isinstance(bag, np.ndarray) else bag
             for bag in self.bags
         ]
+        for frame, spare in zip(frames, self._left_out or (), strict=False):
+            # pandas compares these with ==, so they cannot be arrays.
+            frame.attrs[LEFT_OUT] = {name: values.tobytes() for name, values in spare.items()}
+        return frames
+
+    def _all_coords(self) -> np.ndarray | None:
+        """Return `coords` as one array, with NaN for the patches of slides that have none."""
+        if self.coords is None:
+            return None
+        pairs = zip(self.coords, self._shapes(), strict=True)
+        return np.vstack([np.full((n, 2), np.nan) if one is None else one for one, (n, _) in pairs])
 
     @property
     def shape(self) -> tuple[int]:
@@ -155,11 +176,16 @@ class Bags:
         return self.bags[int(key)] if isinstance(key, Integral) else self._take(key)
 
     def __repr__(self) -> str:
+        shapes = self._shapes()
         return (
             f"{type(self).__name__}({len(self)} {'unlabelled ' * (self.labels is None)}bags, "
-            f"{sum(np.shape(bag)[0] for bag in self)} instances, "
-            f"{max((np.shape(bag)[-1] for bag in self), default=0)} features)"
+            f"{sum(shape[0] for shape in shapes)} instances, "
+            f"{max((shape[-1] for shape in shapes), default=0)} features)"
         )
+
+    def _shapes(self) -> list[Any]:
+        """Files of slides know theirs without being read."""
+        return getattr(self.bags, "shapes", None) or list(map(np.shape, self))
 
     def _take(self, key: Any) -> Self:
         chosen = np.atleast_1d(np.arange(len(self))[key])

@@ -2,26 +2,30 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bkm_jax.io import arff, arrays, authors, columns, labels, sparse_text
+from bkm_jax.io import arff, arrays, authors, columns, matlab, sparse_text
+from bkm_jax.io.annotations import Column, Wanted, annotate
 from bkm_jax.io.bag_file import BagFile
+from bkm_jax.io.cohort import read_cohort
 from bkm_jax.io.delimited import read_delimited
 from bkm_jax.io.errors import DataFileError, quote, warn
-from bkm_jax.io.numbers import check_gaps, number_matrix
-from bkm_jax.io.source import MAX_BYTES, Source, open_source
+from bkm_jax.io.labels import identifiers, instance_labels, spellings
+from bkm_jax.io.leaks import warn_of_leaks
+from bkm_jax.io.numbers import as_number, check_gaps, number_matrix
+from bkm_jax.io.source import MAX_BYTES, Source, local_path, open_source
 from bkm_jax.io.table import NameTest, Table, column_names, name_key
 from bkm_jax.io.tabular import ZIP, read_binary_table
-
-Column = str | int
 
 
 def read_bags(
     path: str | os.PathLike[str],
     *,
+    labels: str | os.PathLike[str] | None = None,
+    splits: str | os.PathLike[str] | None = None,
     bag_column: Column | None = None,
     label_column: Column | None = None,
     feature_columns: Sequence[Column] | None = None,
@@ -40,10 +44,10 @@ def read_bags(
     sheet: str | None = None,
     max_bytes: int = MAX_BYTES,
 ) -> BagFile:
-    """Read bags of instances from a local file.
+    """Read bags of instances from a local file, or from a folder with one file a bag.
 
     The format is recognised from the content: CSV and other delimited text, xlsx, Parquet,
-    npz, UCI `.data`, Weka's ARFF, Andrews's MATLAB and sparse text files, or the format of
+    npz, UCI `.data`, Weka's ARFF, MATLAB, svmlight, Andrews's sparse text, or the format of
     the paper's authors, with or without gzip around it.
 
     A column is given by name, in any letter case, or by its position from 0. The columns
@@ -52,7 +56,13 @@ def read_bags(
     Parameters
     ----------
     path : str or path
-        The file. A URL is not fetched.
+        The file or folder. A URL is not fetched. A folder's files, such as slides, are h5, npy,
+        npz, CSV or pt, and are read when they are used.
+    labels : str or path, optional
+        For a folder: a table with a row a file, to which the other arguments then apply. It may
+        be in the folder. Without it, subfolders name the classes.
+    splits : str or path, optional
+        For a folder: a table with the files' names under `train`, `val` and `test`.
     bag_column, label_column : str or int, optional
         The bag of each row and that bag's label. Found by common names if not given.
     feature_columns : sequence of str or int, optional
@@ -83,7 +93,7 @@ def read_bags(
     sheet : str, optional
         The sheet of a workbook. Needed only if several could hold the table.
     max_bytes : int, default 8 GiB
-        The most that the file may take when unpacked.
+        The most that a file may take when unpacked.
 
     Returns
     -------
@@ -103,7 +113,7 @@ def read_bags(
     """
     if decimal not in (None, ".", ","):
         raise DataFileError(path, f"`decimal` must be '.' or ',', not {decimal!r}.")
-    several, categorical = _listed(label_columns) or [], _listed(categorical_columns) or []
+    several = _listed(label_columns) or []
     if (label_column is not None) + (target_column is not None) + bool(several) > 1:
         problem = "give only one of `label_column`, `label_columns` and `target_column`."
         raise DataFileError(path, problem)
@@ -115,30 +125,30 @@ def read_bags(
         "group": group_column,
         "weight": weight_column,
     }
-    wanted = {role: column for role, column in given.items() if column is not None}
-    named = [*wanted.values(), *several, *categorical]
-    keys = {name_key(column) for column in named if isinstance(column, str)}
+    wanted = Wanted(
+        roles={role: column for role, column in given.items() if column is not None},
+        several_labels=several,
+        has_target=target_column is not None,
+        categorical=_listed(categorical_columns) or [],
+        features=_listed(feature_columns),
+        ignored=_listed(ignore_columns) or [],
+        read_labels=read_labels,
+        decimal=decimal,
+    )
+    if (path := local_path(path)).is_dir():
+        return read_cohort(path, labels, splits, wanted, encoding, sheet, max_bytes)
+    if labels is not None or splits is not None:
+        problem = "`labels` and `splits` go with a folder of slides. A file has them as columns."
+        raise DataFileError(path, problem)
     table = _parse(
         open_source(path, encoding, max_bytes),
-        lambda name: name_key(name) in keys or columns.is_known(name),
+        wanted.is_known,
         sheet,
         # A column given by position might be an id, whose spelling must survive.
-        parse_numbers=decimal is None and all(isinstance(c, str) for c in named),
+        parse_numbers=decimal is None and all(isinstance(c, str) for c in wanted.named),
         keep_sparse=keep_sparse,
     )
-    features, ignored = _listed(feature_columns), _listed(ignore_columns) or []
-    kinds = _Kinds(
-        [*map(table.find, several)], target_column is not None, [*map(table.find, categorical)]
-    )
-    return _assemble(table, wanted, features, ignored, kinds, read_labels, decimal)
-
-
-class _Kinds(NamedTuple):
-    """The columns that are not plain classes or plain numbers."""
-
-    several_labels: list[int]
-    has_target: bool
-    categorical: list[int]
+    return _assemble(table, wanted)
 
 
 def _listed(names: Sequence[Column] | None) -> list[Column] | None:
@@ -153,7 +163,7 @@ def _parse(
     if source.data.startswith(ZIP) and any(n.endswith(".npy") for n in source.archive_members()):
         return arrays.read_npz(source)
     if source.data.startswith(b"MATLAB ") and b"MAT-file" in source.data[:30]:
-        return arrays.read_matlab(source)
+        return matlab.read(source)
     if (table := read_binary_table(source, is_known, sheet)) is not None:
         return table
     if source.path.suffix.lower() == ".names":
@@ -167,58 +177,41 @@ def _parse(
     return read_delimited(source.path, text, is_known, parse_numbers=parse_numbers)
 
 
-def _assemble(
-    table: Table,
-    wanted: dict[str, Column],
-    features: list[Column] | None,
-    ignored: list[Column],
-    kinds: _Kinds,
-    read_labels: bool,
-    decimal: str | None,
-) -> BagFile:
-    named = {role: table.find(column) for role, column in wanted.items()}
+def _assemble(table: Table, wanted: Wanted) -> BagFile:
+    named = {role: table.find(column) for role, column in wanted.roles.items()}
+    features, ignored = wanted.features, wanted.ignored
+    categorical = [*map(table.find, wanted.categorical)]
     if table.matrix is None:
         chosen = None if features is None else [table.find(column) for column in features]
         dropped = {table.find(column) for column in ignored}
     else:
         chosen, dropped = None, {table.find(c) for c in ignored if c in table.names}
-    dropped |= {*kinds.several_labels, *kinds.categorical}
+    dropped |= {*map(table.find, wanted.several_labels), *categorical}
+    dropped |= set(table.several_labels) - set(chosen or ())
     roles = columns.find_roles(table, named, dropped | set(chosen or ()))
 
     bag, ids = _bags_of_rows(table, roles["bag"], guessed="bag" not in named | table.roles)
-    bag_labels: Any = None
-    proportions = groups = own_labels = weights = None
-    if read_labels and "weight" in roles:
-        weights = labels.bag_numbers(table, roles["weight"], bag, ids, "weight", decimal)
-    if read_labels and kinds.has_target:
-        bag_labels = labels.bag_numbers(table, roles["label"], bag, ids, "target", decimal)
-    elif read_labels and len(kinds.several_labels) > 1:
-        bag_labels = labels.several_labels(table, kinds.several_labels, bag, ids)
-    elif read_labels and "label" in roles:
-        bag_labels = labels.bag_labels(table, roles["label"], bag, ids)
-    if read_labels and "instance_label" in roles:
-        own_labels = labels.instance_labels(table, roles["instance_label"])
-    if read_labels and "proportion" in roles:
-        proportions = labels.proportions(table, roles["proportion"], bag, ids)
-    if "group" in roles:
-        codes, values = labels.identifiers(table, roles["group"], "group")
-        groups = np.array(values)[labels.per_bag(table, roles["group"], codes, bag, ids, "group")]
+    by_bag, own_labels = annotate(table, roles, wanted, bag, ids), None
+    clerical: list[int] = []
+    if wanted.read_labels and "instance_label" in roles:
+        own_labels = instance_labels(table, roles["instance_label"])
 
     if table.matrix is not None:
         others = [column for column in ignored if column not in table.names]
         matrix, names = _stored_features(table, table.matrix, features, others)
     else:
         if chosen is None:
-            chosen = columns.find_features(table, dropped | set(roles.values()))
+            chosen, clerical = columns.find_features(table, dropped | set(roles.values()))
         chosen = [j for j in chosen if j not in dropped]
         shown = [table.names[j] for j in chosen]
-        columns.check_names(table, shown + [table.names[j] for j in kinds.categorical])
-        matrix, names = number_matrix(table, chosen, decimal), shown if table.has_header else None
+        columns.check_names(table, shown + [table.names[j] for j in categorical])
+        matrix = number_matrix(table, chosen, wanted.decimal)
+        names = shown if table.has_header else None
         if features is None:
-            classes = bag_labels if np.ndim(bag_labels) == 1 else None
-            columns.warn_of_leaks(table, shown, matrix, bag, classes, "label" in roles)
-    if kinds.categorical:
-        matrix = _with_categories(table, matrix, names, kinds.categorical)
+            classes = by_bag["labels"] if np.ndim(by_bag.get("labels", 0)) == 1 else None
+            warn_of_leaks(table, shown, matrix, bag, classes, "label" in roles)
+    if categorical:
+        matrix = _with_categories(table, matrix, names, categorical)
         names = matrix.columns.tolist()
 
     # Bags are views of one matrix, which is copied only if their rows are not adjacent.
@@ -229,18 +222,24 @@ def _assemble(
         values = values.iloc[order].iloc if isinstance(values, pd.DataFrame) else values[order]
         return [values[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
+    spare = {table.names[j]: split(_whole_numbers(table, j)) for j in clerical}
     return BagFile(
         bags=split(matrix),
-        labels=bag_labels,
         ids=ids,
         feature_names=names,
         instance_labels=None if own_labels is None else split(own_labels),
-        proportions=proportions,
-        groups=groups,
         rows=split(np.arange(len(bag))),
         lines=split(table.lines),
-        weights=weights,
+        _left_out=[{name: spare[name][at] for name in spare} for at in range(len(ids))]
+        if spare
+        else None,
+        **by_bag,
     )
+
+
+def _whole_numbers(table: Table, column: int) -> np.ndarray:
+    codes, cells = spellings(table, column)
+    return np.array([as_number(cell) for cell in cells])[codes]
 
 
 def _with_categories(
@@ -258,7 +257,7 @@ def _with_categories(
 
 
 def _bags_of_rows(table: Table, column: int, guessed: bool) -> tuple[np.ndarray, list[str]]:
-    bag, ids = labels.identifiers(table, column, "bag")
+    bag, ids = identifiers(table, column, "bag")
     name = table.names[column]
     if guessed and len(ids) == len(bag) > 1 and not name_key(name).startswith("bag"):
         warn(table.path, f"by {quote(name)}, every row is its own bag. Check `bag_column`.")

@@ -10,6 +10,7 @@ from bkm_jax.io.errors import listing, quote, warn
 from bkm_jax.io.labels import is_binary, spellings
 from bkm_jax.io.numbers import as_number, holds_numbers
 from bkm_jax.io.table import Table, name_key
+from bkm_jax.io.words import SPLITS
 
 _ID = "(id|name|index|idx|no|nr|num|number)"
 _OWNERS = "molecule|compound|slide|wsi|image|img|document|doc|patient|subject|case|recording"
@@ -34,6 +35,15 @@ _BOOKKEEPING = re.compile(
     rf"unnamed\d+|indexlevel\d+|level0|index|idx|(bag|cv)?(fold|split)|row{_ID}?"
     rf"|(instance|inst|conformation|patch|tile|line){_ID}|instance|conformation"
 )
+# These could be measurements too, so their values must agree.
+_ROW_NAMES = re.compile(r"X(\.\d+)?|X?\.\.\.\d+|[Rr]ow\.?[Nn]ames?|rn|_n_?|_N_|Obs")
+_FOLDS = re.compile(
+    rf"(k|cv|inner|outer)?folds?{_ID}?|(is|in)?(train|test|val|valid|holdout)(ing|ation)?(set|flag)?"
+)
+_RECORDS = re.compile(
+    rf"(mrn|accession|barcode|ssn){_ID}?|(record|serial|study|visit|specimen){_ID}"
+)
+_SPLIT = re.compile("(bag|data)?(split|subset|set|partition)|traintest")
 _ANY_ROLE = re.compile("|".join(name for names in _NAMES.values() for name in names))
 _ID_OR_LABEL = re.compile(
     r"^(No|no|Nr|nr)\.?$|"
@@ -45,6 +55,11 @@ def is_known(name: str) -> bool:
     """Say whether a column's name is one that tables of bags commonly use."""
     key = name_key(name)
     return bool(_ANY_ROLE.fullmatch(key) or _BOOKKEEPING.fullmatch(key))
+
+
+def is_person(name: str) -> bool:
+    """Say whether a column's name is that of a patient's id."""
+    return re.fullmatch(f"(patient|subject|case){_ID}?", name_key(name)) is not None
 
 
 def find_roles(table: Table, named: Mapping[str, int], taken: set[int]) -> dict[str, int]:
@@ -62,6 +77,10 @@ def find_roles(table: Table, named: Mapping[str, int], taken: set[int]) -> dict[
             continue
         if (column := _role_by_name(table, role, free, roles.get("group"))) is not None:
             roles[role] = column
+    for j in set(range(len(table.names))) - busy - set(roles.values()):
+        is_named = _SPLIT.fullmatch(name_key(table.names[j]))
+        if is_named and any(cell.casefold() in SPLITS for cell in table.factorize(j)[1]):
+            roles.setdefault("split", j)
     if "bag" not in roles:
         raise table.error(
             f"none of the columns {listing(table.names)} is plainly the bag. "
@@ -79,9 +98,11 @@ def _role_by_name(table: Table, role: str, free: list[int], group: int | None) -
         ]
         found = [j for j in found if j != group] or found
         if len(found) > 1:
+            names, remedy = [table.names[j] for j in found], f"Set `{role}_column`"
+            if role == "bag" and (person := next(filter(is_person, names), None)):
+                remedy += f", or `group_column` to {quote(person)} to keep its bags together"
             raise table.error(
-                f"any of {listing([table.names[j] for j in found])} could be the "
-                f"{role.replace('_', ' ')}. Set `{role}_column`."
+                f"any of {listing(names)} could be the {role.replace('_', ' ')}. {remedy}."
             )
         if found:
             return found[0]
@@ -130,9 +151,12 @@ def _roles_by_position(table: Table, roles: dict[str, int], busy: set[int]) -> d
     )
 
 
-def find_features(table: Table, used: set[int]) -> list[int]:
-    """Take every other column of numbers, and say which surprising ones are left out."""
-    features, surprising = [], []
+def find_features(table: Table, used: set[int]) -> tuple[list[int], list[int]]:
+    """Take every other column of numbers, and say which surprising ones are left out.
+
+    Also return those left out for their name and values together.
+    """
+    features, surprising, clerical = [], [], []
     for j, name in enumerate(table.names):
         if j in used or (_BOOKKEEPING.fullmatch(name_key(name)) and not _has_fractions(table, j)):
             continue
@@ -145,6 +169,8 @@ def find_features(table: Table, used: set[int]) -> list[int]:
             surprising.append(name)
         elif _is_instance_name(table, j):
             continue
+        elif _is_clerical(table, j):
+            clerical.append(j)
         elif holds_numbers(table, j):
             features.append(j)
         elif table.has_header or any(table.factorize(j)[1]):
@@ -155,7 +181,28 @@ def find_features(table: Table, used: set[int]) -> list[int]:
             f"left out {listing(surprising)}: not numbers, or named like an id, a label or a date. "
             "To choose, set `feature_columns` or `ignore_columns`.",
         )
-    return features
+    if clerical:
+        warn(
+            table.path,
+            f"left out {listing([table.names[j] for j in clerical])}: by name and values, row "
+            "numbers, folds or ids. To choose, set `feature_columns` or `ignore_columns`.",
+        )
+    return features, clerical
+
+
+def _is_clerical(table: Table, column: int) -> bool:
+    """Recognise row numbers as R names them, folds, and the numbers of records."""
+    name, key = table.names[column], name_key(table.names[column])
+    # Beside a Y, an X is a position.
+    is_row = _ROW_NAMES.fullmatch(name) and not (name == "X" and "Y" in table.names)
+    if not (is_row or _FOLDS.fullmatch(key) or _RECORDS.fullmatch(key)):
+        return False
+    values = [cell for cell in spellings(table, column)[1] if cell]
+    if not values or not all(as_number(cell).is_integer() for cell in values):
+        return False
+    if is_row:
+        return len(values) == len(table.lines) and min(map(as_number, values)) >= 0
+    return bool(_RECORDS.fullmatch(key)) or len(values) <= (100 if "fold" in key else 2)
 
 
 def _has_fractions(table: Table, column: int) -> bool:
@@ -179,46 +226,3 @@ def check_names(table: Table, names: list[str]) -> None:
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise table.error(f"{count} columns are called {quote(name)}. Rename or delete one.")
-
-
-def warn_of_leaks(
-    table: Table,
-    names: list[str],
-    matrix: np.ndarray,
-    bag: np.ndarray,
-    labels: np.ndarray | None,
-    has_label_column: bool,
-) -> None:
-    """Warn of features whose values are those of a row number, an id or a label.
-
-    They are kept: dropping a column for its values could leave a training file and a test
-    file with different features.
-    """
-    same_bag = np.diff(bag) == 0
-    firsts = np.unique(bag, return_index=True)[1]
-    head = matrix[:50]
-    for j in np.flatnonzero((head == np.round(head)).all(axis=0)) if len(bag) >= 5 else []:
-        values = matrix[:, j]
-        counts_up = np.diff(values) == 1
-        of_bag = values[firsts]
-        constant = (values == of_bag[bag]).all()
-        two_valued = constant and np.unique(of_bag).size == 2
-        if counts_up.all() or (same_bag.sum() >= 5 and counts_up[same_bag].all()):
-            what = "counts the rows"
-        elif constant and len(firsts) >= 3 and (np.diff(of_bag) == 1).all():
-            what = "counts the bags"
-        elif two_valued and not has_label_column and same_bag.any():
-            what = "looks like a label (if so, set `label_column`)"
-        elif two_valued and labels is not None and _same_split(of_bag, labels):
-            what = "repeats the label"
-        else:
-            continue
-        warn(
-            table.path,
-            f"column {quote(names[j])} {what} but is read as a feature. "
-            "Name it in `ignore_columns` to leave it out.",
-        )
-
-
-def _same_split(first: np.ndarray, second: np.ndarray) -> bool:
-    return bool(((first == first[0]) == (second == second[0])).all())

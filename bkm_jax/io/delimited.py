@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from io import BytesIO
 from itertools import chain, islice
 from pathlib import Path
@@ -27,6 +28,7 @@ from bkm_jax.io.table import (
     looks_numeric,
 )
 
+_COMMENT = re.compile(rb"\s*+%[^\n]*+\n")
 # A number that no convention reads as thousands, unlike 1.234.
 _PLAIN_DECIMAL = re.compile(r"[-+]?(?![1-9]\d{0,2}[.,]\d{3}$)\d*([.,])\d+(?:[eE][-+]?\d+)?")
 
@@ -39,6 +41,7 @@ def read_delimited(
     With `parse_numbers`, columns that are plainly numbers and have no familiar name may
     be converted while they are split, which is faster than going through text.
     """
+    data = _without_comments(data, is_known)
     delimiter = _choose_delimiter(path, data, is_known)
     head = _head(path, data, delimiter)
     if not head:
@@ -51,6 +54,10 @@ def read_delimited(
     # A separator at the end of the header alone makes no column.
     while len(first_row) > len(body[0][1]) and not first_row[-1]:
         first_row = first_row[:-1]
+    below = [cells for _, cells in head[start + 1 :]]
+    if below and not any(map(looks_numeric, first_row)):
+        may_be_r = has_header and (delimiter != "," or data.startswith(b'"'))
+        first_row = _with_row_names(path, (head[start][0], first_row), below, may_be_r)
     names = column_names(first_row, has_header)
 
     first_line, parsed, decimal = body[0][0], None, None
@@ -66,7 +73,33 @@ def read_delimited(
     if parsed is None:
         records = (record for record in _records(path, data, delimiter) if record[0] >= first_line)
         parsed = gather(path, records, len(names))
-    return finish(Table(path, names, *parsed, "line", has_header, delimiter, decimal))
+    table = Table(path, names, *parsed, "line", has_header, delimiter, decimal)
+    return finish(replace(table, bare_na=data.startswith(b'"') and b'"NA"' not in data))
+
+
+def _without_comments(data: bytes, is_known: NameTest) -> bytes:
+    """Empty the first lines that begin with %, as MATLAB's comments do, but not '% area,bag'."""
+    end = count = 0
+    while comment := _COMMENT.match(data, end):
+        if any(map(is_known, re.split("[,;\t|]", comment[0].decode())[1:])):
+            break
+        end, count = comment.end(), count + comment[0].count(b"\n")
+    return b"\n" * count + data[end:] if end else data
+
+
+def _with_row_names(path: Path, header: Record, rows: list[list[str]], may_be_r: bool) -> list[str]:
+    """Add the cell that R's `write.table` leaves out of a header. Refuse any other short one."""
+    line, names = header
+    width = min(max(j for j, cell in enumerate(row, 1) if cell) for row in rows)
+    if width <= len(names):
+        return names
+    # Decimal commas also lengthen a row, but R's row names are distinct.
+    is_distinct = len({row[0] for row in rows}) == len(rows)
+    if may_be_r and is_distinct and width == len(names) + 1:
+        return ["", *names]
+    problem = f"this header has {len(names)} cells, but the rows below have {width}. Name every "
+    problem += "column or delete the line; a cell that holds the separator needs quotes around it."
+    raise DataFileError(path, problem, line)
 
 
 def _records(path: Path, data: bytes, delimiter: str) -> Iterator[Record]:

@@ -59,10 +59,10 @@ def quote(text: str) -> str:
     return repr(text if len(text) <= 80 else text[:77] + "...")
 
 
-def listing(texts: Sequence[str]) -> str:
+def listing(texts: Sequence[str], most: int = 8) -> str:
     """Show the first few of `texts` in a message."""
-    shown = ", ".join(map(quote, texts[:8]))
-    return shown if len(texts) <= 8 else f"{shown} and {len(texts) - 8} more"
+    shown = ", ".join(map(quote, texts[:most]))
+    return shown if len(texts) <= most else f"{shown} and {len(texts) - most} more"
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from bkm_jax.io.numbers import is_missing
 from bkm_jax.io.source import open_source
 from bkm_jax.io.table import Table, name_key
 from bkm_jax.io.tabular import read_table
+from bkm_jax.io.words import SPLITS
 
 _NAMES = {
     "image": ("image", "imagepath", "imagefile", "path", "filepath", "file", "filename", "img"),
@@ -21,11 +22,8 @@ _NAMES = {
     "mask": ("mask", "maskpath", "maskfile"),
     "all_object": ("allobject",),
 }
-_SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev"], "validation"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
+IMAGE_SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff"}
+IMAGE_SUFFIXES |= {".webp", ".avif", ".heic", ".heif"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +61,7 @@ class ImageTable:
 
     def select(self, split: str) -> "ImageTable":
         """Return the rows of one split, or every row if the table has no splits."""
-        if split not in _SPLITS.values():
+        if split not in SPLITS.values():
             raise ValueError(f"split must be 'train', 'validation' or 'test', not {split!r}.")
         if self.splits is None:
             return self
@@ -170,14 +168,10 @@ def _locate(table: Table, row: int, column: int, name: str) -> Path:
 
 
 def _splits(table: Table, column: int) -> np.ndarray | None:
-    codes, cells = table.factorize(column)
-    if cells == [""]:
+    if table.factorize(column)[1] == [""]:
         return None
-    for code, cell in enumerate(cells):
-        if cell.casefold() not in _SPLITS:
-            problem = f"{quote(cell)} is not a split. Use train, validation or test."
-            raise table.error(problem, labels.first_row(codes, code), column)
-    return np.array([_SPLITS[cell.casefold()] for cell in cells])[codes]
+    codes, names = labels.splits(table, column)
+    return names[codes]
 
 
 def _check_repeats(table: Table, column: int, images: list[Path], values: np.ndarray) -> None:

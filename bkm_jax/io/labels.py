@@ -8,10 +8,9 @@ import pandas as pd
 from bkm_jax.io.errors import quote
 from bkm_jax.io.numbers import as_number, is_missing, number_matrix
 from bkm_jax.io.table import Table, merge_equal
+from bkm_jax.io.words import PAIRED, PLAIN, SPLITS
 
-_WORDS = dict.fromkeys(["1", "yes", "true", "positive", "pos"], "1") | dict.fromkeys(
-    ["0", "no", "false", "negative", "neg"], "0"
-)
+_WORDS = dict.fromkeys(PLAIN, "1") | dict.fromkeys(PLAIN.values(), "0")
 
 
 def first_row(codes: np.ndarray, code: int) -> int:
@@ -25,15 +24,17 @@ def spellings(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
     # C4.5 ends each row with a full stop.
     stop = "." if not table.has_header and column == len(table.names) - 1 else ""
     seen: dict[str, str] = {}
-    values = []
+    values, has_signs = [], "+" in cells
     for cell in cells:
         cell = cell.removesuffix(stop)
+        if has_signs and cell in ("-", "−", "–"):
+            values.append(seen.setdefault("-", "-"))
+            continue
         if (number := as_number(cell)).is_integer() and abs(number) < 100:
             cell = str(int(number))
         values.append("" if is_missing(cell) else seen.setdefault(cell.casefold(), cell))
     words = _WORDS | ({} if "0" in seen else {"-1": "0"})
-    # One letter alone could as well be the initial of a class.
-    for yes, no in ("yn", "tf", "pn"):
+    for yes, no in PAIRED.items():
         if set(seen) == {yes, no}:
             words = {yes: "1", no: "0"}
     if set(seen) <= {*words, "-1"}:
@@ -50,6 +51,11 @@ def identifiers(table: Table, column: int, what: str) -> tuple[np.ndarray, list[
     """Factorize a column of names exactly as written, none of which may be empty."""
     codes, values = table.factorize(column)
     gaps = {"", "#N/A", "#REF!"} | (set() if table.columns[column].type == "string" else {"nan"})
+    # Among numbers, or among names in quotes, NA is no name.
+    if "NA" in values and (
+        table.bare_na or sum(not v.isdigit() for v in values) == 1 < len(values)
+    ):
+        gaps.add("NA")
     for code, value in enumerate(values):
         if value in gaps:
             problem = f"the {what} is missing. Give it on every row, or delete this one."
@@ -132,6 +138,17 @@ def instance_labels(
             problem = f"{quote(value)} is not {what}. Use 1, 0 or an empty cell."
             raise table.error(problem, first_row(codes, code), column)
     return None if values == [""] else np.array([meanings[value] for value in values])[codes]
+
+
+def splits(table: Table, column: int) -> tuple[np.ndarray, np.ndarray]:
+    """Factorize a column of splits, into the names train, validation and test."""
+    codes, cells = table.factorize(column)
+    for code, cell in enumerate(cells):
+        if cell.casefold() not in SPLITS:
+            problem = f"{quote(cell)} is not a split. Use train, validation or test."
+            raise table.error(problem, first_row(codes, code), column)
+    codes, names = merge_equal(codes, [SPLITS[cell.casefold()] for cell in cells])
+    return codes, np.array(names)
 
 
 def proportions(table: Table, column: int, bag: np.ndarray, ids: list[str]) -> np.ndarray | None:

@@ -14,14 +14,6 @@ from bkm_jax.io.errors import DataFileError, library_errors, warn
 MAX_BYTES = 8 * 2**30
 _CHUNK_BYTES = 2**24
 _UNCHECKED_BYTES = 2**28
-# The UTF-32 marks come first, as one of them begins with a UTF-16 mark.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 
 
 @dataclass(frozen=True)
@@ -35,7 +27,7 @@ class Source:
 
     def check_size(self, size: int, line: int | None = None) -> None:
         """Refuse to unpack the file to `size` bytes if that is beyond the limit."""
-        _check_size(self.path, size, self.max_bytes, line)
+        check_size(self.path, size, self.max_bytes, line)
 
     def archive_members(self) -> list[str]:
         """List a zip archive, having checked the size that it unpacks to."""
@@ -60,42 +52,38 @@ class Source:
         return data
 
     def _decode(self) -> str:
-        marked = next((name for mark, name in _MARKS if self.data.startswith(mark)), None)
-        encoding = marked or self.encoding
-        if encoding is None:
-            try:
-                return self.data.decode()
-            except UnicodeDecodeError:
-                # Detectors guess badly from the few words in a table of numbers.
-                text = self._decode_as("cp1252")
-                warn(self.path, "not UTF-8, so read as Windows-1252. Set `encoding` for another.")
-                return text
-        return self._decode_as(encoding)
+        from bs4 import UnicodeDammit  # Slow to import, and ASCII does not need it.
 
-    def _decode_as(self, encoding: str) -> str:
         try:
-            return self.data.decode(encoding)
+            asked = codecs.lookup(self.encoding or "utf-8").name
         except LookupError:
-            raise DataFileError(
-                self.path, f"{encoding!r} is not an encoding. Use a name such as 'cp1251'."
-            ) from None
-        except UnicodeDecodeError as error:
-            raise DataFileError(
-                self.path,
-                f"this is not {encoding} text. Save the file as UTF-8 CSV, or set `encoding`.",
-                self.data.count(b"\n", 0, error.start) + 1,
-            ) from None
+            problem = f"{self.encoding!r} is not an encoding. Use a name such as 'cp1251'."
+            raise DataFileError(self.path, problem) from None
+        # Left to itself, a detector guesses badly from the few words in a table of numbers.
+        found = UnicodeDammit(self.data, user_encodings=[asked, "windows-1252"])
+        used = found.original_encoding or ""
+        if found.contains_replacement_characters or not used:
+            raise DataFileError(self.path, f"this is not {asked} text. Set `encoding`.")
+        if used != asked and not found.detector.sniffed_encoding:
+            message = f"not {asked.upper()}, so read as {used.title()}. Set `encoding` for another."
+            warn(self.path, message)
+        return found.unicode_markup or ""
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """Expand `~`, and refuse a URL."""
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", os.fspath(path)):
+        raise DataFileError(path, "only local files are read. Download it and give its path.")
+    return Path(os.path.expanduser(path))
 
 
 def open_source(
     path: str | os.PathLike[str], encoding: str | None = None, max_bytes: int = MAX_BYTES
 ) -> Source:
     """Read a local file whole, unpacking gzip whatever the file is called."""
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", os.fspath(path)):
-        raise DataFileError(path, "only local files are read. Download it and give its path.")
-    file = Path(os.path.expanduser(path))
+    file = local_path(path)
     try:
-        _check_size(file, file.stat().st_size, max_bytes)
+        check_size(file, file.stat().st_size, max_bytes)
         data = file.read_bytes()
     except FileNotFoundError:
         raise DataFileError(file, "there is no such file. Check the path.") from None
@@ -115,7 +103,7 @@ def _gunzip(path: Path, packed: bytes, max_bytes: int) -> bytes:
         chunks, size = [], 0
         while chunk := file.read(_CHUNK_BYTES):
             size += len(chunk)
-            _check_size(path, size, max_bytes)
+            check_size(path, size, max_bytes)
             # gzip records no trustworthy size, so a large file is measured before it is kept.
             if size <= _UNCHECKED_BYTES:
                 chunks.append(chunk)
@@ -125,7 +113,8 @@ def _gunzip(path: Path, packed: bytes, max_bytes: int) -> bytes:
         return file.read(size)
 
 
-def _check_size(path: Path, size: int, max_bytes: int, line: int | None = None) -> None:
+def check_size(path: Path, size: int, max_bytes: int, line: int | None = None) -> None:
+    """Refuse a file that takes `size` bytes once unpacked, if that is beyond the limit."""
     if size > max_bytes:
         raise DataFileError(
             path,

@@ -1,4 +1,4 @@
-"""Andrews's sparse text: `instance:bag:label index:value ...` on each line."""
+"""`index:value ...` after Andrews's `instance:bag:label` or svmlight's `label qid:bag`."""
 
 import re
 from io import BytesIO
@@ -10,29 +10,32 @@ from bkm_jax.io.errors import DataFileError, quote
 from bkm_jax.io.source import Source
 from bkm_jax.io.table import Table, column_of
 
-_START = re.compile(rb"(?:\s++|#[^\n]*+|```.*+)*+\d+:[^\s:,;]+:[-+]?[\d.?]+(\s+\d+:|[ \t]*(\n|$))")
+_SKIPPED = rb"(?:\s++|#[^\n]*+|```.*+)*+"
+_START = re.compile(_SKIPPED + rb"\d+:[^\s:,;]+:[-+]?[\d.?]+(\s+\d+:|[ \t]*(\n|$))")
+_SVMLIGHT = re.compile(_SKIPPED + rb"[-+]?[\d.]+[ \t]+(qid:\S+|\d+:[-+.\d]\S*[ \t]*(\d+:|#|\n|$))")
 _PAIRS = re.compile(r"(?:[0-9]{1,15}:[^\s:_]++\s*+)*+")
 
 
 def recognises(text: bytes) -> bool:
     """Say whether the first line that is no comment has this form."""
-    return _START.match(text) is not None
+    return bool(_START.match(text) or _SVMLIGHT.match(text))
 
 
 def read(source: Source, text: bytes, keep_sparse: bool) -> Table:
     """Parse the lines into a matrix, as wide as the largest index."""
     lines, bags, labels, entries, width = [], [], [], [], 0
+    is_svmlight = not _START.match(text)
+    # scikit-learn counts svmlight's features from 0, and the original from 1.
+    first = 0 if is_svmlight and re.search(rb"(?m)^[^#\n]*?[ \t]0:", text) else 1
     for number, raw in enumerate(BytesIO(text), 1):
-        parts = raw.decode().partition("#")[0].split(maxsplit=1)
+        parts = raw.decode().partition("#")[0].split(maxsplit=1 + is_svmlight)
         if not parts or parts[0].startswith("```"):
             continue
-        if len(head := parts[0].split(":")) != 3:
-            problem = f"{quote(parts[0])} is not instance:bag:label. Begin as in '0:0:1'."
-            raise DataFileError(source.path, problem, number)
-        indices, values = _pairs(source, number, "".join(parts[1:]))
+        bag, label = _head(source, number, parts, is_svmlight)
+        indices, values = _pairs(source, number, "".join(parts[1 + is_svmlight :]), first)
         lines.append(number)
-        bags.append(head[1])
-        labels.append(head[2])
+        bags.append(bag)
+        labels.append(label)
         entries.append((indices, values))
         width = max(width, int(indices.max(initial=0)))
         source.check_size(8 * width * (min(len(lines), 64) if keep_sparse else len(lines)), number)
@@ -49,12 +52,25 @@ def read(source: Source, text: bytes, keep_sparse: bool) -> Table:
     )
 
 
-def _pairs(source: Source, number: int, text: str) -> tuple[np.ndarray, np.ndarray]:
+def _head(source: Source, number: int, parts: list[str], is_svmlight: bool) -> tuple[str, str]:
+    """Return a line's bag and label."""
+    if is_svmlight:
+        if len(parts) > 1 and parts[1].startswith("qid:"):
+            return parts[1].removeprefix("qid:"), parts[0]
+        problem = "this line of svmlight names no bag. Put one after the label, as in '1 qid:7'."
+    elif len(head := parts[0].split(":")) == 3:
+        return head[1], head[2]
+    else:
+        problem = f"{quote(parts[0])} is not instance:bag:label. Begin as in '0:0:1'."
+    raise DataFileError(source.path, problem, number)
+
+
+def _pairs(source: Source, number: int, text: str, first: int) -> tuple[np.ndarray, np.ndarray]:
     if (flat := _numbers(text)) is None:
         bad = next((pair for pair in text.split() if _numbers(pair) is None), text)
         problem = f"{quote(bad)} is not index:value. Write it as in '3:0.25'."
         raise DataFileError(source.path, problem, number)
-    indices = flat[::2].astype(np.int64)
+    indices = flat[::2].astype(np.int64) + 1 - first
     if (np.diff(np.sort(indices), prepend=0) == 0).any():
         problem = "a feature's index is 0 or comes twice. Number the features from 1."
         raise DataFileError(source.path, problem, number)

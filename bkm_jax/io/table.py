@@ -38,6 +38,10 @@ class Table:
     """The decimal mark, where the format settles it."""
     roles: dict[str, int] = field(default_factory=dict)
     """The positions of the bag column and its like, where the format settles them."""
+    several_labels: list[int] = field(default_factory=list)
+    """The positions of several labels a bag, likewise."""
+    bare_na: bool = False
+    """Whether NA stands without quotes where all text has them, as R writes a gap."""
     matrix: Any = None
     """The features, where the format keeps them apart from the other columns."""
     matrix_names: list[str] | None = None
@@ -67,6 +71,11 @@ class Table:
         encoded = self.text(column).combine_chunks().dictionary_encode()
         values = [unicodedata.normalize("NFC", text) for text in encoded.dictionary.to_pylist()]
         return merge_equal(encoded.indices.to_numpy(), values)
+
+    def take(self, rows: np.ndarray) -> "Table":
+        """Keep the rows at some positions."""
+        columns = [column.take(rows) for column in self.columns]
+        return replace(self, columns=columns, lines=self.lines[rows])
 
     def find(self, wanted: str | int) -> int:
         """Return the position of a column that the user named or numbered."""

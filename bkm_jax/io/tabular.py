@@ -1,5 +1,6 @@
 """Any table, whether text, a workbook or Parquet."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from io import BytesIO
@@ -29,7 +30,7 @@ from bkm_jax.io.table import (
 ZIP = b"PK\x03\x04"
 _FOREIGN = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel workbook. Save it as plain xlsx",
-    b"\x89HDF": "an HDF5 file. Save the data as npz or Parquet",
+    b"\x89HDF": "an HDF5 file. If it is one slide, give its folder",
     b"\x93NUMPY": "a single array, with no bags. Use numpy.savez with X, bag and bag_label",
     b"\x80\x04": "a pickle, which is never loaded. Save the data as npz or Parquet",
     b"\x80\x05": "a pickle, which is never loaded. Save the data as npz or Parquet",
@@ -74,17 +75,26 @@ def _read_parquet(source: Source) -> Table:
         name = column_names([name], True)[0]
         if not isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
             table.names.append(name)
-            table.columns.append(column)
+            table.columns.append(_widened(column))
             continue
         # Embeddings are usually stored as one column of lists.
         sizes = pc.list_value_length(column).fill_null(0).to_numpy()
         if (odd := np.flatnonzero(sizes != sizes[:1])).size:
             problem = f"this list has {sizes[odd[0]]} values, the first {sizes[0]}. Make all alike."
             raise DataFileError(source.path, problem, int(odd[0]) + 1, name, "row")
-        for k in range(sizes.max(initial=0)):
+        values, width = _widened(pc.list_flatten(column)), sizes.max(initial=0)
+        if pa.types.is_nested(values.type):
+            problem = "each cell holds a list of lists. Give every instance a row of its own."
+            raise DataFileError(source.path, problem, column=name)
+        for k in range(width):
             table.names.append(f"{name}_{k}")
-            table.columns.append(pc.list_element(column, k))
+            table.columns.append(values.take(np.arange(k, len(values), width)))
     return table
+
+
+def _widened(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Arrow can do little with float16."""
+    return column.cast(pa.float32()) if column.type == pa.float16() else column
 
 
 def _read_workbook(source: Source, is_known: NameTest, sheet: str | None) -> Table:
@@ -96,7 +106,8 @@ def _read_workbook(source: Source, is_known: NameTest, sheet: str | None) -> Tab
         # Its warnings are about styles and extensions, which hold no data.
         warnings.filterwarnings("ignore", module="openpyxl")
         book = openpyxl.load_workbook(BytesIO(source.data), read_only=True, data_only=True)
-        records = _sheet_records(_choose_sheet(source, book, is_known, sheet))
+        page = _choose_sheet(source, book, is_known, sheet)
+        records = _unmerged(_sheet_records(page), page)
         head = list(islice(records, HEAD_ROWS))
         start, has_header = find_start([cells for _, cells in head], is_known)
         width = max(len(cells) for _, cells in head[start:])
@@ -151,6 +162,27 @@ def _sheet_records(page: Any) -> Iterator[Record]:
             cells.pop()
         if cells:
             yield line, cells
+
+
+def _unmerged(records: Iterator[Record], page: Any) -> Iterator[Record]:
+    """Repeat the value of cells merged down a column, as pandas writes an index of two levels."""
+    # openpyxl lists them only if it holds every cell, and then makes an object for each merged one.
+    with page._get_source() as file:
+        ranges = re.findall(rb'mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)"', file.read())
+    from openpyxl.utils import column_index_from_string
+
+    starts: dict[int, list[tuple[int, int]]] = {}
+    for letters, first, last in ranges:
+        column = column_index_from_string(letters.decode()) - 1
+        starts.setdefault(int(first), []).append((column, int(last)))
+    merged: dict[int, tuple[int, str]] = {}
+    for line, cells in records:
+        merged = {column: pair for column, pair in merged.items() if line <= pair[0]}
+        for column, (_, value) in merged.items():
+            cells += [""] * (column + 1 - len(cells))
+            cells[column] = value
+        merged |= {j: (last, cells[j]) for j, last in starts.get(line, ()) if j < len(cells)}
+        yield line, cells
 
 
 def _cell_text(cell: Any) -> str:

@@ -164,7 +164,7 @@ def warn_of_disagreement(summary: Summary, shape: tuple[int, ...], hamiltonian: 
     """Warn if any R-hat is high, for a fit of so many (chains, draws)."""
     if (high := summary["r_hat"][summary["r_hat"] >= _limits(summary)]).empty:
         return
-    figures = [f"{value:.2f} for {name}" for name, value in high.items()]
+    figures = [f"{value:.2f} for {name!r}" for name, value in high.items()]
     text = "The chains disagree" + " (there is one, and its halves do)" * (shape[0] == 1)
     text += f": R-hat is {', '.join(figures)}, so spreads and intervals are rough. "
     if summary.index[-2].startswith("bag_"):

@@ -28,7 +28,7 @@ SCHEMA = {
     """
     + _FITTED,
     "Encoding": "fill categories is_sparse",
-    "Roll": "ids is_kept centre_bags centre_positions",
+    "Roll": "ids is_kept centre_bags centre_positions fingerprints",
     "Joint": "is_exclusive base_rates mixing",
     "BagDraws": "stride observed log_likelihood predicted",
     "Posterior": "components num_candidates left_out",

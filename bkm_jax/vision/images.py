@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from bkm_jax.io.images import IMAGE_SUFFIXES
+
 ImageSource = str | os.PathLike | Image.Image | np.ndarray
 
 #: The area that images are resized to by default: 320 x 240 for a 4:3 photograph.
@@ -18,8 +20,6 @@ MAX_PIXELS = 150_000_000
 #: Enlarging adds no detail, so a thumbnail stays below the working scale.
 MAX_ENLARGEMENT = 2.0
 
-_SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff"}
-_SUFFIXES |= {".webp", ".avif", ".heic", ".heif"}
 _DEEP_MODES = ("I", "F", "I;16", "I;16B", "I;16L", "I;16N")
 
 
@@ -35,7 +35,7 @@ def list_images(folder: str | os.PathLike) -> list[Path]:
     paths = sorted(
         path
         for path in folder.rglob("*")
-        if path.suffix.lower() in _SUFFIXES
+        if path.suffix.lower() in IMAGE_SUFFIXES
         and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
         and not path.is_dir()
     )
@@ -78,11 +78,15 @@ def load_image(source: ImageSource, pixels: int | None = None) -> NDArray[np.uin
         By default the image keeps its own size.
     """
     with _opened(source) as image:
+        deep = _deep_colour(image, source)
         height, width = _working_shape(_upright_shape(image), pixels)
         if pixels is not None and image is not source:
             # JPEG decodes at 1/2, 1/4 or 1/8 scale for a fraction of the cost. Staying above twice
             # the target leaves the last step, and so the sharpness, the same for every format.
             image.draft(None, _working_shape((image.width, image.height), 4 * pixels))
+        if deep is not None:
+            opacity = (deep[..., 3:] >> 8).astype(np.uint8)
+            image = Image.fromarray(np.dstack([_to_bytes(deep[..., :3]), opacity]))
         plain = _grey_or_rgb(ImageOps.exif_transpose(image))
         resized = plain.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3.0)
         return np.array(resized.convert("RGB"))
@@ -97,15 +101,20 @@ def image_shape(source: ImageSource) -> tuple[int, int]:
 def load_mask(source: ImageSource, shape: tuple[int, ...] | None = None) -> NDArray[np.bool_]:
     """Read a mask: black, zero or transparent is background, and anything else is the object.
 
-    With `shape`, the mask is resized to that (height, width), whose proportions it must share.
+    In a palette image with none of those, index 0 is background. With `shape`, the mask is
+    resized to that (height, width), whose proportions it must share.
     """
     with _opened(source) as image:
-        upright = ImageOps.exif_transpose(image)
+        deep, upright = _deep_colour(image, source), ImageOps.exif_transpose(image)
         if upright.mode in _DEEP_MODES:
             values = np.abs(np.asarray(upright))
         else:
-            red, green, blue, alpha = np.moveaxis(np.asarray(upright.convert("RGBA")), -1, 0)
-            values = alpha if alpha.min() < alpha.max() else np.maximum.reduce([red, green, blue])
+            pixels = np.asarray(upright.convert("RGBA")) if deep is None else deep
+            is_clear = pixels.shape[2] == 4 and np.ptp(pixels[..., 3]) > 0
+            values = pixels[..., 3] if is_clear else pixels[..., :3].max(axis=2)
+            # Where no colour is black, a palette's colours only show its indices.
+            if upright.mode == "P" and values.all():
+                values = np.asarray(upright)
         # Lossy formats leave faint ripples in the background.
         lossy = image.format in ("JPEG", "MPO", "WEBP", "AVIF")
         mask = values > (values.max() / 2 if lossy else 0)
@@ -158,6 +167,23 @@ def _opened(source: ImageSource) -> Iterator[Image.Image]:
             ) from error
 
 
+def _deep_colour(image: Image.Image, source: ImageSource) -> NDArray | None:
+    """Read a file of 16-bit RGB or RGBA, upright. Pillow would keep only the high bytes."""
+    if image is source or image.mode not in ("RGB", "RGBA"):
+        return None
+    if not isinstance(source, str | os.PathLike) or not any(
+        ";16" in str(t[3]) for t in getattr(image, "tile", ())
+    ):
+        return None
+    from bkm_jax.vision.opencv import cv2
+
+    flags = cv2.IMREAD_UNCHANGED if image.mode == "RGBA" else cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR
+    pixels = cv2.imdecode(np.fromfile(source, np.uint8), flags)
+    if pixels is None or pixels.dtype != np.uint16:
+        return None
+    return pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
+
+
 def _check_size(width: int, height: int) -> None:
     if not 0 < width * height <= MAX_PIXELS:
         raise ValueError(
@@ -186,6 +212,10 @@ def _to_bytes(array: NDArray) -> NDArray[np.uint8]:
     low, high = float(array.min()), float(array.max())
     if not np.isfinite([low, high]).all():
         raise ValueError("The image holds NaN or inf. Replace those pixels.")
+    # One pixel in 10,000, or one of a small image, may be hot.
+    if (count := array.shape[0] * array.shape[1]) >= 100 and array.dtype.kind != "b":
+        brightest, rank = array.reshape(count, -1).max(axis=1), count - 1 - max(count // 10_000, 1)
+        high = float(np.partition(brightest, rank)[rank]) or high
     # Cameras store 12 bits in 16, and filters overshoot their range a little.
     whites = {"b": [1], "f": [1, 255, 4095, 65535]}.get(array.dtype.kind, [255, 4095, 65535])
     slack = 0.25 if array.dtype.kind == "f" else 0.0

@@ -139,7 +139,7 @@ def test_laplace_with_ranks_and_a_threshold(bkm, table):
         ("fit bags.csv -o m.bkm --num-chains 0", "--num-chains must be"),
         ("fit bags.csv -o m.bkm --features log", "need images"),
         ("predict bags.csv bags.csv", "not a file saved by bkm_jax"),
-        ("predict model.bkm .", "fitted on bags"),
+        ("predict model.bkm .", "holds several bags"),
         ("localize model.bkm bags.csv -o out", "fitted on bags"),
         ("evaluate model.bkm bags.csv --num-chains 2", "fitted already"),
         ("evaluate bags.csv --folds 50", "too few bags"),

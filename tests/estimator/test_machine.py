@@ -194,7 +194,7 @@ def test_summary_and_arviz(fitted):
     )
     apart = pickle.loads(pickle.dumps(fitted))
     apart.posterior_["log_likelihood"][0] += 1000
-    with pytest.warns(ConvergenceWarning, match="R-hat is .* for log_likelihood"):
+    with pytest.warns(ConvergenceWarning, match="R-hat is .* for 'log_likelihood'"):
         apart.summary()
 
 

@@ -3,7 +3,9 @@ import runpy
 import struct
 import sys
 import zlib
+from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given
@@ -173,3 +175,25 @@ def test_a_missing_libgl_comes_with_the_remedy(tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "cv2")
     with pytest.raises(ImportError, match=r"(?s)needs libGL.*opencv-python-headless"):
         runpy.run_path(opencv.__file__)
+
+
+AWKWARD = Path(__file__).parents[1] / "data" / "awkward"
+
+
+def test_twelve_bits_of_colour_fill_the_range():
+    image = load_image(AWKWARD / "rgb12.png")
+    assert image.max() == 255 and len(np.unique(image)) > 32
+
+
+@pytest.mark.parametrize("name", ["m16.png", "pal.png"])
+def test_deep_and_palette_masks(name):
+    assert load_mask(AWKWARD / name).mean() == 0.25
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_hot_pixel_does_not_set_the_white_level(tmp_path, name, channels):
+    pixels = np.full((20, 30, channels), 4095, np.uint16)
+    pixels[..., 1:], pixels[0, 0] = 2048, 65535
+    cv2.imwrite(str(tmp_path / name), pixels)
+    assert load_image(tmp_path / name)[5, 5].tolist() == [255 if channels == 1 else 128] * 2 + [255]

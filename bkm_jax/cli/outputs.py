@@ -1,0 +1,99 @@
+"""Where results go: checked before any work, never on an input, and not lost on a full disk."""
+
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+# A disk with less room than this is taken to be full.
+_TRIAL_BYTES = 2**20
+# File systems allow 255 bytes, which must also hold an ending and a number.
+_LONGEST_STEM = 200
+
+
+def check_output(output: Path, *inputs: Path) -> None:
+    """Refuse a file that cannot or must not be written."""
+    if output.is_dir():
+        raise ValueError(f"{output} is a folder. Give -o the name of a file.")
+    spare_inputs([output], inputs)
+    # A pipe or a device is written to as it is.
+    if output.is_file() or not output.exists():
+        _try_folder(output.resolve().parent)
+
+
+def spare_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    """Refuse outputs of which one is an input, under whatever name."""
+    if existing := {_identity(path): path for path in outputs if path.is_file()}:
+        for path in inputs:
+            if path.is_file() and (clash := existing.get(_identity(path))):
+                raise ValueError(f"{clash} is an input, and would be lost. Give -o another name.")
+
+
+def batch_targets(
+    sources: list[Path], folder: Path, endings: Sequence[str], inputs: Iterable[Path]
+) -> list[list[Path]]:
+    """Give each source outputs of its own in a folder, one for each ending, and check them."""
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file. Give -o a folder.")
+    targets = [[folder / f"{stem}{ending}" for ending in endings] for stem in _stems(sources)]
+    spare_inputs((path for own in targets for path in own), [*sources, *inputs])
+    _try_folder(folder)
+    return targets
+
+
+def save_somewhere(model: Any, output: Path) -> None:
+    """Save a model. If that fails, keep it elsewhere, and raise an error that says where."""
+    try:
+        model.save(output)
+    except OSError as error:
+        problem = f"Cannot write {output} ({error.strerror or error})."
+        for parent in None, Path.home(), Path.cwd():
+            with suppress(OSError):
+                kept = Path(tempfile.mkdtemp(prefix="bkm-", dir=parent), "model.bkm")
+                model.save(kept)
+                raise ValueError(f"{problem} The model is in {kept}: move it from there.") from None
+        raise ValueError(f"{problem} No other place could hold it. Free some space.") from None
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _try_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(_TRIAL_BYTES))
+    except OSError as error:
+        raise ValueError(
+            f"Cannot write in {folder} ({error.strerror}). Give -o another place."
+        ) from None
+
+
+def _stems(sources: list[Path]) -> list[str]:
+    """Name each source's outputs, with its subfolder, and its extension or a number if need be."""
+    if not sources:
+        return []
+    root = os.path.commonpath([os.path.abspath(source.parent) for source in sources])
+    relative = [Path(os.path.relpath(source, root)) for source in sources]
+    counts = Counter(str(path.with_suffix("")).casefold() for path in relative)
+    stems: dict[str, str] = {}
+    for path in relative:
+        bare = path.with_suffix("")
+        parts = (bare if counts[str(bare).casefold()] == 1 else path).parts
+        stem = first = os.path.join(*map(_plain, parts))
+        number = 1
+        while stem.casefold() in stems:
+            stem = f"{first}-{(number := number + 1)}"
+        stems[stem.casefold()] = stem
+    return list(stems.values())
+
+
+def _plain(name: str) -> str:
+    """Make a name short enough to extend, and valid text, so that a table can list it."""
+    valid = os.fsencode(name).decode(errors="replace").replace("\ufffd", "_")
+    return valid.encode()[:_LONGEST_STEM].decode(errors="ignore")

@@ -1,0 +1,174 @@
+"""One file that holds one bag, such as a slide's patches."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bkm_jax.io import columns
+from bkm_jax.io.arrays import npz_arrays
+from bkm_jax.io.delimited import read_delimited
+from bkm_jax.io.errors import DataFileError, library_errors, listing
+from bkm_jax.io.numbers import number_matrix
+from bkm_jax.io.source import check_size, open_source
+from bkm_jax.io.table import name_key
+
+SUFFIXES = (".h5", ".hdf5", ".npy", ".npz", ".pt", ".csv")
+_FEATURES = ("features", "feats", "embeddings", "x", "arr0")
+_COORDINATES = (("x", "y"), ("coordx", "coordy"), ("xcoord", "ycoord"))
+
+
+class Slide(NamedTuple):
+    """All of a file but its features, which stay on disk."""
+
+    path: Path
+    shape: tuple[int, int]
+    coords: np.ndarray | None
+    patch_size: float | None
+    extent: tuple[float, float] | None
+    """The whole slide's width and height, in the pixels of `coords`."""
+    feature_names: list[str] | None
+    max_bytes: int
+
+    def features(self) -> np.ndarray:
+        """Read the features, in the type in which they are stored."""
+        with _opened(self.path, self.max_bytes) as arrays:
+            return np.array(_features(self.path, arrays, self.max_bytes)).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class SlideFiles(Sequence[np.ndarray]):
+    """The features of some slides. Each is read whenever it is asked for."""
+
+    slides: list[Slide]
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        return [slide.shape for slide in self.slides]
+
+    def take(self, chosen: Any, axis: int = 0) -> "SlideFiles":
+        """Keep the slides at some positions."""
+        return SlideFiles([self.slides[index] for index in chosen])
+
+    def __len__(self) -> int:
+        return len(self.slides)
+
+    def __getitem__(self, key: Any) -> Any:
+        found = self.slides[key]
+        return SlideFiles(found) if isinstance(key, slice) else found.features()
+
+
+def look_at(path: Path, max_bytes: int) -> Slide:
+    """Check a file, and read its coordinates from it or from `coords/` beside its folder."""
+    with _opened(path, max_bytes) as arrays:
+        shape = _features(path, arrays, max_bytes).shape[-2:]
+        if (coords := arrays.get("coords")) is None:
+            coords = beside(path, "coords", max_bytes)
+        attributes = getattr(coords, "attrs", {})
+        keys = "patch_size_level0", "level0_width", "level0_height"
+        size, width, height = (float(attributes.get(key, 0)) for key in keys)
+        if coords is not None:
+            if coords.shape[-2:] != (shape[0], 2) or coords.size != 2 * shape[0]:
+                problem = f"coords has shape {coords.shape}. Give x and y for {shape[0]} patches."
+                raise DataFileError(path, problem)
+            if coords.dtype.kind not in "iuf" or not np.isfinite(coords := np.array(coords)).all():
+                raise DataFileError(path, "coords must be finite numbers. Write the file again.")
+            coords = coords.reshape(-1, 2)
+        names = arrays.get("feature_names") if path.suffix.lower() == ".csv" else None
+        extent = (width, height) if width and height else None
+        return Slide(path, shape, coords, size or None, extent, names, max_bytes)
+
+
+def beside(path: Path, folder: str, max_bytes: int) -> np.ndarray | None:
+    """Return the array that torchmil keeps for a slide in another folder, if there is one."""
+    file = path.parent.parent / folder / f"{path.stem}.npy"
+    if not path.parent.name.startswith("features") or not file.is_file():
+        return None
+    with _opened(file, max_bytes) as arrays:
+        return np.array(arrays["features"])
+
+
+def _features(path: Path, arrays: dict[str, Any], max_bytes: int) -> Any:
+    keys = {name_key(key): key for key in arrays}
+    if (key := next((keys[name] for name in _FEATURES if name in keys), None)) is None:
+        problem = f"there is no 'features', only {listing(list(arrays)) or 'an empty file'}. "
+        raise DataFileError(path, problem + "Give the files that a feature extractor wrote.")
+    shape, dtype = (array := arrays[key]).shape or (), array.dtype
+    check_size(path, int(np.prod(shape, dtype=object)) * dtype.itemsize, max_bytes)
+    if 0 in shape:
+        raise DataFileError(path, "the slide has no patches. Remove it, or extract it again.")
+    if dtype.kind not in "biuf" or len(shape) < 2 or set(shape[:-2]) - {1}:
+        problem = f"its features are {dtype} of shape {shape}. Save numbers, a row a patch."
+        raise DataFileError(path, problem)
+    return array
+
+
+@contextmanager
+def _opened(path: Path, max_bytes: int) -> Iterator[dict[str, Any]]:
+    """Give a file's arrays by name, unread where the format allows."""
+    suffix = path.suffix.lower()
+    with library_errors(path, suffix[1:]):
+        check_size(path, path.stat().st_size, max_bytes)
+        if suffix in (".h5", ".hdf5"):
+            with _from_hdf5(path) as arrays:
+                yield arrays
+        elif suffix == ".npy":
+            yield {"features": np.lib.format.open_memmap(path, "r")}
+        elif suffix == ".csv":
+            yield _from_text(path, max_bytes)
+        else:
+            (source := open_source(path, None, max_bytes)).archive_members()
+            yield npz_arrays(source) if suffix == ".npz" else _from_torch(path)
+
+
+@contextmanager
+def _from_hdf5(path: Path) -> Iterator[dict[str, Any]]:
+    import h5py  # Slow to import, and most files do not need it.
+
+    with h5py.File(path, "r") as file:
+        # HDF5 can point into any other file of the machine. That is not followed.
+        own = (key for key in file if isinstance(file.get(key, getlink=True), h5py.HardLink))
+        sets = {key: file[key] for key in own if isinstance(file[key], h5py.Dataset)}
+        yield {key: one for key, one in sets.items() if not (one.external or one.is_virtual)}
+
+
+def _from_torch(path: Path) -> dict[str, Any]:
+    try:
+        import torch
+    except ImportError:
+        problem = "a .pt file needs PyTorch. Install torch, or give the folder of .h5 files."
+        raise DataFileError(path, problem) from None
+    stored = torch.load(path, map_location="cpu", weights_only=True)
+    return {
+        key: (one.float() if one.dtype == torch.bfloat16 else one).detach().numpy()
+        for key, one in (stored if isinstance(stored, dict) else {"features": stored}).items()
+        if isinstance(one, torch.Tensor)
+    }
+
+
+def _from_text(path: Path, max_bytes: int) -> dict[str, Any]:
+    text = open_source(path, None, max_bytes).utf8()
+    # pandas numbers the columns of a frame that has no names.
+    first, _, rest = text.partition(b"\n")
+    numbers = first.decode().removeprefix(",").split(",")
+    if is_numbered := len(numbers) > 1 and numbers == list(map(str, range(len(numbers)))):
+        text = (
+            b"," * first.startswith(b",")
+            + ",".join(f"f{n}" for n in numbers).encode()
+            + b"\n"
+            + rest
+        )
+    table, arrays = read_delimited(path, text, columns.is_known, parse_numbers=True), {}
+    keys = [name_key(name) for name in table.names]
+    if "bag" in keys and len(table.factorize(keys.index("bag"))[1]) > 1:
+        raise table.error("this holds several bags. Give the file itself, not its folder.")
+    pair = next((pair for pair in _COORDINATES if set(pair) < set(keys)), ())
+    if places := [keys.index(key) for key in pair]:
+        arrays["coords"] = number_matrix(table, places, None, may_lack=False)
+    chosen = columns.find_features(table, set(places))[0]
+    columns.check_names(table, names := [table.names[j] for j in chosen])
+    named = {"feature_names": names} if table.has_header and not is_numbered else {}
+    return arrays | named | {"features": number_matrix(table, chosen, None)}

@@ -1,0 +1,22 @@
+"""The words in which people write labels and splits."""
+
+PLAIN = {"1": "0", "yes": "no", "true": "false", "positive": "negative", "pos": "neg"}
+"""Positive labels, each with its negative, that mean the same wherever they stand."""
+
+PAIRED = {"y": "n", "t": "f", "p": "n", "+": "-"}
+"""These do only as a pair: alone, a letter could be a class's initial and a dash a gap."""
+
+CLASSES = {
+    "present": "absent",
+    "active": "inactive",
+    "tumor": "normal",
+    "tumour": "normal",
+    "malignant": "benign",
+}
+"""These are names, which a reader keeps. They still say which class is the positive one."""
+
+SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing", "holdout"], "test"),
+}
