@@ -42,8 +42,8 @@ def chains_at_a_time(
         shared + each,
         f"One chain on {shape[0]:,} instances of {shape[-1]:,} features, with a pool of "
         f"{effort.pool_size:,} centres and {num_chains * num_samples:,} draws kept,",
-        "Lower num_active, pool_size or num_samples, use fewer instances or features, or split "
-        "the data over machines with distribute='bags'.",
+        "Use inference='laplace', which needs far less; lower num_active, pool_size or "
+        "num_samples; or split the data over machines with distribute='bags'.",
         free,
     )
     most = min(num_chains, int((free - shared) // each))

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bkm_jax import load
+from bkm_jax.cli.data import Dataset
 from bkm_jax.cli.options import ReadOptions
 from bkm_jax.cli.outputs import check_output, spare_inputs
 from bkm_jax.cli.predict import read_for
@@ -30,9 +31,13 @@ def run_explain(
         if not has_several(model):
             raise ValueError("--label is for a model of several classes. Drop it.")
         which["label"] = {str(one): one for one in model.classes_.tolist()}.get(label, label)
-    table = model.explain(data.items, **which)
-    table.insert(2, "line", np.concatenate(data.get("lines")))
-    write_csv(output or sys.stdout, table)
+
+    def explain(part: Dataset) -> pd.DataFrame:
+        table = model.explain(part.items, **which)
+        table.insert(2, "line", np.concatenate(part.get("lines")))
+        return table
+
+    write_csv(output or sys.stdout, map(explain, data.parts()))
 
 
 def run_suggest(model_path: Path, output: Path | None, count: int) -> None:

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from bkm_jax.cli.options import ReadOptions
+from bkm_jax.estimator.in_parts import stretches
 from bkm_jax.io import DataFileError, read_bags, read_image_table
 from bkm_jax.io.cohort import FEATURE_FOLDER, list_slides, read_slides
 from bkm_jax.io.images import IMAGE_SUFFIXES
@@ -46,6 +48,10 @@ class Dataset:
 
         columns = {name: pick(v) for name, v in self.columns.items() if v is not None}
         return replace(self, items=pick(self.items), ids=pick(self.ids), columns=columns)
+
+    def parts(self) -> Iterator["Dataset"]:
+        """Yield a few slides at a time. Other data stays whole."""
+        return iter([self]) if (found := stretches(self.items)) is None else map(self.take, found)
 
     @property
     def files(self) -> list[Path]:

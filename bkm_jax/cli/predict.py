@@ -23,8 +23,8 @@ def run_predict(
     model = load_for_use(model_path)
     data = read_for(model, path, reading, read_labels=False)
     spare_inputs(filter(None, [output]), data.files)
-    table = _instance_table(model, data) if instances else _bag_table(model, data)
-    write_csv(output or sys.stdout, table)
+    tabulate = _instance_table if instances else _bag_table
+    write_csv(output or sys.stdout, (tabulate(model, part) for part in data.parts()))
 
 
 def load_for_use(path: Path) -> Any:

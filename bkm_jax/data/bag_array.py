@@ -10,13 +10,15 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from bkm_jax.data.streamed import Streamed
+
 
 @dataclass(frozen=True)
 class BagArray:
     """Features of equal width, with the rows of each bag together."""
 
     features: Any
-    """An ndarray or a `csr_array`. It is finite once it has been through an `Encoding`."""
+    """An ndarray, a `csr_array` or `Streamed`. It is finite once through an `Encoding`."""
     sizes: np.ndarray
     feature_names: list[str] | None = None
     ids: pd.Index | None = None
@@ -97,9 +99,17 @@ class BagArray:
 
     def select(self, chosen: np.ndarray) -> "BagArray":
         """Keep the bags marked in a boolean array."""
-        features, ids = self.features[np.repeat(chosen, self.sizes)], self.index[chosen]
-        sizes = self.sizes[chosen]
+        if isinstance(self.features, Streamed):
+            features: Any = self.features.select(chosen)
+        else:
+            features = self.features[np.repeat(chosen, self.sizes)]
+        sizes, ids = self.sizes[chosen], self.index[chosen]
         return replace(self, features=features, sizes=sizes, ids=ids, rows=None, coords=None)
+
+    def loaded(self) -> "BagArray":
+        """Return the bags with their features in memory."""
+        is_streamed = isinstance(self.features, Streamed)
+        return replace(self, features=self.features.load()) if is_streamed else self
 
     def sum(self, values: np.ndarray) -> np.ndarray:
         """Add up one value an instance, by bag."""

@@ -9,7 +9,9 @@ import pandas as pd
 from scipy import sparse
 
 from bkm_jax.data.bag_array import BagArray
+from bkm_jax.data.streamed import Streamed
 from bkm_jax.io.bag_sequence import LEFT_OUT, Bags, column_names
+from bkm_jax.io.slide import SlideFiles
 
 _FORMS = (
     "Pass a list with one (instances, features) array for each bag, Bags.from_frame(table, ...), "
@@ -32,13 +34,18 @@ def as_bags(
     """Check and gather features, with NaN for missing values and codes for categories.
 
     A fitted model passes the names, width and categories that it expects. A fit passes the
-    columns to do `without`.
+    columns to do `without`. Slides stay on disk, as `Streamed`.
     """
     names = None if feature_names is None else list(feature_names)
     if bag_ids is not None:
         if isinstance(data, Bags):
             raise ValueError("Bags have their ids already. Drop bag_ids.")
         data, bag_ids = _without_ids(data, bag_ids)
+    elif (files := slide_files(data)) and not categories:
+        own, features = getattr(data, "feature_names", None), Streamed.of(files)
+        is_alike = not own or (names in (None, own) and set(own).isdisjoint(without))
+        if is_alike and num_features in (None, features.width):
+            return _checked(BagArray(features, features.sizes, names or own), data)
     tables = list_bags(data) if bag_ids is None else [data]
     tables = [_drop(table, without) for table in tables] if without else tables
     if names is None and num_features is None:
@@ -51,11 +58,13 @@ def as_bags(
     bags = _stack(arrays, places, num_features)
     if bag_ids is not None:
         bags = _grouped(bags.features, bag_ids)
-    elif isinstance(data, Bags):
-        bags = replace(bags, ids=pd.Index(data.ids, tupleize_cols=False), coords=data._all_coords())
-    bags = replace(bags, feature_names=names, categories=categories)
-    _check_limits(bags)
-    return bags
+    return _checked(replace(bags, feature_names=names, categories=categories), data)
+
+
+def slide_files(data: Any) -> SlideFiles | None:
+    """Return the files of bags that are still on disk."""
+    files = data.bags if isinstance(data, Bags) else data
+    return files if isinstance(files, SlideFiles) else None
 
 
 def list_bags(data: Any) -> list[Any]:
@@ -191,12 +200,17 @@ def _grouped(features: Any, bag_ids: Any) -> BagArray:
     return BagArray(features[rows], np.bincount(codes), ids=ids.rename(column.name), rows=rows)
 
 
-def _check_limits(bags: BagArray) -> None:
+def _checked(bags: BagArray, data: Any) -> BagArray:
+    """Add any ids and coordinates that `data` has, and check the limits."""
+    if isinstance(data, Bags):
+        bags = replace(bags, ids=pd.Index(data.ids, tupleize_cols=False), coords=data._all_coords())
     if bags.sizes.max() > MAX_BAG_SIZE:
         raise ValueError(
             f"There are {bags.sizes.max():,} instances in {bags.name(bags.sizes.argmax())}, above "
             f"the limit of {MAX_BAG_SIZE:,} a bag. Use a random sample of them."
         )
+    if isinstance(bags.features, Streamed):
+        return bags
     rows, columns, values = bags.not_finite()
     if (is_infinite := np.isinf(values)).any():
         at = is_infinite.argmax()
@@ -204,3 +218,4 @@ def _check_limits(bags: BagArray) -> None:
             f"{bags.cell(rows[at], columns[at], values[at])}. Replace infinite values by finite "
             "ones, or by NaN for missing."
         )
+    return bags

@@ -10,12 +10,13 @@ from scipy import sparse
 
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.memory import require_memory
+from bkm_jax.data.streamed import Streamed
 
 # A sparse matrix is quicker dense if it has no more cells than this, or is fuller.
 _SMALL, _FULL = 2**22, 0.25
 # Each model that is kept has a dense offset and scale.
 _BYTES_A_COLUMN = 400
-# The medians of complete columns are those of about so many rows.
+# The medians of complete columns, and of all that are streamed, are those of about so many rows.
 _SAMPLE = 2048
 
 
@@ -40,14 +41,19 @@ class Encoding(NamedTuple):
             cells = math.prod(features.shape)
             is_sparse = may_be_sparse and cells > _SMALL and features.nnz < _FULL * cells
             return cls(np.zeros(features.shape[1]), categories, is_sparse)
-        fill = np.median(features[:: len(features) // _SAMPLE + 1], axis=0).astype(float)
+        some = features[:: len(features) // _SAMPLE + 1]
+        fill = np.median(some, axis=0).astype(float)
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            if isinstance(features, Streamed):
+                return cls(np.nanmedian(some, axis=0).astype(float))
             for column in np.unique(bags.not_finite()[1]):
                 fill[column] = np.nanmedian(features[:, column])
         return cls(fill, categories)
 
     def __call__(self, bags: BagArray) -> BagArray:
         """Return the bags with finite features, in the form that training had."""
+        if isinstance(bags.features, Streamed):
+            return replace(bags, features=replace(bags.features, encode=self._of_rows))
         features, (rows, columns, values) = bags.features, bags.not_finite()
         if self.fill is None and len(rows):
             raise ValueError(
@@ -72,6 +78,9 @@ class Encoding(NamedTuple):
             features[rows, columns] = self.fill[columns]
             features[:, np.isnan(self.fill)] = 0
         return replace(bags, features=self._indicate(features) if self.categories else features)
+
+    def _of_rows(self, rows: np.ndarray) -> np.ndarray:
+        return self(BagArray(rows, np.array([len(rows)]))).features
 
     def _indicate(self, features: np.ndarray) -> np.ndarray:
         count = sum(len(values) for _, values in self.categories)

@@ -1,5 +1,6 @@
 """Brings the arguments of `fit`, in whichever form they came, to one entry a bag."""
 
+import math
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,8 +11,11 @@ from scipy import sparse
 
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.bags import as_bags
+from bkm_jax.data.streamed import in_blocks
 from bkm_jax.io.bag_sequence import Bags
 
+# Slides with more numbers than this stay on disk, for a fit that can leave them there.
+_MOST_LOADED = 2**26
 # With fewer bags, a feature could match the labels by chance.
 _LEAST_TO_LEAK = 12
 
@@ -36,7 +40,12 @@ class Inputs:
 
 
 def read_inputs(
-    data: Any, y: Any = None, bag_ids: Any = None, instance_labels: Any = None, **others: Any
+    data: Any,
+    y: Any,
+    may_stream: bool,
+    bag_ids: Any = None,
+    instance_labels: Any = None,
+    **others: Any,
 ) -> Inputs:
     """Read the features and labels. `Bags` supply what is not given."""
     if isinstance(y, str) and bag_ids is not None and y in getattr(data, "columns", ()):
@@ -47,6 +56,8 @@ def read_inputs(
     if isinstance(y, pd.DataFrame):
         names += [name for name in y.columns if isinstance(name, str)]
     bags = as_bags(data, bag_ids, without=names)
+    if not (may_stream and math.prod(bags.features.shape) > _MOST_LOADED):
+        bags = bags.loaded()
     num_classes = len(y.dtype.categories) if hasattr(getattr(y, "dtype", 0), "categories") else 0
     if isinstance(data, Bags):
         if others.get("groups") is None:
@@ -81,7 +92,7 @@ def read_inputs(
         num_classes=num_classes,
         ids=bags.index,
         is_kept=is_kept,
-        dropped=bags.select(~is_kept),
+        dropped=bags.select(~is_kept).loaded(),
     )
 
 
@@ -135,7 +146,8 @@ def _warn_of_leaks(bags: BagArray, y: np.ndarray) -> None:
         else:
             same = np.all(of_bag == pd.to_numeric(values, errors="coerce")[:, None], axis=0)
         for column in np.flatnonzero(same & (len(classes) > 1))[:5].tolist():
-            if (bags.features[:, column] == np.repeat(of_bag[:, column], bags.sizes[filled])).all():
+            own = np.concatenate([block[:, column].copy() for block in in_blocks(bags.features)])
+            if (own == np.repeat(of_bag[:, column], bags.sizes[filled])).all():
                 name = repr(bags.feature_names[column]) if bags.feature_names else column
                 warnings.warn(
                     f"Column {name} repeats the label, and is used as a feature. Drop it, or the "

@@ -98,7 +98,7 @@ class BagModel(BaseEstimator):
         return [self]
 
     def _check_bags(self, bags: Any, bag_ids: Any) -> BagArray:
-        return self._encoding(self._read_bags(bags, bag_ids))
+        return self._encoding(self._read_bags(bags, bag_ids).loaded())
 
     def _read_bags(self, bags: Any, bag_ids: Any) -> BagArray:
         check_is_fitted(self)

@@ -26,7 +26,8 @@ from bkm_jax.posterior.mixture import Component, Posterior
 from bkm_jax.posterior.pooling import Pooling
 from bkm_jax.sampler.problem import Effort, Problem
 from bkm_jax.search import laplace
-from bkm_jax.search.bench import bytes_an_instance
+from bkm_jax.search.bench import needs
+from bkm_jax.search.blocks import require_scratch
 from bkm_jax.search.choose import choose
 from bkm_jax.search.several import choose_each
 
@@ -247,14 +248,15 @@ def search_together(fits: list[Fit]) -> tuple[list[Training], np.ndarray | None]
     first, targets = fits[0], [fit.site.sample for fit in fits]
     request, given, site, seed = first.request, first.given, first.site, first.seed
     size, is_laplace = len(targets[0].known), given["inference"] == "laplace"
-    needed = size * bytes_an_instance(targets[0].bags.stored_width)
+    needed, task = needs(targets[0])[0], f"Finding modes on {size:,} instances"
     free = given["max_memory"] or min(site.everyone(host_memory))
     if is_laplace:
-        task = f"Finding modes on {size:,} instances"
-        require_memory(needed, task, "Use fewer instances or features.", free)
+        require_memory(needed, task, "Use fewer instances or features, or smaller groups.", free)
     elif size > _ENOUGH_TO_START and (needed > free or not request.has_choices):
         samples = [one.sample(_ENOUGH_TO_START // len(fits), 24, seed).first for one in targets]
         targets = select_all(targets, np.isin(targets[0].first, np.concatenate(samples)))
+    if scratch := needs(targets[0])[1]:
+        site.mine(lambda: require_scratch(scratch, task))
     count = given["num_chains"] * ((is_laplace and given["num_samples"]) or _MODE_DRAWS)
 
     def search() -> tuple[list[Posterior], np.ndarray | None]:

@@ -1,6 +1,6 @@
 """Lets a prediction read a cohort a few slides at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import wraps
 from itertools import chain
 from typing import Any, TypeVar, cast
@@ -8,8 +8,8 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import pandas as pd
 
+from bkm_jax.data.bags import slide_files
 from bkm_jax.io.bag_sequence import Bags
-from bkm_jax.io.slide import SlideFiles
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -17,14 +17,21 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 _PART = 2**23
 
 
-def parts(bags: Any) -> Iterator[Any]:
-    """Cut bags that are still on disk into stretches. Any others stay whole."""
-    if not (isinstance(bags, Bags) and isinstance(bags.bags, SlideFiles) and len(bags)):
-        yield bags
-        return
-    stretch = np.cumsum(np.prod(bags.bags.shapes, axis=1)) // _PART
-    for members in np.split(np.arange(len(bags)), np.flatnonzero(np.diff(stretch)) + 1):
-        yield bags[members]
+def stretches(bags: Any) -> list[np.ndarray] | None:
+    """Return the numbers of a few slides at a time, or None for bags that are not on disk."""
+    if not (files := slide_files(bags)):
+        return None
+    stretch = np.cumsum(np.prod(files.shapes, axis=1)) // _PART
+    return np.split(np.arange(len(files)), np.flatnonzero(np.diff(stretch)) + 1)
+
+
+def parts(bags: Any) -> list[Any]:
+    """Cut bags into their `stretches`, if they have any."""
+    if (found := stretches(bags)) is None:
+        return [bags]
+    # Without ids, the bags' numbers would begin again in each part.
+    whole = bags if isinstance(bags, Bags) else Bags(bags)
+    return [whole[members] for members in found]
 
 
 def in_parts(method: Method) -> Method:

@@ -39,7 +39,8 @@ class Intake:
         values = {field.name: given[field.name] for field in fields(Request) if field.name in given}
         values |= {"kernel": Kernel(given["kernel"]), "prior": given["prior"] or Prior()}
         self.request = request = Request(**values, doubts_direction=given["pos_label"] is None)
-        self.inputs = site.mine(lambda: read_inputs(bags, y, **others))
+        may_stream = given["inference"] == "laplace" and not given["distribute"]
+        self.inputs = site.mine(lambda: read_inputs(bags, y, may_stream, **others))
         needs_dense = callable(given["kernel"]) or given["distribute"] or request.learns_widths
         may_be_sparse = not needs_dense and given["standardize"] != "rank"
         self.encoding = site.agree(Encoding.of(self.inputs.bags, may_be_sparse), self.inputs)

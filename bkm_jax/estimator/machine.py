@@ -273,7 +273,7 @@ class BayesianKernelMachine(BagPredictor):
 
         It takes the data as `fit` does, and chooses any setting left at "auto" as `fit` would.
         """
-        given = self.get_params(deep=False) | {"distribute": None}
+        given = self.get_params(deep=False) | {"distribute": None, "inference": "gibbs"}
         return jax.device_put(Fit.of(Intake(given, bags, y, **labels)).problem())
 
     def summary(self) -> diagnostics.Summary:

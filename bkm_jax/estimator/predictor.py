@@ -76,6 +76,7 @@ class BagPredictor(ClassifierMixin, BagModel):
         spread = self._by_class(lambda one: one.instance_spread(checked), np.zeros_like)
         return mean, checked.split(spread)
 
+    @in_parts
     def predict_interval(
         self, bags: Any, level: float = 0.9, *, of: str = "probability", bag_ids: Any = None
     ) -> np.ndarray:

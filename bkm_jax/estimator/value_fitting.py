@@ -34,7 +34,7 @@ class ValueFit(Fit):
     def at_modes(self) -> Result:
         mixture, some = self.search(), self.site.sample.sample(2**13, 1, seed=0)
         lead, rule = mixture.components[0], mixture.components[0].settings.supervision
-        errors = (values.bag_draws(lead, some.bags) - some.values[None]) / rule.noise
+        errors = (values.bag_draws(lead, some.bags.loaded()) - some.values[None]) / rule.noise
         each = -np.mean(errors**2, axis=1) / 2 - np.log(rule.noise * np.sqrt(2 * np.pi))
         scalars = {"log_likelihood": each * len(self.site.sample.bags), "noise": rule.noise}
         record = laplace.as_chains(lead.draws, scalars, self.given["num_chains"])

@@ -4,11 +4,13 @@ import os
 import secrets
 import stat
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import pandas as pd
+
+_Table: TypeAlias = pd.DataFrame | Mapping[str, Any]
 
 
 @contextmanager
@@ -63,9 +65,7 @@ def _sync(path: Path, flags: int) -> None:
         os.close(descriptor)
 
 
-def write_csv(
-    target: str | os.PathLike[str] | IO[str], table: pd.DataFrame | Mapping[str, Any]
-) -> None:
+def write_csv(target: str | os.PathLike[str] | IO[str], table: _Table | Iterator[_Table]) -> None:
     """Write a table as CSV in which text stays text when a spreadsheet opens it.
 
     Text that begins with `=`, `+`, `-` or `@` gets an apostrophe in front. Numbers,
@@ -75,19 +75,22 @@ def write_csv(
     ----------
     target : str, path or text stream
         A path is written atomically, in UTF-8.
-    table : DataFrame or mapping from names to columns
+    table : DataFrame or mapping from names to columns, or an iterator of its stretches
         A DataFrame's index is not written.
     """
+    is_path = isinstance(target, str | os.PathLike)
+    with atomic_write(target, "w") if is_path else nullcontext(target) as file:  # type: ignore[arg-type]
+        for number, part in enumerate(table if isinstance(table, Iterator) else [table]):
+            _guarded(part).to_csv(file, header=not number, index=False, lineterminator="\n")
+
+
+def _guarded(table: _Table) -> pd.DataFrame:
     frame = pd.DataFrame(table).rename(columns=_as_text)
     for j, dtype in enumerate(frame.dtypes):
         if not pd.api.types.is_numeric_dtype(dtype):
             cells = [_as_text(cell) for cell in frame.iloc[:, j]]
             frame.isetitem(j, pd.Series(cells, index=frame.index, dtype=object).array)
-    if isinstance(target, str | os.PathLike):
-        with atomic_write(target, "w") as file:
-            frame.to_csv(file, index=False, lineterminator="\n")
-    else:
-        frame.to_csv(target, index=False, lineterminator="\n")
+    return frame
 
 
 def _as_text(cell: Any) -> Any:

@@ -34,7 +34,7 @@ class Bags:
         Bags of one group are left out together.
     rows : list of ndarray
         Each instance's position in the table or file, counted from 0.
-    coords : list of ndarray
+    coords : sequence of ndarray
         For slides: (instances, 2), the x and y of each patch's top left corner, or None.
     patch_sizes : list of float
         And the side of a slide's patches in the same pixels, or None.
@@ -55,7 +55,7 @@ class Bags:
     proportions: np.ndarray | None = None
     groups: np.ndarray | None = None
     rows: list[np.ndarray] | None = None
-    coords: list[np.ndarray | None] | None = field(default=None, kw_only=True)
+    coords: Sequence[np.ndarray | None] | None = field(default=None, kw_only=True)
     patch_sizes: list[float | None] | None = field(default=None, kw_only=True)
     # Columns that a reader took for row numbers or the like. A stored model may still need them.
     _left_out: list[dict[str, np.ndarray]] | None = field(default=None, kw_only=True)

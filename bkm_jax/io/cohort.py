@@ -14,7 +14,7 @@ from bkm_jax.io import columns, labels
 from bkm_jax.io.annotations import Wanted, annotate, warn_of_shared_groups
 from bkm_jax.io.bag_file import BagFile
 from bkm_jax.io.errors import DataFileError, listing, quote, warn
-from bkm_jax.io.slide import SUFFIXES, SlideFiles, beside, look_at
+from bkm_jax.io.slide import SUFFIXES, Slide, SlideFiles, beside, look_at
 from bkm_jax.io.source import local_path, open_source
 from bkm_jax.io.table import Table, column_of, name_key
 from bkm_jax.io.tabular import read_table
@@ -98,8 +98,10 @@ def read_slides(paths: list[Path], max_bytes: int, read_labels: bool = False) ->
             )
             raise DataFileError(slide.path, problem + "Extract all slides in the same way.")
     known = [_patch_labels(s.path, s.shape[0], max_bytes) if read_labels else None for s in slides]
-    rows = [np.arange(slide.shape[0], dtype=np.int32) for slide in slides]
-    has_coords = any(slide.coords is not None for slide in slides)
+    # All slides share these, so that a cohort takes no memory for each patch.
+    (numbers := np.arange(max(slide.shape[0] for slide in slides) + 1)).flags.writeable = False
+    rows = [numbers[: slide.shape[0]] for slide in slides]
+    has_coords = any(slide.has_coords for slide in slides)
     return BagFile(
         bags=SlideFiles(slides),
         ids=_ids(paths),
@@ -110,8 +112,8 @@ def read_slides(paths: list[Path], max_bytes: int, read_labels: bool = False) ->
             np.full(len(r), np.nan) if k is None else k for k, r in zip(known, rows, strict=True)
         ],
         rows=rows,
-        lines=[own + 1 for own in rows],
-        coords=[slide.coords for slide in slides] if has_coords else None,
+        lines=[numbers[1 : len(own) + 1] for own in rows],
+        coords=SlideFiles(slides, Slide.coords) if has_coords else None,
         patch_sizes=[slide.patch_size for slide in slides] if has_coords else None,
     )
 

@@ -1,8 +1,8 @@
 """One file that holds one bag, such as a slide's patches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,11 +22,12 @@ _COORDINATES = (("x", "y"), ("coordx", "coordy"), ("xcoord", "ycoord"))
 
 
 class Slide(NamedTuple):
-    """All of a file but its features, which stay on disk."""
+    """What is known of a file whose features and coordinates stay on disk."""
 
     path: Path
     shape: tuple[int, int]
-    coords: np.ndarray | None
+    dtype: np.dtype
+    has_coords: bool
     patch_size: float | None
     extent: tuple[float, float] | None
     """The whole slide's width and height, in the pixels of `coords`."""
@@ -38,12 +39,20 @@ class Slide(NamedTuple):
         with _opened(self.path, self.max_bytes) as arrays:
             return np.array(_features(self.path, arrays, self.max_bytes)).reshape(self.shape)
 
+    def coords(self) -> np.ndarray | None:
+        """Read each patch's x and y."""
+        if not self.has_coords:
+            return None
+        with _opened(self.path, self.max_bytes) as arrays:
+            return np.array(_coords(self.path, arrays, self.max_bytes)).reshape(-1, 2)
+
 
 @dataclass(frozen=True)
 class SlideFiles(Sequence[np.ndarray]):
-    """The features of some slides. Each is read whenever it is asked for."""
+    """The features of some slides, or their coordinates. Each is read when it is asked for."""
 
     slides: list[Slide]
+    read: Callable[[Slide], Any] = field(default=Slide.features, repr=False)
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
@@ -51,22 +60,22 @@ class SlideFiles(Sequence[np.ndarray]):
 
     def take(self, chosen: Any, axis: int = 0) -> "SlideFiles":
         """Keep the slides at some positions."""
-        return SlideFiles([self.slides[index] for index in chosen])
+        return replace(self, slides=[self.slides[index] for index in chosen])
 
     def __len__(self) -> int:
         return len(self.slides)
 
     def __getitem__(self, key: Any) -> Any:
         found = self.slides[key]
-        return SlideFiles(found) if isinstance(key, slice) else found.features()
+        return replace(self, slides=found) if isinstance(key, slice) else self.read(found)
 
 
 def look_at(path: Path, max_bytes: int) -> Slide:
-    """Check a file, and read its coordinates from it or from `coords/` beside its folder."""
+    """Check a file."""
     with _opened(path, max_bytes) as arrays:
-        shape = _features(path, arrays, max_bytes).shape[-2:]
-        if (coords := arrays.get("coords")) is None:
-            coords = beside(path, "coords", max_bytes)
+        stored = _features(path, arrays, max_bytes)
+        shape = stored.shape[-2:]
+        coords = _coords(path, arrays, max_bytes)
         attributes = getattr(coords, "attrs", {})
         keys = "patch_size_level0", "level0_width", "level0_height"
         size, width, height = (float(attributes.get(key, 0)) for key in keys)
@@ -74,12 +83,13 @@ def look_at(path: Path, max_bytes: int) -> Slide:
             if coords.shape[-2:] != (shape[0], 2) or coords.size != 2 * shape[0]:
                 problem = f"coords has shape {coords.shape}. Give x and y for {shape[0]} patches."
                 raise DataFileError(path, problem)
-            if coords.dtype.kind not in "iuf" or not np.isfinite(coords := np.array(coords)).all():
+            if coords.dtype.kind not in "iuf" or not np.isfinite(coords).all():
                 raise DataFileError(path, "coords must be finite numbers. Write the file again.")
-            coords = coords.reshape(-1, 2)
         names = arrays.get("feature_names") if path.suffix.lower() == ".csv" else None
         extent = (width, height) if width and height else None
-        return Slide(path, shape, coords, size or None, extent, names, max_bytes)
+        return Slide(
+            path, shape, stored.dtype, coords is not None, size or None, extent, names, max_bytes
+        )
 
 
 def beside(path: Path, folder: str, max_bytes: int) -> np.ndarray | None:
@@ -89,6 +99,10 @@ def beside(path: Path, folder: str, max_bytes: int) -> np.ndarray | None:
         return None
     with _opened(file, max_bytes) as arrays:
         return np.array(arrays["features"])
+
+
+def _coords(path: Path, arrays: dict[str, Any], max_bytes: int) -> Any:
+    return arrays["coords"] if "coords" in arrays else beside(path, "coords", max_bytes)
 
 
 def _features(path: Path, arrays: dict[str, Any], max_bytes: int) -> Any:

@@ -89,22 +89,25 @@ class Kernel:
         distance = jnp.sum(centres**2, axis=1)[:, None] + norms[None, :] - 2 * inner
         return _NAMED[self.function](jnp, jnp.maximum(distance, 0) if self.stationary else inner)
 
-    def at_widths(self, centres: np.ndarray, points: np.ndarray) -> Callable[[float], np.ndarray]:
-        """Return the map from a factor on σ to ψ, shaped (points, centres), in NumPy.
-
-        One product serves every width. A user's function has only the width that it is given.
-        """
+    def pairs(self, centres: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """Return what `profile` takes, shaped (points, centres), in NumPy. It serves all widths."""
         if callable(self.function):
             padded = np.resize(points, (-(-len(points) // _BLOCK), _BLOCK, points.shape[1]))
             blocks = [np.asarray(_compiled(self, centres, block)).T for block in padded]
-            return lambda _: np.concatenate(blocks)[: len(points)]
-        profile, pairs = _NAMED[self.function], matmul(points, centres.T)
+            return np.concatenate(blocks)[: len(points)]
+        pairs = matmul(points, centres.T)
         if self.stationary:
             pairs *= -2
             pairs += squared_norms(points)[:, None]
             pairs += squared_norms(centres)
             np.maximum(pairs, 0, out=pairs)
-        return lambda factor: profile(np, pairs * np.float32(1 / factor))
+        return pairs
+
+    def profile(self, pairs: np.ndarray, factor: float = 1.0) -> np.ndarray:
+        """Return ψ with a factor on σ. A user's function has only the width that it was given."""
+        if callable(self.function):
+            return pairs.copy()
+        return _NAMED[self.function](np, pairs * np.float32(1 / factor))
 
 
 @partial(jax.jit, static_argnums=0)

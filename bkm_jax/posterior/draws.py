@@ -104,7 +104,7 @@ class Draws:
         self, settings: Settings, features: np.ndarray
     ) -> Iterator[tuple[slice, np.ndarray]]:
         for rows, points in self._points(settings, features):
-            yield rows, settings.kernel.at_widths(self.centres, points)(1)
+            yield rows, settings.kernel.profile(settings.kernel.pairs(self.centres, points))
 
     def _points(self, settings: Settings, features: np.ndarray) -> Iterator[tuple[slice, Any]]:
         batch = max(_MAX_CELLS // max(len(self), len(self.instances)), 128)

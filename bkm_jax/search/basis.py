@@ -4,6 +4,7 @@ import numpy as np
 from scipy.linalg import eigh
 
 from bkm_jax.model.products import matmul
+from bkm_jax.search.blocks import Blocks
 
 # Directions that together carry less than this share of f's prior variance are left out.
 _NEGLIGIBLE = 0.002
@@ -22,11 +23,14 @@ class Basis:
         N, of which the rows may be a sample.
     """
 
-    def __init__(self, columns: np.ndarray, num_instances: int) -> None:
-        mean = columns.mean(axis=0, dtype=np.float64)
+    def __init__(self, columns: Blocks, num_instances: int) -> None:
+        summaries = [(len(block), block.mean(axis=0, dtype=np.float64)) for block in columns]
+        count = sum(size for size, _ in summaries)
+        mean = np.sum([size / count * own for size, own in summaries], axis=0)
         # Centred, so that float32 keeps the small eigenvalues.
-        columns -= mean.astype(np.float32)
-        centred = matmul(columns.T, columns).astype(float) * (num_instances / len(columns))
+        columns = columns.map(lambda block: np.subtract(block, mean.astype(np.float32), out=block))
+        grams = (matmul(block.T, block).astype(float) for block in columns)
+        centred = sum(grams, np.zeros(1)) * (num_instances / count)
         if not np.isfinite(centred).all():
             raise FloatingPointError
         spectrum, vectors = eigh(centred + num_instances * np.outer(mean, mean), driver="evd")
@@ -42,14 +46,18 @@ class Basis:
         directions = max(float(np.sum(self._shares(epsilon))), 1e-3)
         return amplitude**2 * self.num_instances / directions
 
-    def design(self, epsilon: float) -> np.ndarray:
+    def design(self, epsilon: float) -> Blocks:
         """Return a column of ones for the intercept, then Ψ on the directions that ε leaves."""
         shares = np.cumsum(self._shares(epsilon))
         count = int(np.searchsorted(shares, (1 - _NEGLIGIBLE) * shares[-1])) + 1
         vectors = np.pad(self.vectors[:, :count], ((0, 0), (1, 0))).astype(np.float32)
-        design = matmul(self._columns, vectors)
-        design += np.r_[1, self._mean[:count]].astype(np.float32)
-        return design
+        offset = np.r_[1, self._mean[:count]].astype(np.float32)
+
+        def turn(block: np.ndarray) -> np.ndarray:
+            turned = matmul(block, vectors)
+            return np.add(turned, offset, out=turned)
+
+        return self._columns.map(turn, keep=True)
 
     def precision(self, epsilon: float, delta2: float) -> np.ndarray:
         """Return the eigenvalues of (G + εI) / δ²."""

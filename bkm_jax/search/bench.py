@@ -16,29 +16,35 @@ from bkm_jax.data.training import Training, select_all
 from bkm_jax.model.supervision import UNKNOWN
 from bkm_jax.search import grid
 from bkm_jax.search.basis import Basis
+from bkm_jax.search.blocks import Blocks, cut
 from bkm_jax.search.candidates import Candidate, Finished, Fitter
 from bkm_jax.search.request import Request
-from bkm_jax.search.space import Space
+from bkm_jax.search.space import Space, Survey, is_held
 
 # Chains move their centres to where they are needed. A mode cannot, and so takes more: so many
 # in screening (half that on large data), and so many if it is kept beside the leading one.
 _SCREENED, _KEPT = 128, 256
 # And so many where several classes share them, unless the data is large.
 _SHARED = 384
-# Screening takes about so many instances, but at least so many bags of each class.
+# Screening takes about so many instances, or a tenth if that is more, but at least so many bags of
+# each class.
 _SAMPLE, _MIN_BAGS = 2**15, 16
 # On more instances than this, the less promising part of the grid is tried only in part.
 WHOLE_GRID = 5000
-# Above so many instances, candidates are fitted one at a time to save memory.
-_MOST_IN_PARALLEL = 2**17
+_MOST_THREADS = 4
 
-Columns = Callable[[float], np.ndarray]
+Columns = Callable[[float], Blocks]
 _Value = TypeVar("_Value")
 
 
-def bytes_an_instance(num_features: int) -> int:
-    """Return about how much memory the search takes for each instance that it is given."""
-    return 20 * num_features + 28 * _KEPT
+def needs(training: Training) -> tuple[int, int]:
+    """Return about how many bytes the search takes, in memory and in temporary files."""
+    size, width = len(training.known), training.bags.stored_width
+    if is_held(training):
+        return size * (20 * width + 28 * _KEPT), 0
+    parts, threads = [training.bags.sizes[mask].sum() for mask in cut(training)], _count_threads()
+    memory = 2**15 * 20 * width + threads * (max(parts) * 20 * _KEPT + size * 250)
+    return int(memory), (len(parts) > 1) * size * 4 * _KEPT * (1 + threads)
 
 
 class Bench:
@@ -62,8 +68,9 @@ class Bench:
         self.targets = select_all(targets, targets[0].bags.sizes > 0)
         common = _by_rarest_class(self.targets)
         # Very large bags leave room for fewer of them.
-        min_bags = np.clip(4 * _SAMPLE // common.bags.sizes.mean(), 8, _MIN_BAGS)
-        sample = common.sample(_SAMPLE, max(int(min_bags) // len(targets), 6), seed)
+        size = max(_SAMPLE, len(common.known) // 10)
+        min_bags = np.clip(4 * size // common.bags.sizes.mean(), 8, _MIN_BAGS)
+        sample = common.sample(size, max(int(min_bags) // len(targets), 6), seed)
         is_sampled = np.isin(common.first, sample.first)
         self.samples = select_all(self.targets, is_sampled)
         self._rows = slice(None) if is_sampled.all() else np.repeat(is_sampled, common.bags.sizes)
@@ -78,8 +85,9 @@ class Bench:
             self._kept = min(max(request.num_active or kept, _SCREENED), 0.9 * total)
         count = _whole(max(self._kept, self._lead_count))
         kinds = grid.standardizations(request, common)
-        jobs = [partial(Space, request, common, one, count, seed) for one in kinds]
-        self._spaces = dict(zip(kinds, _in_threads(jobs, common), strict=True))
+        survey = Survey.of(common, count, seed)
+        jobs = [partial(Space, request, survey, one, count, seed) for one in kinds]
+        self._spaces = dict(zip(kinds, _in_threads(jobs), strict=True))
         self.places = list(product(kinds, grid.widths(request)))
         """The standardisations and widths to try first."""
 
@@ -96,12 +104,13 @@ class Bench:
             design = cache(basis.design)
             return [[*one.screen(space, self._screened, basis, design, alike)] for one in fitters]
 
-        for space, columns, own in self._by_space(candidates, self._rows, self._screened):
+        for space, own in self._by_space(candidates):
+            columns = self._columns(space.pairs(samples[0], self._rows, _whole(self._screened)))
             widths = distinct(one.width for one in own)
             jobs = [
                 partial(at_width, space, columns, [c for c in own if c.width == w]) for w in widths
             ]
-            for found in _in_threads(jobs, samples[0]):
+            for found in _in_threads(jobs):
                 for earlier, more in zip(trials, found, strict=False):
                     earlier += more
                     self._report(len(more))
@@ -111,6 +120,7 @@ class Bench:
         """Fit each target's kept candidates. Its first has the centres that chains would."""
         fitters = [self._fitter(self.request, one, one) for one in self.targets]
         results: dict[tuple[int, Candidate], Finished] = {}
+        whole = self.targets[0], slice(None)
 
         def finish(
             space: Space, count: float, columns: Callable[[], Any], one: Candidate, is_lead: bool
@@ -128,14 +138,15 @@ class Bench:
         # settings start the same chains.
         for lead in distinct(own[0] for own in kept):
             space = self._spaces[lead.standardize]
-            columns = self._columns(space, space.points_at(lead.width), self._lead_count)
+            columns = self._columns(space.pairs(*whole, _whole(self._lead_count), lead.width))
             finish(space, self._lead_count, partial(columns, 1.0), lead, True)
         others = distinct(one for own in kept for one in own[1:])
-        for space, columns, own in self._by_space(others, slice(None), self._kept):
+        for space, own in self._by_space(others):
+            columns = self._columns(space.pairs(*whole, _whole(self._kept)))
             jobs = [
                 partial(finish, space, self._kept, partial(columns, c.width), c, False) for c in own
             ]
-            for _ in _in_threads(jobs, self.targets[0]):
+            for _ in _in_threads(jobs):
                 self._report(1)
         return [[results[target, one] for one in own] for target, own in enumerate(kept)]
 
@@ -143,17 +154,12 @@ class Bench:
         pairs = zip(self.samples, self.targets, strict=True)
         return next((whole for own, whole in pairs if own is sample), sample)
 
-    def _columns(self, space: Space, points: Any, count: float, rows: Any = slice(None)) -> Columns:
-        return self.request.kernel.at_widths(points[space.centres[: _whole(count)]], points[rows])
+    def _columns(self, pairs: Blocks) -> Columns:
+        return lambda width: pairs.map(partial(self.request.kernel.profile, factor=width))
 
-    def _by_space(
-        self, candidates: Sequence[Candidate], rows: Any, count: float
-    ) -> Iterator[tuple[Space, Columns, list[Candidate]]]:
-        """Yield each space that is used, its columns on `count` centres, and its candidates."""
-        for standardize in distinct(one.standardize for one in candidates):
-            space = self._spaces[standardize]
-            own = [one for one in candidates if one.standardize == standardize]
-            yield space, self._columns(space, space.points, count, rows), own
+    def _by_space(self, candidates: Sequence[Candidate]) -> Iterator[tuple[Space, list[Candidate]]]:
+        for kind in distinct(one.standardize for one in candidates):
+            yield self._spaces[kind], [one for one in candidates if one.standardize == kind]
 
 
 def distinct(values: Iterable[_Value]) -> list[_Value]:
@@ -183,7 +189,10 @@ def _whole(count: float) -> int:
     return max(round(count), 1)
 
 
-def _in_threads(jobs: Sequence[Callable[[], Any]], training: Training) -> Iterable[Any]:
-    threads = 1 if len(training.known) > _MOST_IN_PARALLEL else min(cpu_count(), len(jobs), 4)
-    run = Parallel(threads, backend="threading", return_as="generator")
+def _count_threads() -> int:
+    return min(cpu_count(), _MOST_THREADS)
+
+
+def _in_threads(jobs: Sequence[Callable[[], Any]]) -> Iterable[Any]:
+    run = Parallel(min(_count_threads(), len(jobs)), backend="threading", return_as="generator")
     return run(delayed(np.errstate(over="ignore", invalid="ignore")(job))() for job in jobs)

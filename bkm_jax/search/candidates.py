@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from bkm_jax.posterior.draws import Draws
 from bkm_jax.posterior.pooling import METHODS, Pooling
 from bkm_jax.search import priors
 from bkm_jax.search.basis import Basis
+from bkm_jax.search.blocks import Blocks, cut
 from bkm_jax.search.likelihood import Likelihood
 from bkm_jax.search.mode import Mode, find_mode
 from bkm_jax.search.request import Request
@@ -57,7 +58,7 @@ class Trial:
     """The log loss of the labels that are known in bags other than negative ones, likewise."""
 
 
-Design = Callable[[Any], np.ndarray]
+Design = Callable[[Any], Blocks]
 """`Basis.design`, remembered."""
 Finished = tuple[Any, Settings, Draws]
 """A kept candidate's record, and its model."""
@@ -76,7 +77,10 @@ class Fitter:
     def __init__(self, request: Request, training: Training, whole: Training) -> None:
         self.request, self.training, self.whole = request, training, whole
         self.leaves_out = can_leave_out(training)
-        self._likelihood = cache(self._make_likelihood)
+        bare = replace(training.bags, features=np.empty((len(training.known), 0)))
+        self._parts = [replace(training, bags=bare).select(mask) for mask in cut(training)]
+        # On large data these take much memory, and little of the time.
+        self._likelihoods = lru_cache(None if len(self._parts) == 1 else 1)(self._make_likelihoods)
 
     def screen(
         self, space: Space, count: float, basis: Basis, design: Design, alike: Sequence[Candidate]
@@ -115,8 +119,8 @@ class Fitter:
             ranks=space.ranks,
             scaling=space.scaling(width),
         )
-        rng, rows = np.random.default_rng([seed, 2]), space.centres[: len(basis.spectrum)]
-        weights = mode.draw(self._likelihood(candidate.supervision, True), num_draws, rng)
+        rng, rows = np.random.default_rng([seed, 2]), space.rows[: len(basis.spectrum)]
+        weights = mode.draw(self._likelihoods(candidate.supervision, True), num_draws, rng)
         coefficients = weights[:, 1:] @ basis.vectors[:, : len(mode.weights) - 1].T
         draws = Draws(
             centres=space.centres_at(width, len(rows)),
@@ -127,11 +131,11 @@ class Fitter:
         )
         return self._record(candidate, mode), settings, draws
 
-    def _make_likelihood(self, supervision: Any, by_instance: bool = False) -> Sum:
-        return Likelihood(self.training, supervision, by_instance, weighted=True)
+    def _make_likelihoods(self, supervision: Any, by_instance: bool = False) -> list[Sum]:
+        return [Likelihood(part, supervision, by_instance, weighted=True) for part in self._parts]
 
     def _settle(
-        self, basis: Basis, design: np.ndarray, candidate: Candidate, prior: Prior
+        self, basis: Basis, design: Blocks, candidate: Candidate, prior: Prior
     ) -> tuple[Candidate, Prior, Mode]:
         """Find the mode with care. Return it with the candidate and prior that it is for."""
         assert prior.nu
@@ -148,13 +152,13 @@ class Fitter:
     def _mode(
         self,
         basis: Basis,
-        design: np.ndarray,
+        design: Blocks,
         candidate: Candidate,
         prior: Prior,
         start: np.ndarray | None,
     ) -> Mode:
-        likelihood = self._likelihood(candidate.supervision)
-        return find_mode(basis, design, likelihood, prior, self.request.fit_intercept, start)
+        likelihoods = self._likelihoods(candidate.supervision)
+        return find_mode(basis, design, likelihoods, prior, self.request.fit_intercept, start)
 
     def _record(self, candidate: Candidate, mode: Mode) -> Any:
         training, bags = self.training, self.training.bags
@@ -165,7 +169,8 @@ class Fitter:
         rows = (training.known != UNKNOWN) & np.repeat(training.label != 0, bags.sizes)
         margins = response[rows] * (2 * training.known[rows] - 1)
         # Counted instance by instance, assumed labels would make the evidence far too sure.
-        is_sound = len(mode.likelihood.sizes) <= len(bags) or training.has_proportions
+        num_terms = sum(len(part.likelihood.sizes) for part in mode.parts)
+        is_sound = num_terms <= len(bags) or training.has_proportions
         evidence = mode.evidence if is_sound or not self.leaves_out else np.nan
         loss = -log_ndtr(np.maximum(margins, -4)).sum() if self.leaves_out else 0.0
         return Trial(candidate, evidence, links, pooled["mean"], loss)

@@ -73,7 +73,7 @@ def choose(
         if not request.learns_widths:
             return posterior
         lead = posterior.components[0]
-        widths = learn_widths(sample, lead, seed)
+        widths = learn_widths(replace(sample, bags=sample.bags.loaded()), lead, seed)
     standardize, prior = lead.settings.standardize, lead.settings.prior
     request = replace(
         request, kernel_width=widths, standardize=standardize, prior=prior, num_active=None

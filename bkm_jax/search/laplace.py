@@ -1,11 +1,14 @@
 """What chains record as they run, worked out for a model that stays at its mode."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from scipy.special import xlogy
 
+from bkm_jax.data.bag_array import BagArray
+from bkm_jax.data.streamed import in_blocks
 from bkm_jax.data.training import Training
 from bkm_jax.posterior.draws import Draws
 from bkm_jax.posterior.mixture import Component, weighted
@@ -17,12 +20,16 @@ _SAMPLE = 2**13
 
 def label_probabilities(components: Sequence[Component], training: Training) -> np.ndarray:
     """Return the weighted sum of each instance's probability given its bag's label."""
-    total = np.zeros(len(training.known))
-    for weight, one, features in weighted(components, "instance_weight", training.bags):
+    kind, total = "instance_weight", np.zeros(len(training.known))
+    blocks = (BagArray(x, np.array(x.shape[:1])) for x in in_blocks(training.bags.features))
+    responses = [
+        [one.draws.response(one.settings, x) for _, one, x in weighted(components, kind, block)]
+        for block in blocks
+    ]
+    used = (one for one in components if one.instance_weight)
+    for one, own in zip(used, zip(*responses, strict=True), strict=True):
         likelihood = Likelihood(training, one.settings.supervision, by_instance=True)
-        total += weight * likelihood.instance_probabilities(
-            one.draws.response(one.settings, features)
-        )
+        total += one.instance_weight * likelihood.instance_probabilities(np.concatenate(own))
     return total
 
 
@@ -30,6 +37,7 @@ def traces(lead: Component, training: Training, num_chains: int) -> dict[str, np
     """Return the scalars that a sweep reports, for the draws around a mode as (chains, draws)."""
     draws, settings = lead.draws, lead.settings
     training = training.sample(_SAMPLE, 1, seed=0)
+    training = replace(training, bags=training.bags.loaded())
     labels = label_probabilities([lead._replace(instance_weight=1.0)], training)
     log_likelihood = np.zeros(len(draws))
     for rows, values in draws.probabilities(settings, settings.rank(training.bags.features)):

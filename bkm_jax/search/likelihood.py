@@ -6,7 +6,7 @@ Known labels and "at least one" are exact. Other weights on the count take the c
 from typing import Any
 
 import numpy as np
-from scipy.special import log_ndtr, ndtr, ndtri, ndtri_exp
+from scipy.special import log_ndtr, ndtr, ndtri_exp
 
 from bkm_jax.data.training import Training
 from bkm_jax.model.supervision import UNKNOWN, Constraints, GroupStatistics, Supervision
@@ -150,10 +150,10 @@ class Likelihood(Sum):
         super().__init__(training, self._parts, weighted)
 
     @property
-    def level(self) -> float:
-        """A constant f under which bags hold about as many positives as the labels suggest."""
+    def rate(self) -> float:
+        """The share of positives that the labels suggest."""
         count = np.sum(np.maximum(self._share * (self.training.label == 1), self.training.count(1)))
-        return float(ndtri(np.clip(count / len(self._known), 1e-6, 0.9)))
+        return float(count / len(self._known))
 
     def instance_probabilities(self, f: np.ndarray) -> np.ndarray:
         """Return P(y_i = 1) given f and the bag's label, which the gradient in f reveals.

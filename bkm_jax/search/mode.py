@@ -1,16 +1,21 @@
 """The posterior mode of β on fixed centres, with its Gaussian approximation.
 
 w holds the intercept, then β in a `Basis`, so that f = `design` @ w and the prior is diagonal.
+The log-likelihood is a `Sum` for each of the design's blocks.
 """
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve, solve_triangular
+from scipy.special import ndtri
 
 from bkm_jax.model.prior import Prior
 from bkm_jax.model.products import matmul
 from bkm_jax.search.basis import Basis
+from bkm_jax.search.blocks import Blocks, in_order
 from bkm_jax.search.terms import Local, Sum
 
 _MAX_STEPS, _MAX_HALVINGS = 40, 10
@@ -21,12 +26,19 @@ _TOLERANCE, _RELATIVE_TOLERANCE = 0.03, 0.003
 _FIRM, _MAX_ROUNDS = 50, 10
 
 
-class Curvature:
-    """The Gauss-Newton Hessian H = diag(`precision`) + AᵀA, where A has a row for each term."""
+class Part(NamedTuple):
+    """The log-likelihood of one block's bags, around their f."""
 
-    def __init__(
-        self, design: np.ndarray, precision: np.ndarray, likelihood: Sum, local: Local
-    ) -> None:
+    likelihood: Sum
+    response: np.ndarray
+    local: Local
+
+
+class Jacobian:
+    """One block's `rows` of A in `Curvature`, a row for each term."""
+
+    def __init__(self, design: np.ndarray, part: Part) -> None:
+        self.design, self.part, (likelihood, _, local) = design, part, part
         root = np.sqrt(local.curvature)
         self.rows = likelihood.by_term(local.slope * np.repeat(root, likelihood.sizes)) @ design
         self.pulls, self.strengths = self.rows, (local.score / root).astype(np.float32)
@@ -36,10 +48,25 @@ class Curvature:
                 self.rows * self.strengths[:, None] + likelihood.by_term(local.drift) @ design
             )
             self.strengths = np.ones_like(self.strengths)
-        self.matrix = matmul(self.rows.T, self.rows).astype(float)
+
+
+class Curvature:
+    """The log-likelihood's `gradient` in w, and the Gauss-Newton H = diag(`precision`) + AᵀA."""
+
+    def __init__(self, design: Blocks, precision: np.ndarray, parts: Sequence[Part]) -> None:
+        self._design, self._parts = design, parts
+        self._only = [*map(Jacobian, design, parts)] if len(parts) == 1 else None
+        self.matrix, self.gradient = np.zeros((len(precision),) * 2), np.zeros(len(precision))
+        for one in self.jacobians():
+            self.matrix += matmul(one.rows.T, one.rows)
+            self.gradient += one.strengths @ one.pulls
         # The last part outweighs the rounding of float32.
         self.matrix.flat[:: len(precision) + 1] += precision + 2e-6 * self.matrix.diagonal()
         self.factor = cho_factor(self.matrix, lower=True, check_finite=False)
+
+    def jacobians(self) -> Iterable[Jacobian]:
+        """Return each block's. Several are worked out anew, one at a time."""
+        return self._only or map(Jacobian, self._design, self._parts)
 
     def solve(self, vectors: np.ndarray) -> np.ndarray:
         return cho_solve(self.factor, vectors, check_finite=False)
@@ -52,14 +79,21 @@ class Curvature:
 class Mode:
     """The most probable w under one prior and one supervision."""
 
-    design: np.ndarray
-    likelihood: Sum
+    design: Blocks
+    parts: Sequence[Part]
     delta2: float
     precision: np.ndarray
     weights: np.ndarray
-    response: np.ndarray
-    local: Local
     curvature: Curvature
+
+    @property
+    def response(self) -> np.ndarray:
+        """Each instance's f."""
+        return self._by_instance([part.response for part in self.parts])
+
+    @property
+    def log_likelihood(self) -> float:
+        return _value(self.parts)
 
     @property
     def evidence(self) -> float:
@@ -67,13 +101,34 @@ class Mode:
         volume = (
             np.log(self.precision).sum() / 2 - np.log(self.curvature.factor[0].diagonal()).sum()
         )
-        return float(self.local.value - self.precision @ self.weights**2 / 2 + volume)
+        return float(self.log_likelihood - self.precision @ self.weights**2 / 2 + volume)
 
     def left_out(self) -> np.ndarray:
         """Return each instance's f after one Newton step that forgets its group of bags."""
-        design, likelihood, rows = self.design, self.likelihood, self.curvature.rows
-        gradients = likelihood.by_group(self.curvature.strengths) @ self.curvature.pulls
         inverse = self.curvature.inverse().astype(np.float32)
+        jacobians = self.curvature.jacobians()
+        return self._by_instance([self._left_out(one, inverse) for one in jacobians])
+
+    def leverage(self) -> np.ndarray:
+        """Return the diagonal of A H⁻¹ Aᵀ, where each bag is one term."""
+        inverse = self.curvature.inverse().astype(np.float32)
+        found = [np.vecdot(one.rows @ inverse, one.rows) for one in self.curvature.jacobians()]
+        return in_order(found, (part.likelihood.training.first for part in self.parts))
+
+    def draw(self, likelihoods: Sequence[Sum], count: int, rng: np.random.Generator) -> np.ndarray:
+        """Return (count, w) draws, with the curvature of `likelihoods`. Their mean is the mode."""
+        parts = _parts(likelihoods, [part.response for part in self.parts])
+        factor = Curvature(self.design, self.precision, parts).factor
+        noise = rng.standard_normal((count, len(self.weights)))
+        noise -= noise.mean(axis=0)
+        return self.weights + solve_triangular(factor[0], noise.T, lower=True, trans="T").T
+
+    def _by_instance(self, values: Sequence[np.ndarray]) -> np.ndarray:
+        return in_order(values, (part.likelihood.training.numbers() for part in self.parts))
+
+    def _left_out(self, jacobian: Jacobian, inverse: np.ndarray) -> np.ndarray:
+        design, rows, (likelihood, response, _) = jacobian.design, jacobian.rows, jacobian.part
+        gradients = likelihood.by_group(jacobian.strengths) @ jacobian.pulls
         steps = matmul(gradients, inverse)
         for members, terms in likelihood.blocks:
             own = rows[terms]
@@ -89,37 +144,30 @@ class Mode:
         change = np.empty(len(design))
         for block in (slice(at, at + _BLOCK) for at in range(0, len(design), _BLOCK)):
             change[block] = np.vecdot(design[block], steps[likelihood.groups[block]])
-        return self.response - change
-
-    def draw(self, likelihood: Sum, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Return (count, w) draws, with the curvature of `likelihood`. Their mean is the mode."""
-        factor = Curvature(
-            self.design, self.precision, likelihood, likelihood(self.response)
-        ).factor
-        noise = rng.standard_normal((count, len(self.weights)))
-        noise -= noise.mean(axis=0)
-        return self.weights + solve_triangular(factor[0], noise.T, lower=True, trans="T").T
+        return response - change
 
 
 def find_mode(
     basis: Basis,
-    design: np.ndarray,
-    likelihood: Sum,
+    design: Blocks,
+    likelihoods: Sequence[Sum],
     prior: Prior,
     fit_intercept: bool,
     start: np.ndarray | None = None,
 ) -> Mode:
     """Return the mode under a complete `prior`. `design` is that of its ε."""
     assert prior.mu and prior.nu and prior.epsilon
-    size, is_firm = design.shape[1], prior.mu >= _FIRM
+    size, is_firm = next(iter(design)).shape[1], prior.mu >= _FIRM
     if start is None:
-        start = np.r_[likelihood.level * fit_intercept, np.zeros(size - 1)]
+        sizes = np.array([len(one.groups) for one in likelihoods])
+        rate = sizes / sizes.sum() @ [one.rate for one in likelihoods]
+        start = np.r_[ndtri(np.clip(rate, 1e-6, 0.9)) * fit_intercept, np.zeros(size - 1)]
     vague = (prior.nu + basis.num_instances) / (prior.mu + len(basis.spectrum))
     delta2 = prior.nu / prior.mu if is_firm else vague
     for _ in range(_MAX_ROUNDS):
         pinned = prior.intercept_scale**-2 if fit_intercept else 1e20
         precision = np.r_[pinned, basis.precision(prior.epsilon, delta2)[: size - 1]]
-        mode = _climb(design, likelihood, delta2, precision, start)
+        mode = _climb(design, likelihoods, delta2, precision, start)
         if is_firm:
             break
         # MacKay's fixed point: eq. 18 with K replaced by the directions that the labels settle.
@@ -132,34 +180,42 @@ def find_mode(
 
 
 def _climb(
-    design: np.ndarray,
-    likelihood: Sum,
+    design: Blocks,
+    likelihoods: Sequence[Sum],
     delta2: float,
     precision: np.ndarray,
     weights: np.ndarray,
 ) -> Mode:
     """Take Gauss-Newton steps from `weights`, each halved until it gains."""
 
-    def respond(weights: np.ndarray) -> np.ndarray:
-        return (design @ weights.astype(np.float32)).astype(float)
+    def respond(weights: np.ndarray) -> list[np.ndarray]:
+        return [(block @ weights.astype(np.float32)).astype(float) for block in design]
 
-    response = respond(weights)
-    local = likelihood(response)
-    value = local.value - precision @ weights**2 / 2
+    parts = _parts(likelihoods, respond(weights))
+    value = _value(parts) - precision @ weights**2 / 2
     for remaining in reversed(range(_MAX_STEPS)):
-        curvature = Curvature(design, precision, likelihood, local)
-        gradient = curvature.strengths @ curvature.pulls - precision * weights
+        curvature = Curvature(design, precision, parts)
+        gradient = curvature.gradient - precision * weights
         step = curvature.solve(gradient)
         least = _TOLERANCE + _RELATIVE_TOLERANCE * min(abs(value), 300)
         if gradient @ step < 2 * least or not remaining:
             break
-        change = respond(step)
+        lines = list(zip(parts, respond(step), strict=True))
         for length in 0.5 ** np.arange(_MAX_HALVINGS):
-            moved, trial = weights + length * step, likelihood(response + length * change)
-            gain = trial.value - precision @ moved**2 / 2 - value
+            moved = weights + length * step
+            trial = _parts(likelihoods, [part.response + length * change for part, change in lines])
+            gain = _value(trial) - precision @ moved**2 / 2 - value
             if gain > 0.1 * length * gradient @ step:
                 break
         if not gain > least / 4:
             break
-        weights, response, local, value = moved, response + length * change, trial, value + gain
-    return Mode(design, likelihood, delta2, precision, weights, response, local, curvature)
+        weights, parts, value = moved, trial, value + gain
+    return Mode(design, parts, delta2, precision, weights, curvature)
+
+
+def _parts(likelihoods: Sequence[Sum], responses: Sequence[np.ndarray]) -> list[Part]:
+    return [Part(one, f, one(f)) for one, f in zip(likelihoods, responses, strict=True)]
+
+
+def _value(parts: Sequence[Part]) -> float:
+    return sum(part.local.value for part in parts)

@@ -60,7 +60,8 @@ def with_default_scale(
     # The Gram matrix of a few random centres, estimated on a sample of rows.
     count = int(np.clip(num_active, 1, min(_SAMPLE // 4, size)))
     points = space.points[np.random.default_rng(0).choice(size, min(size, _SAMPLE), replace=False)]
-    columns = request.kernel.at_widths(points[:count], points)(width).T.astype(float)
+    kernel = request.kernel
+    columns = kernel.profile(kernel.pairs(points[:count], points), width).T.astype(float)
     columns -= columns.mean(axis=1, keepdims=True)
     # The centres' own rows, where a narrow kernel has all its weight, stand only for themselves.
     columns[:, count:] *= np.sqrt((total - count) / max(points.shape[0] - count, 1))

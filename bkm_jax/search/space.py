@@ -1,19 +1,51 @@
 """The training instances under one way of standardising, and the centres chosen among them."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 from sklearn.utils.sparsefuncs import mean_variance_axis
 
+from bkm_jax.data.bag_array import BagArray
+from bkm_jax.data.streamed import Streamed, in_blocks
 from bkm_jax.data.training import Training
 from bkm_jax.model.products import matmul
 from bkm_jax.model.settings import Ranks, Scaling
+from bkm_jax.search.blocks import MOST_AT_ONCE, Blocks, cut
 from bkm_jax.search.request import Request
 
 _BLOCK = 4096
 # Centres are picked from so many random instances.
 _POOL = 1536
+# Large data is scaled by about so many.
+_SURVEY = 2**14
+
+
+class Survey(NamedTuple):
+    """The instances that settle the scaling and hold the centres: all, or some of large data."""
+
+    training: Training
+    rows: np.ndarray
+    """Which of all the instances they are."""
+    is_whole: bool
+
+    @classmethod
+    def of(cls, training: Training, num_centres: int, seed: int) -> "Survey":
+        bags, rng = training.bags, np.random.default_rng([seed, 4])
+        if is_held(training):
+            return cls(training, np.arange(bags.num_instances), True)
+        # The second lot keeps a rare class among those from which centres are picked.
+        rows = np.union1d(
+            rng.integers(bags.num_instances, size=_SURVEY), _pool(training, num_centres, rng)
+        )
+        some = BagArray(bags.features[rows], np.bincount(bags.owners()[rows], minlength=len(bags)))
+        return cls(replace(training, bags=some, known=training.known[rows]), rows, False)
+
+
+def is_held(training: Training) -> bool:
+    """Whether a `Space` keeps all the scaled features, or works them out a block at a time."""
+    return len(training.known) <= MOST_AT_ONCE and not isinstance(training.bags.features, Streamed)
 
 
 class Space:
@@ -23,20 +55,22 @@ class Space:
     ----------
     unit
         The user's kernel width, or else the mean squared distance between instances.
-    centres
-        Rows of `points`. Any first few of them are well spread too.
+    points
+        Those of the survey.
+    rows
+        Which instances are the centres. Any first few of them are well spread too.
     """
 
     def __init__(
         self,
         request: Request,
-        training: Training,
+        survey: Survey,
         standardize: bool | str,
         num_centres: int,
         seed: int,
     ) -> None:
-        features = training.bags.features
-        self.standardize = standardize
+        training, features = survey.training, survey.training.bags.features
+        self.standardize, self._survey, self._kernel = standardize, survey, request.kernel
         self.ranks = Ranks.of(features) if standardize == "rank" else None
         features = self.ranks(features) if self.ranks else features
         mean, variance = _moments(features)
@@ -51,20 +85,31 @@ class Space:
             self.unit = typical
         # The same points whatever single width is set, so that the centres are the same too.
         spread = typical if np.ndim(self.unit) == 0 else self.unit
-        rows = _pool(training, max(_POOL, 2 * num_centres), rng := np.random.default_rng(seed))
+        rows = _pool(training, num_centres, rng := np.random.default_rng(seed))
         pool = Scaling(mean, scale * np.sqrt(spread)).points(features[rows])
-        self.centres = rows[_spread_out(pool, num_centres, rng)]
+        self._centres = rows[_spread_out(pool, num_centres, rng)]
+        self.rows = survey.rows[self._centres]
         self._features, self._scaled = features, dict[tuple[float, int], Any]()
-        self.points = self.points_at(1.0)
+        self.points = self.scaling(1.0).points(features)
 
-    def points_at(self, width: float) -> Any:
-        """Return the features for a kernel of unit width."""
-        return self.scaling(width).points(self._features)
+    def pairs(self, training: Training, rows: Any, count: int, width: float = 1.0) -> Blocks:
+        """Return `Kernel.pairs` with the first centres, for bags that are some `rows` of all."""
+        centres, scaling = self.centres_at(width, count), self.scaling(width)
+        if self._survey.is_whole:
+            points = self.points if width == 1 else scaling.points(self._features)
+            return Blocks.of([self._kernel.pairs(centres, points[rows])])
+
+        def of_part(mask: np.ndarray) -> np.ndarray:
+            blocks = in_blocks(training.bags.select(mask).features)
+            ranked = (self.ranks(x) if self.ranks else x for x in blocks)
+            return np.vstack([self._kernel.pairs(centres, scaling.points(x)) for x in ranked])
+
+        return Blocks.of(map(of_part, masks := cut(training)), len(masks))
 
     def centres_at(self, width: float, count: int) -> Any:
         """Return those of the first centres alone: one array for all the models that use them."""
         if (width, count) not in self._scaled:
-            rows = self._features[self.centres[:count]]
+            rows = self._features[self._centres[:count]]
             self._scaled[width, count] = self.scaling(width).points(rows)
         return self._scaled[width, count]
 
@@ -88,13 +133,14 @@ def _moments(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return mean, np.where(features.max(axis=0) > features.min(axis=0), squares / len(features), 0)
 
 
-def _pool(training: Training, count: int, rng: np.random.Generator) -> np.ndarray:
+def _pool(training: Training, num_centres: int, rng: np.random.Generator) -> np.ndarray:
     """Draw rows, equally many for each label however few bags have it."""
     sizes, label = training.bags.sizes, np.nan_to_num(training.label).astype(int)
     # The instances of one bag resemble one another, so a large bag gets less than its share.
     weight = np.maximum(sizes, 1) ** -0.5
     weight /= np.maximum(np.bincount(label, weight * sizes), 1)[label]
-    return np.argsort(rng.exponential(size=sizes.sum()) / np.repeat(weight, sizes))[:count]
+    order = np.argsort(rng.exponential(size=sizes.sum()) / np.repeat(weight, sizes))
+    return order[: max(_POOL, 2 * num_centres)]
 
 
 def _spread_out(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -72,9 +72,9 @@ class Sum:
         return Local(value, score * weights, curvature * weights, slope, drift)
 
     @property
-    def level(self) -> float:
-        """The constant f from which to look for the mode."""
-        return 0.0
+    def rate(self) -> float:
+        """Φ of the constant f from which to look for the mode."""
+        return 0.5
 
     def by_term(self, values: np.ndarray) -> sparse.csr_array:
         """Arrange one value for each of `rows` as a float32 matrix of (terms, instances)."""

@@ -15,6 +15,7 @@ from bkm_jax.posterior.pooling import Pooling
 from bkm_jax.posterior.values import pool, slopes
 from bkm_jax.search.basis import Basis
 from bkm_jax.search.bench import Bench, distinct, overflow
+from bkm_jax.search.blocks import Blocks
 from bkm_jax.search.candidates import Candidate, Fitter
 from bkm_jax.search.choose import Report, searching
 from bkm_jax.search.mode import Mode, find_mode
@@ -73,25 +74,28 @@ class _Pooled(Terms):
 
 
 class _ValueFitter(Fitter):
-    def _make_likelihood(self, supervision: Measurement, by_instance: bool = False) -> Sum:
-        return Sum(self.training, [_Pooled(self.training, supervision, None)], weighted=True)
+    def _make_likelihoods(self, supervision: Measurement, by_instance: bool = False) -> list[Sum]:
+        return self._pooled(supervision, None)
+
+    def _pooled(self, rule: Measurement, sharpness: float | None) -> list[Sum]:
+        return [Sum(part, [_Pooled(part, rule, sharpness)], weighted=True) for part in self._parts]
 
     def _mode(
         self,
         basis: Basis,
-        design: np.ndarray,
+        design: Blocks,
         candidate: Candidate,
         prior: Prior,
         start: np.ndarray | None,
     ) -> Mode:
         rule = candidate.supervision
         for sharpness in _SHARPNESS if start is None and not rule.is_linear else ():
-            soft = Sum(self.training, [_Pooled(self.training, rule, sharpness)], weighted=True)
+            soft = self._pooled(rule, sharpness)
             start = find_mode(basis, design, soft, prior, self.request.fit_intercept, start).weights
         return super()._mode(basis, design, candidate, prior, start)
 
     def _settle(
-        self, basis: Basis, design: np.ndarray, candidate: Candidate, prior: Prior
+        self, basis: Basis, design: Blocks, candidate: Candidate, prior: Prior
     ) -> tuple[Candidate, Prior, Mode]:
         """Estimate the noise too. A prior that was searched for keeps its ratio to it."""
         candidate, prior, mode = super()._settle(basis, design, candidate, prior)
@@ -107,13 +111,12 @@ class _ValueFitter(Fitter):
         return candidate, prior, mode
 
     def _record(self, candidate: Candidate, mode: Mode) -> Outcome:
-        response, rows = mode.left_out() if self.leaves_out else mode.response, mode.curvature.rows
-        leverage = np.vecdot(rows @ mode.curvature.inverse().astype(np.float32), rows)
+        response = mode.left_out() if self.leaves_out else mode.response
         predicted = pool(candidate.supervision, response, self.training.bags)
-        count, energy = len(predicted), mode.precision @ mode.weights**2 - 2 * mode.local.value
+        count, energy = len(predicted), mode.precision @ mode.weights**2 - 2 * mode.log_likelihood
         evidence = mode.evidence + (energy - count * np.log(energy + 1e-300)) / 2
         evidence -= count * np.log(candidate.supervision.noise)
-        return Outcome(candidate, predicted, leverage.clip(0, 0.99), evidence)
+        return Outcome(candidate, predicted, mode.leverage().clip(0, 0.99), evidence)
 
 
 def choose_values(

@@ -54,10 +54,17 @@ def test_scores_by_patient_and_by_patch(bkm, model):
     assert "would be lost" in bkm("predict", "m", "cohort", "-o", "cohort/features_uni/s1.h5").err
 
 
-def test_a_cohort_is_predicted_a_few_slides_at_a_time(model, monkeypatch):
+def test_a_cohort_is_predicted_a_few_slides_at_a_time(bkm, model, monkeypatch):
     slides, read, counts = bkm_jax.read_bags("cohort"), model._read_bags, []
     expected = model.explain(slides), model.predict_proba(slides)
+    commands = ("predict",), ("predict", "--instances"), ("explain",)
+    tables = [bkm(*command, "m", "cohort").out for command in commands]
     monkeypatch.setattr("bkm_jax.estimator.in_parts._PART", 300)
+    for command, table in zip(commands, tables, strict=True):
+        both = (
+            pd.read_csv(io.StringIO(text)) for text in (table, bkm(*command, "m", "cohort").out)
+        )
+        pd.testing.assert_frame_equal(*both, atol=1e-4)
     monkeypatch.setattr(model, "_read_bags", lambda b, ids: counts.append(len(b)) or read(b, ids))
     pd.testing.assert_frame_equal(model.explain(slides), expected[0], atol=1e-4)
     np.testing.assert_allclose(model.predict_proba(slides), expected[1], atol=1e-5)

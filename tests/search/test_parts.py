@@ -18,6 +18,7 @@ from bkm_jax.model.settings import Ranks
 from bkm_jax.model.supervision import UNKNOWN
 from bkm_jax.posterior.pooling import METHODS, Pooling
 from bkm_jax.search.basis import Basis
+from bkm_jax.search.blocks import Blocks
 from bkm_jax.search.calibration import fit_curves
 from bkm_jax.search.candidates import Candidate, Trial
 from bkm_jax.search.likelihood import Likelihood
@@ -90,9 +91,9 @@ PRIOR = Prior(mu=100, nu=100 * 30, epsilon=0.5)
 def mode_of(bags, y, rule, centres, **labels):
     training = gather(as_bags(bags), y, None, **labels)
     columns = np.exp(-cdist(training.bags.features, centres, "sqeuclidean") / 4)
-    basis = Basis(columns.astype(np.float32), len(columns))
+    basis = Basis(Blocks.of([columns.astype(np.float32)]), len(columns))
     likelihood = Likelihood(training, rule)
-    return find_mode(basis, basis.design(PRIOR.epsilon), likelihood, PRIOR, True), columns
+    return find_mode(basis, basis.design(PRIOR.epsilon), [likelihood], PRIOR, True), columns
 
 
 @pytest.mark.parametrize("rule", [Constraints(), NoisyThreshold(0.2), Constraints(8)], ids=str)
@@ -103,10 +104,10 @@ def test_the_mode_is_that_of_the_samplers_prior(make_bags, rule):
 
     def energy(w):
         prior = w[1:] @ precision @ w[1:] + (w[0] / PRIOR.intercept_scale) ** 2
-        return prior / 2 - mode.likelihood(w[0] + columns @ w[1:]).value
+        return prior / 2 - mode.parts[0].likelihood(w[0] + columns @ w[1:]).value
 
     best = optimize.minimize(energy, np.r_[-1, np.zeros(8)])
-    found = mode.precision @ mode.weights**2 / 2 - mode.local.value
+    found = mode.precision @ mode.weights**2 / 2 - mode.log_likelihood
     assert found == pytest.approx(best.fun, abs=0.1 + 0.003 * best.fun)
     assert np.abs(mode.response - best.x[0] - columns @ best.x[1:]).mean() < 0.1
 
@@ -117,13 +118,14 @@ def test_leaving_a_group_out_is_a_newton_step_without_it(make_bags, rule, per_gr
     bags, y, _ = make_bags()
     groups = np.arange(40) // per_group
     mode, _ = mode_of(bags, y, rule, np.concatenate(bags[:2]), groups=groups)
-    rows, strengths = mode.curvature.rows.astype(float), mode.curvature.strengths
+    [jacobian], [(likelihood, *_)] = mode.curvature.jacobians(), mode.parts
+    rows, strengths = jacobian.rows.astype(float), jacobian.strengths
     by_instance = np.repeat(groups, 8)
-    owners = by_instance[mode.likelihood.rows[np.cumsum(mode.likelihood.sizes) - 1]]
+    owners = by_instance[likelihood.rows[np.cumsum(likelihood.sizes) - 1]]
     for group in 0, 3:
         rest, own = rows[owners != group], owners == group
         step = np.linalg.solve(np.diag(mode.precision) + rest.T @ rest, strengths[own] @ rows[own])
-        expected = (mode.design @ (mode.weights - step))[by_instance == group]
+        expected = (jacobian.design @ (mode.weights - step))[by_instance == group]
         np.testing.assert_allclose(mode.left_out()[by_instance == group], expected, atol=2e-3)
         assert np.abs(expected - mode.response[by_instance == group]).max() > 0.01
 
@@ -135,8 +137,9 @@ def test_the_evidence_is_near_the_prior_mean_of_the_likelihood():
         points, points[:, 0, 0] + rng.normal(size=30) > 0, Constraints(), points[:4, 0]
     )
     draws = rng.normal(size=(20_000, len(mode.weights))) / np.sqrt(mode.precision)
-    signs = 2 * mode.likelihood.training.label - 1
-    expected = logsumexp(log_ndtr(signs * (draws @ mode.design.T)).sum(axis=1), b=1 / len(draws))
+    signs = 2 * mode.parts[0].likelihood.training.label - 1
+    [design] = mode.design
+    expected = logsumexp(log_ndtr(signs * (draws @ design.T)).sum(axis=1), b=1 / len(draws))
     assert mode.evidence == pytest.approx(expected, abs=0.2)
 
 
@@ -144,7 +147,8 @@ def test_the_evidence_is_near_the_prior_mean_of_the_likelihood():
 def test_kernels_are_the_same_in_numpy(name):
     centres, points = np.split(np.random.default_rng(0).normal(size=(30, 3)).astype("f4"), [4])
     expected = Kernel(name)(jnp.array(centres / 2), jnp.array(points / 2)).T
-    np.testing.assert_allclose(Kernel(name).at_widths(centres, points)(4), expected, atol=1e-5)
+    found = Kernel(name).profile(Kernel(name).pairs(centres, points), 4)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_ranks_follow_the_order_and_keep_ties_sharp():

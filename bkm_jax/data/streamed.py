@@ -1,0 +1,88 @@
+"""Features that stay in the files of their slides, and are read whenever they are needed."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bkm_jax.data.memory import require_memory
+from bkm_jax.io.errors import DataFileError
+from bkm_jax.io.slide import SlideFiles
+
+_BLOCK = 8192
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """Stands in for the (instances, features) array of some slides. Indexing it reads rows."""
+
+    files: SlideFiles
+    width: int
+    dtype: np.dtype
+    encode: Callable[[np.ndarray], np.ndarray] = np.asarray
+
+    @classmethod
+    def of(cls, files: SlideFiles) -> "Streamed":
+        is_single = all(slide.dtype in (np.float16, np.float32) for slide in files.slides)
+        return cls(files, files.shapes[0][1], np.dtype(np.float32 if is_single else np.float64))
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.array([rows for rows, _ in self.files.shapes], int)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.width
+
+    def __len__(self) -> int:
+        return int(self.sizes.sum())
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        rows, starts = np.arange(len(self))[key], np.cumsum(self.sizes) - self.sizes
+        owners = np.searchsorted(starts, rows, "right") - 1
+        found = np.empty((len(rows), self.width), self.dtype)
+        for index in np.unique(owners):
+            own = owners == index
+            found[own] = self._prepared(index, self.files[index][rows[own] - starts[index]])
+        return found
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        for block in self.blocks():
+            yield from block
+
+    def select(self, chosen: np.ndarray) -> "Streamed":
+        """Keep the slides marked in a boolean array."""
+        return replace(self, files=self.files.take(np.flatnonzero(chosen)))
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """Yield the rows in order, with one slide in memory at a time."""
+        for index, stored in enumerate(self.files):
+            for block in in_blocks(stored):
+                yield self._prepared(index, block)
+
+    def load(self) -> np.ndarray:
+        """Read all the rows into one array."""
+        require_memory(
+            math.prod(self.shape) * self.dtype.itemsize,
+            f"Holding all {len(self):,} patches of {len(self.files):,} slides",
+            "Fit with inference='laplace', which reads them as it goes, or take fewer slides.",
+        )
+        found, end = np.empty(self.shape, self.dtype), 0
+        for block in self.blocks():
+            found[end : (end := end + len(block))] = block
+        return found
+
+    def _prepared(self, index: int, rows: np.ndarray) -> np.ndarray:
+        if np.isinf(rows := rows.astype(self.dtype, copy=False)).any():
+            problem = "some features are infinite. Make them finite, or NaN for missing."
+            raise DataFileError(self.files.slides[index].path, problem)
+        return self.encode(rows)
+
+
+def in_blocks(features: Any) -> Iterator[Any]:
+    """Yield a few thousand rows at a time of dense, sparse or `Streamed` features."""
+    if isinstance(features, Streamed):
+        return features.blocks()
+    return (features[at : at + _BLOCK] for at in range(0, features.shape[0], _BLOCK))

@@ -1,0 +1,117 @@
+"""A folder of slides: scores by patient, patch precision, and the cost of a larger cohort.
+
+    python -m experiments.slides FOLDER [scores] [scale]
+
+FOLDER has `features/*.h5` and `labels.csv`. `scores` takes the patches' true labels from the set
+`slides`, in the same order. `scale` writes ten noisy copies of the cohort to a temporary folder.
+"""
+
+import time
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import h5py
+import numpy as np
+import pandas as pd
+from sklearn.metrics import average_precision_score, roc_auc_score
+from sklearn.model_selection import StratifiedGroupKFold
+
+from bkm_jax import BayesianKernelMachine, read_bags
+from bkm_jax.cli.main import main as bkm
+from bkm_jax.patches import PatchMap
+from experiments.bag_tasks import read_bag_set
+from experiments.benchmarks.measure import Result, alone, peak_gb
+from experiments.runner import Runner, make_parser, parse_with_parts, start
+
+# In units of each feature's standard deviation within its slide.
+_NOISE = 0.1
+
+
+def scores(runner: Runner, folder: Path) -> pd.DataFrame:
+    """Cross-validate by patient, on the folds of `bkm evaluate`."""
+    slides, truth = read_bags(folder, labels="labels.csv"), read_bag_set("slides").instance_labels
+    splitter = StratifiedGroupKFold(5, shuffle=True, random_state=0)
+    folds = list(splitter.split(slides.ids, slides.labels, slides.groups))
+
+    def predict(train: np.ndarray, test: np.ndarray) -> list[np.ndarray]:
+        model = BayesianKernelMachine(inference="laplace", progress_bar=False).fit(slides[train])
+        maps = ([PatchMap.of(model, slides[[at]], on) for at in test] for on in (False, True))
+        patches = (np.concatenate([one.probability for one in own]) for own in maps)
+        return [model.predict_proba(slides[test])[:, 1], *patches]
+
+    found = [runner.step(f"slides/{at}", partial(predict, *fold)) for at, fold in enumerate(folds)]
+    bags, plain, smooth = map(np.concatenate, zip(*found, strict=True))
+    order = np.concatenate([test for _, test in folds])
+    known = np.concatenate([truth[at] for at in order])
+    rows = {
+        "slide AUC": roc_auc_score(slides.labels[order], bags),
+        "patch AP": average_precision_score(known, plain),
+        "patch AP, smoothed": average_precision_score(known, smooth),
+    }
+    return pd.Series(rows, name="value").rename_axis("figure").to_frame()
+
+
+def scale(runner: Runner, folder: Path) -> pd.DataFrame:
+    """Run `bkm fit` and `bkm predict --instances`, each in a process of its own."""
+    rows = {}
+    with TemporaryDirectory() as scratch:
+        large = write_copies(folder, Path(scratch, "cohort"), 2 if runner.quick else 10)
+        models = {folder: Path(scratch, "small.bkm"), large: Path(scratch, "large.bkm")}
+        for cohort, model in models.items():
+            fit = (
+                "fit",
+                cohort,
+                "--labels",
+                "labels.csv",
+                "--inference",
+                "laplace",
+                "-q",
+                "-o",
+                model,
+            )
+            predict = "predict", models[folder], cohort, "--instances", "-o", f"{model}.csv"
+            for command in fit, predict:
+                rows[command[0], len(read_bags(cohort))] = alone(_measured, *map(str, command))
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis(["command", "slides"])
+
+
+def write_copies(folder: Path, target: Path, count: int) -> Path:
+    """Write `count` noisy copies of each slide, with patients of their own."""
+    slides, rng = read_bags(folder, labels="labels.csv"), np.random.default_rng(0)
+    (target / "features").mkdir(parents=True)
+    rows = []
+    assert slides.groups is not None
+    for at, features in enumerate(slides):
+        spread = _NOISE * features.std(axis=0)
+        for copy in range(count):
+            name, patient = f"{slides.ids[at]}_{copy}", f"{slides.groups[at]}_{copy}"
+            with h5py.File(target / "features" / f"{name}.h5", "w") as file:
+                file["features"] = features + spread * rng.standard_normal(features.shape, "f4")
+                file["coords"] = slides[[at]]._all_coords()
+            rows.append({"case_id": patient, "slide_id": name, "label": slides.labels[at]})
+    pd.DataFrame(rows).to_csv(target / "labels.csv", index=False)
+    return target
+
+
+def _measured(*arguments: str) -> Result:
+    begin = time.perf_counter()
+    try:
+        bkm(arguments)
+    except SystemExit as end:
+        if end.code:
+            raise
+    return {"seconds": time.perf_counter() - begin, "peak_gb": peak_gb()}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parts, parser = {"scores": scores, "scale": scale}, make_parser(__doc__)
+    parser.add_argument("folder", type=Path)
+    options = parse_with_parts(parser, parts, arguments)
+    runner = start(options)
+    for name in options.parts:
+        runner.table(f"slides_{name}", parts[name](runner, options.folder))
+
+
+if __name__ == "__main__":
+    main()
