@@ -30,6 +30,7 @@ nav:
       - supervision.md
       - search.md
       - diagnostics.md
+      - slides.md
       - images.md
       - localization.md
       - command-line.md

@@ -1,8 +1,8 @@
 """A folder of slides: scores by patient, patch precision, and the cost of a larger cohort.
 
-    python -m experiments.slides FOLDER [scores] [scale]
+    python -m experiments.slides FOLDER [scores] [picture] [scale]
 
-FOLDER has `features/*.h5` and `labels.csv`. `scores` takes the patches' true labels from the set
+FOLDER has `features/*.h5` and `labels.csv`. The patches' true labels come from the set
 `slides`, in the same order. `scale` writes ten noisy copies of the cohort to a temporary folder.
 """
 
@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 import h5py
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 from sklearn.metrics import average_precision_score, roc_auc_score
 from sklearn.model_selection import StratifiedGroupKFold
 
@@ -50,6 +51,19 @@ def scores(runner: Runner, folder: Path) -> pd.DataFrame:
         "patch AP, smoothed": average_precision_score(known, smooth),
     }
     return pd.Series(rows, name="value").rename_axis("figure").to_frame()
+
+
+def picture(runner: Runner, folder: Path) -> None:
+    """Draw the first positive slide from a model that saw the second half of the cohort."""
+    slides, truth = read_bags(folder, labels="labels.csv"), read_bag_set("slides").instance_labels
+    model = BayesianKernelMachine(inference="laplace", progress_bar=False)
+    at = next(number for number, known in enumerate(truth) if known.any())
+    patches = PatchMap.of(model.fit(slides[len(slides) // 2 :]), slides[[at]])
+    figure = Figure((12, 4), layout="constrained")
+    for ax, uncertainty in zip(figure.subplots(1, 2), (False, True), strict=True):
+        patches.draw(ax, uncertainty, None)
+        ax.plot(*patches.outlines()[truth[at] == 1].T, color="white", linewidth=0.4)
+    runner.figure("heatmap", figure)
 
 
 def scale(runner: Runner, folder: Path) -> pd.DataFrame:
@@ -105,12 +119,15 @@ def _measured(*arguments: str) -> Result:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parts, parser = {"scores": scores, "scale": scale}, make_parser(__doc__)
+    tables, parser = {"scores": scores, "scale": scale}, make_parser(__doc__)
     parser.add_argument("folder", type=Path)
-    options = parse_with_parts(parser, parts, arguments)
+    options = parse_with_parts(parser, [*tables, "picture"], arguments)
     runner = start(options)
     for name in options.parts:
-        runner.table(f"slides_{name}", parts[name](runner, options.folder))
+        if name in tables:
+            runner.table(f"slides_{name}", tables[name](runner, options.folder))
+        else:
+            picture(runner, options.folder)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,14 @@
 
 import doctest
 import re
+import shlex
 from importlib import import_module
 from pathlib import Path
 
+import pandas as pd
 import pytest
+
+from bkm_jax.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -20,6 +24,17 @@ def test_examples_run(page, run_examples):
     namespace = run_examples(Path(page).stem, PAGES[page])
     if page == "README.md":
         assert namespace["accuracy"] > 0.8
+
+
+def test_the_commands_for_slides_run(run_examples, capsys):
+    run_examples("slides", PAGES["slides.md"][:1])
+    page = (ROOT / "docs/slides.md").read_text("utf-8")
+    for line in re.search(r"```console\n(.*?)```", page, re.S)[1].splitlines():
+        with pytest.raises(SystemExit) as end:
+            main(shlex.split(line)[1:])
+        assert not end.value.code
+    assert "roc_auc: 1.0000" in capsys.readouterr().out
+    assert len(pd.read_csv("scores.csv")) == 20 and Path("maps/slide_1.png").exists()
 
 
 @pytest.mark.parametrize(

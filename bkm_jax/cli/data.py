@@ -14,7 +14,7 @@ from bkm_jax.estimator.in_parts import stretches
 from bkm_jax.io import DataFileError, read_bags, read_image_table
 from bkm_jax.io.cohort import FEATURE_FOLDER, list_slides, read_slides
 from bkm_jax.io.images import IMAGE_SUFFIXES
-from bkm_jax.io.source import MAX_BYTES
+from bkm_jax.io.source import MAX_BYTES, readable
 
 _FOR_BAGS = (
     *("label_columns", "target_column", "weight_column", "categorical_columns"),
@@ -109,7 +109,11 @@ def read_dataset(
     if (looks_so and path.is_dir()) or _is_image_file(path):
         if options.group_column:
             raise ValueError(f"{path} has no columns. List the images in a table to use --group.")
-        return _read_folder(path) if path.is_dir() else Dataset(path, True, [path], [path.name])
+        return (
+            _read_folder(path)
+            if path.is_dir()
+            else Dataset(path, True, [path], [readable(path.name)])
+        )
     shared: dict[str, Any] = _table_arguments(options) | {"read_labels": read_labels}
     if looks_so or is_images:
         table = read_image_table(path, image_column=options.image_column, **shared)
@@ -178,5 +182,6 @@ def _read_folder(folder: Path) -> Dataset:
     images = list_images(folder)
     relative = [image.relative_to(folder) for image in images]
     has_classes = all(len(path.parts) > 1 for path in relative)
-    labels = np.array([path.parts[0] for path in relative]) if has_classes else None
-    return Dataset(folder, True, images, [path.as_posix() for path in relative], {"labels": labels})
+    labels = np.array([readable(path.parts[0]) for path in relative]) if has_classes else None
+    ids = [readable(path.as_posix()) for path in relative]
+    return Dataset(folder, True, images, ids, {"labels": labels})

@@ -11,6 +11,7 @@ from bkm_jax.cli.outputs import batch_targets
 from bkm_jax.io.atomic import atomic_write, write_csv
 from bkm_jax.io.cohort import list_slides
 from bkm_jax.io.images import IMAGE_SUFFIXES
+from bkm_jax.io.source import readable
 from bkm_jax.patches import PatchMap
 
 
@@ -35,6 +36,7 @@ def run_heatmap(
         try:
             patches = PatchMap.of(model, slide, smooth, label)
             figure = Figure((13, 5.5), layout="constrained")
+            figure.suptitle(readable(slide.stem), parse_math=False)
             for ax, uncertainty in zip(figure.subplots(1, 2), (False, True), strict=True):
                 patches.draw(ax, uncertainty, picture)
         except ValueError as error:

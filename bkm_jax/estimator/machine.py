@@ -65,8 +65,8 @@ class BayesianKernelMachine(BagPredictor):
     num_chains, num_warmup, num_samples, thinning
         Each chain discards `num_warmup` sweeps, then keeps `num_samples`, one in every
         `thinning`. By default that doubles from 125 until the chains agree and the bag
-        probabilities have a median ESS of 400, or a chain has spent 2,000 sweeps (1,000 above
-        32,768 instances, 250 above 131,072). "laplace" takes `num_chains` times `num_samples`
+        probabilities have a median ESS of 400, or a chain has spent 2,000 sweeps (fewer above
+        8,192 instances, down to 250). "laplace" takes `num_chains` times `num_samples`
         independent draws, by default 50 a chain.
     pool_size
         The most centres a draw can have. By default it follows `num_active`, and grows in warm-up.

@@ -10,6 +10,8 @@ from typing import IO, Any, TypeAlias
 
 import pandas as pd
 
+from bkm_jax.io.source import readable
+
 _Table: TypeAlias = pd.DataFrame | Mapping[str, Any]
 
 
@@ -95,11 +97,9 @@ def _guarded(table: _Table) -> pd.DataFrame:
 
 def _as_text(cell: Any) -> Any:
     if isinstance(cell, os.PathLike):
-        cell = os.fspath(cell)
+        cell = readable(cell)
     if not isinstance(cell, str):
         return cell
     # Older Pythons leave a lone carriage return unquoted, where it would begin a new row.
     cell = cell.replace("\r\n", "\n").replace("\r", "\n")
-    # A file's name may hold bytes that are not text.
-    cell = cell.encode(errors="replace").decode()
     return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -15,7 +15,7 @@ from bkm_jax.io.annotations import Wanted, annotate, warn_of_shared_groups
 from bkm_jax.io.bag_file import BagFile
 from bkm_jax.io.errors import DataFileError, listing, quote, warn
 from bkm_jax.io.slide import SUFFIXES, Slide, SlideFiles, beside, look_at
-from bkm_jax.io.source import local_path, open_source
+from bkm_jax.io.source import local_path, open_source, readable
 from bkm_jax.io.table import Table, column_of, name_key
 from bkm_jax.io.tabular import read_table
 from bkm_jax.io.words import SPLITS
@@ -136,7 +136,7 @@ def _ids(paths: list[Path]) -> list[str]:
     counts = Counter(keys := [_key(path.name) for path in paths])
     root = os.path.commonpath([path.absolute().parent for path in paths])
     return [
-        key if counts[key] == 1 else path.absolute().relative_to(root).as_posix()
+        readable(key if counts[key] == 1 else path.absolute().relative_to(root).as_posix())
         for key, path in zip(keys, paths, strict=True)
     ]
 
@@ -217,7 +217,7 @@ def _from_folders(folder: Path, paths: list[Path], max_bytes: int) -> dict[str, 
         len({parts[0] for parts in parents}) > 1
         or all(not FEATURE_FOLDER.fullmatch(p.parent.name) for p in paths)
     ):
-        names = [parts[0] for parts in parents]
+        names = [readable(parts[0]) for parts in parents]
     else:
         return found
     table = Table(folder, ["label"], [column_of(names)], np.arange(1, len(names) + 1), "file")

@@ -70,6 +70,11 @@ class Source:
         return found.unicode_markup or ""
 
 
+def readable(name: str | os.PathLike[str]) -> str:
+    r"""Return a file's name as valid text, with `\xe9` and the like for bytes that are none."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
 def local_path(path: str | os.PathLike[str]) -> Path:
     """Expand `~`, and refuse a URL."""
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", os.fspath(path)):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from pathlib import Path
 
 import h5py
@@ -93,6 +94,13 @@ def test_heatmap(bkm, model):
     assert set(np.argsort(ax.collections[0].get_array())[-4:]) == set(np.flatnonzero(LESION))
     with pytest.raises(ValueError, match="no coordinates"):
         plot_heatmap(model, bkm_jax.Bags([np.zeros((3, 2))]))
+
+
+def test_a_slide_whose_name_is_not_text(bkm, model):
+    os.rename("cohort/features_uni/s1.h5", slide := os.fsdecode(b"cohort/features_uni/$\xe9_$.h5"))
+    for command in "predict", "explain":
+        assert "\n$\\xe9_$," in bkm(command, "m", "cohort").out
+    assert bkm("heatmap", "m", slide, "-o", "maps").code == 0 and len(os.listdir("maps")) == 2
 
 
 def test_smoothing_keeps_a_lesion_and_drops_a_speck():

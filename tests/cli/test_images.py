@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import shlex
 from pathlib import Path
 
@@ -135,3 +136,24 @@ def test_demo(bkm, folder, tmp_path, monkeypatch):
     result = bkm("demo", "-o", tmp_path / "demo.png")
     assert float(result.out.split("Held-out accuracy: ")[1].split()[0]) > 0.8
     assert Image.open(tmp_path / "demo.png").width > 800
+
+
+def test_no_output_lands_on_a_listed_image_or_mask(bkm, folder, tmp_path):
+    image, mask = tmp_path / "street.png", tmp_path / "street_mask.png"
+    image.write_bytes((folder / "photos/face/bild_ä0.PNG").read_bytes())
+    mask.write_bytes(kept := (folder / "mask1.png").read_bytes())
+    (table := tmp_path / "list.csv").write_text("image,label,mask\nstreet.png,face,street_mask.png")
+    for command, output in ("localize", tmp_path), ("predict", mask), ("predict", image):
+        result = bkm(command, folder / "model.bkm", table, "-o", output)
+        assert result.code == 1 and "would be lost" in result.err
+    assert mask.read_bytes() == kept and len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_batch_of_awkward_names_is_localized(bkm, folder, tmp_path):
+    names = "a.png", "a.PNG.png", "x/a.png", os.fsdecode(b"caf\xe9.png"), "n" * 250 + ".png"
+    (tmp_path / "in/x").mkdir(parents=True)
+    for name in names:
+        (tmp_path / "in" / name).write_bytes((folder / "photos/face/bild_ä0.PNG").read_bytes())
+    result = bkm("localize", folder / "model.bkm", tmp_path / "in", "-o", tmp_path / "out")
+    assert result.code == 0 and len(list((tmp_path / "out").rglob("*_mask.png"))) == len(names)
+    assert bkm("predict", folder / "model.bkm", tmp_path / "in").out.count("\n") == 1 + len(names)
