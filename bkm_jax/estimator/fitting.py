@@ -27,7 +27,7 @@ from bkm_jax.posterior.pooling import Pooling
 from bkm_jax.sampler.problem import Effort, Problem
 from bkm_jax.search import laplace
 from bkm_jax.search.bench import needs
-from bkm_jax.search.blocks import require_scratch
+from bkm_jax.search.blocks import scratch_room
 from bkm_jax.search.choose import choose
 from bkm_jax.search.several import choose_each
 
@@ -245,18 +245,9 @@ def search_together(fits: list[Fit]) -> tuple[list[Training], np.ndarray | None]
 
     Return the bags that were searched on and, for several fits, their left-out log odds.
     """
-    first, targets = fits[0], [fit.site.sample for fit in fits]
+    first, targets = fits[0], _within_means(fits)
     request, given, site, seed = first.request, first.given, first.site, first.seed
-    size, is_laplace = len(targets[0].known), given["inference"] == "laplace"
-    needed, task = needs(targets[0])[0], f"Finding modes on {size:,} instances"
-    free = given["max_memory"] or min(site.everyone(host_memory))
-    if is_laplace:
-        require_memory(needed, task, "Use fewer instances or features, or smaller groups.", free)
-    elif size > _ENOUGH_TO_START and (needed > free or not request.has_choices):
-        samples = [one.sample(_ENOUGH_TO_START // len(fits), 24, seed).first for one in targets]
-        targets = select_all(targets, np.isin(targets[0].first, np.concatenate(samples)))
-    if scratch := needs(targets[0])[1]:
-        site.mine(lambda: require_scratch(scratch, task))
+    is_laplace = given["inference"] == "laplace"
     count = given["num_chains"] * ((is_laplace and given["num_samples"]) or _MODE_DRAWS)
 
     def search() -> tuple[list[Posterior], np.ndarray | None]:
@@ -277,6 +268,29 @@ def search_together(fits: list[Fit]) -> tuple[list[Training], np.ndarray | None]
             one = replace(one, components=(alone,))
         fit.found = _with_kernel(one, request.kernel)
     return targets, left_out
+
+
+def _within_means(fits: list[Fit]) -> list[Training]:
+    """Return each fit's bags to search on: all, or a sample if that is enough to start chains."""
+    first, targets = fits[0], [fit.site.sample for fit in fits]
+    size, (memory, scratch) = len(targets[0].known), needs(targets[0])
+    task = f"Finding modes on {size:,} instances"
+    free = first.given["max_memory"] or min(first.site.everyone(host_memory))
+    room = min(first.site.everyone(scratch_room)) if scratch else 0
+    if first.given["inference"] == "laplace":
+        require_memory(memory, task, "Use fewer instances or features, or smaller groups.", free)
+    elif size > _ENOUGH_TO_START and (
+        memory > free or scratch > room or not first.request.has_choices
+    ):
+        samples = [one.sample(_ENOUGH_TO_START // len(fits), 24, first.seed) for one in targets]
+        chosen = np.isin(targets[0].first, np.concatenate([one.first for one in samples]))
+        scratch = needs((targets := select_all(targets, chosen))[0])[1]
+    if scratch > room:
+        raise ValueError(
+            f"{task} needs about {scratch / 1e9:.3g} GB of temporary files but there is room for "
+            f"{room / 1e9:.3g} GB. Set TMPDIR to a folder on a larger disk."
+        )
+    return targets
 
 
 def _with_kernel(mixture: Posterior, kernel: Kernel) -> Posterior:

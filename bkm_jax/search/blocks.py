@@ -49,13 +49,9 @@ class Blocks:
         return Blocks(lambda index: function(self._read(index)), self._count)
 
 
-def require_scratch(needed: float, task: str) -> None:
-    """Refuse a task whose blocks the temporary folder has no room for."""
-    if needed > (free := shutil.disk_usage(folder := tempfile.gettempdir()).free):
-        raise ValueError(
-            f"{task} needs about {needed / 1e9:.3g} GB in {folder}, which has {free / 1e9:.3g} GB "
-            "free. Set TMPDIR to a folder on a larger disk."
-        )
+def scratch_room() -> int:
+    """Return the bytes free in the temporary folder."""
+    return shutil.disk_usage(tempfile.gettempdir()).free
 
 
 def in_order(values: Sequence[np.ndarray], numbers: Iterable[np.ndarray]) -> np.ndarray:

@@ -2,13 +2,14 @@
 
 from importlib import import_module
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
 
 from bkm_jax.vision import DinoV2
 from bkm_jax.vision.transformer import load_network
-from experiments import comparison, labels
+from experiments import comparison, labels, slides
 from experiments.benchmarks import gpu_check, mixing
 from experiments.runner import Runner
 
@@ -84,6 +85,19 @@ def test_the_mixing_benchmarks(part, cache, data_dir):
 def test_other_kinds_of_label(part, column, cache, data_dir):
     labels.main([part, "--quick", "--cache", str(cache)])
     assert_shares(cache / "quick" / f"labels_{part}.csv", column)
+
+
+@pytest.mark.slow
+def test_a_larger_cohort_is_measured(cache, tmp_path, make_bags):
+    bags, y, _ = make_bags()
+    for number, bag in enumerate(bags):
+        with h5py.File(tmp_path / f"s{number}.h5", "w") as file:
+            file["features"], file["coords"] = bag, np.arange(16).reshape(8, 2)
+    names = {"case_id": np.arange(40) // 2, "slide_id": [f"s{number}" for number in range(40)]}
+    pd.DataFrame(names | {"label": y}).to_csv(tmp_path / "labels.csv", index=False)
+    slides.main([str(tmp_path), "scale", "--quick", "--cache", str(cache)])
+    table = pd.read_csv(cache / "quick" / "slides_scale.csv")
+    assert table["slides"].tolist() == [40, 40, 80, 80] and (table["peak_gb"] > 0).all()
 
 
 @pytest.mark.slow
