@@ -1,5 +1,8 @@
 """All that touches the N × P kernel columns, where nearly all of a large fit's time goes."""
 
+import math
+from functools import reduce
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -7,7 +10,12 @@ from jax import Array, lax
 from bkm_jax.model.sparse_rows import SparseRows
 from bkm_jax.sampler.platforms import by_platform
 from bkm_jax.sampler.problem import Problem
+from bkm_jax.sampler.shapes import round_up
 from bkm_jax.sampler.state import Pool, State
+
+# G's rounding grows with √(slots × rows in a tile / tiles), over the pieces in which a tile is
+# summed. With a piece for every so much of that root, it stays under half of the ridge's floor.
+_ROUNDING_A_PIECE = 145
 
 
 def refill(key: Array, state: State, problem: Problem) -> tuple[State, Array]:
@@ -36,6 +44,12 @@ def load_slots(state: State, slots: Array, index: Array, problem: Problem) -> St
     is_instance = problem.is_instance.reshape(problem.squared_norms.shape)
     latent = state.latent.reshape(is_instance.shape)
     tiles = problem.features, problem.squared_norms, is_instance, latent
+    rounding = math.sqrt(len(pool.instances) * latent.shape[1] / len(latent))
+    num_pieces = round_up(math.ceil(rounding / _ROUNDING_A_PIECE))
+
+    def gram_rows(left: Array, right: Array) -> Array:
+        pieces = zip(*(jnp.split(one, num_pieces, axis=1) for one in (left, right)), strict=True)
+        return reduce(jnp.add, (_inner(*both).astype(wide) for both in pieces))
 
     def new_columns(points: Array, norms: Array, is_used: Array, z: Array) -> tuple[Array, Array]:
         new = problem.kernel(centres, points, norms)
@@ -48,7 +62,7 @@ def load_slots(state: State, slots: Array, index: Array, problem: Problem) -> St
             columns, products, moments = carry
             new, own = new_columns(*(values[tile] for values in tiles))
             columns = columns.at[tile, slots].set(new, unique_indices=True)
-            return columns, products + _inner(columns[tile], new).T.astype(wide), moments + own
+            return columns, products + gram_rows(columns[tile], new).T, moments + own
 
         zeros = (jnp.zeros((len(slots), size), wide) for size in (len(pool.instances), 2))
         return lax.fori_loop(0, len(latent), add_tile, (columns, *zeros))
@@ -57,7 +71,7 @@ def load_slots(state: State, slots: Array, index: Array, problem: Problem) -> St
     def as_one_tile(columns: Array) -> tuple[Array, ...]:
         new, moments = jax.vmap(new_columns)(*tiles)
         columns = columns.at[:, slots].set(new, unique_indices=True)
-        return columns, jax.vmap(_inner)(new, columns).sum(axis=0, dtype=wide), moments.sum(axis=0)
+        return columns, jax.vmap(gram_rows)(new, columns).sum(axis=0), moments.sum(axis=0)
 
     load = as_one_tile if problem.gpu_forms else by_platform(tile_by_tile, as_one_tile)
     columns, *partial = load(pool.columns)

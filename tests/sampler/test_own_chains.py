@@ -8,6 +8,8 @@ import pytest
 
 import bkm_jax
 from bkm_jax import Prior, init, sampler, step
+from bkm_jax.sampler.algebra import _ridge_floor
+from bkm_jax.sampler.sweep import start
 
 
 @jax.jit
@@ -103,3 +105,13 @@ def test_a_failed_factorisation_is_reported(chains):
     state, info, _ = chains(edit=spoil)
     assert info.factorization_failed.all()
     assert np.isfinite(state.response).all()
+
+
+@pytest.mark.parametrize(("num_bags", "pool_size"), [(250, 112), (250, 320), (1000, 320)])
+def test_rounding_leaves_half_of_the_floor(quick, make_bags, num_bags, pool_size):
+    model = quick(kernel_width=300.0, pool_size=pool_size)
+    problem = model.make_problem(*make_bags(num_bags)[:2])
+    with jax.enable_x64():
+        state = jax.jit(start)(jax.random.key(0), problem)
+        root = np.sqrt(_ridge_floor(state, problem))
+    assert np.linalg.eigvalsh(np.array(state.pool.gram) / np.outer(root, root))[0] > -0.5
