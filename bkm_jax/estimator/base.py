@@ -107,10 +107,10 @@ class BagModel(BaseEstimator):
 
     def _count_seen(self, bags: Any) -> int | None:
         """Return how many of these bags were in training, or None for a model of format 1."""
-        if not hasattr(member := self._members()[0], "_roll"):
+        if (seen := self._members()[0]._roll.fingerprints) is None:
             return None
         marks = [self._check_bags(part, None).fingerprints() for part in parts(bags)]
-        return int(np.isin(np.concatenate(marks), member._roll.fingerprints).sum())
+        return int(np.isin(np.concatenate(marks), seen).sum())
 
     def _score(
         self, metric: Callable[..., Any], bags: Any, bag_ids: Any, y: Any, weights: Any

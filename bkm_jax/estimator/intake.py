@@ -26,8 +26,9 @@ class Roll(NamedTuple):
     """For each centre of the leading model, its bag's id."""
     centre_positions: np.ndarray
     """And its position in that bag."""
-    fingerprints: np.ndarray
-    """Of the features of the bags that were kept, by which they are known under any name."""
+    fingerprints: np.ndarray | None
+    """Of the features of the bags that were kept, by which they are known under any name.
+    None in a model of format 1."""
 
 
 class Intake:

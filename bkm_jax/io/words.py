@@ -11,7 +11,6 @@ CLASSES = {
     "active": "inactive",
     "tumor": "normal",
     "tumour": "normal",
-    "malignant": "benign",
 }
 """These are names, which a reader keeps. They still say which class is the positive one."""
 

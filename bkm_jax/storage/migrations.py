@@ -97,7 +97,8 @@ def _roll(by_bag: list[Any], centres: np.ndarray, is_split: bool) -> Record:
     bags = np.searchsorted(starts, centres, "right") - 1
     places = np.full((2, len(centres)), -1) if is_split else (bags, centres - starts[bags])
     fields = {"ids": np.arange(len(by_bag)), "is_kept": np.ones(len(by_bag), bool)}
-    return Record("Roll", fields | {"centre_bags": places[0], "centre_positions": places[1]})
+    centre = {"centre_bags": places[0], "centre_positions": places[1]}
+    return Record("Roll", fields | centre | {"fingerprints": None})
 
 
 _STEPS = {1: _from_1}

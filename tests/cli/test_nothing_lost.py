@@ -39,6 +39,13 @@ def test_train_rows_train_and_test_rows_test(bkm):
     assert method == "20 of these 40 bags were in training"
 
 
+def test_a_model_of_format_1_claims_no_bags_as_held_out(bkm):
+    table = pd.read_csv(SPLIT)
+    table.assign(label=np.where(table["label"], "car", "empty")).to_csv("cars.csv", index=False)
+    method = bkm("evaluate", FILES.parent / "format_1_model.bkm", "cars.csv").fields["method"]
+    assert "does not say what it was trained on" in method
+
+
 def test_a_second_fit_is_kept_out_of_a_checkpoint_until_the_first_is_killed(quick, make_bags):
     code = (
         "from bkm_jax.chains.checkpoint import claim\nwith claim('run'): print(flush=True); input()"

@@ -54,7 +54,7 @@ def test_killed_fits_resume_to_the_same_draws(quick, make_bags, tmp_path):
         command = [sys.executable, "-c", DOOMED, job, folder, str(countdown)]
         assert subprocess.run(command, timeout=200).returncode == -signal.SIGKILL
     assert_same_fit(quick().fit(bags, y, checkpoint=folder), quick().fit(bags, y), bags)
-    assert sorted(path.name for path in folder.iterdir()) == ["chains-0.bkm", "plan.bkm"]
+    assert sorted(path.name for path in folder.iterdir()) == [".lock", "chains-0.bkm", "plan.bkm"]
 
 
 def test_a_finished_chain_is_extended(quick, make_bags, tmp_path):

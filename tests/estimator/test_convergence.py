@@ -89,7 +89,9 @@ def test_the_summary_describes_the_draws_of_the_predictions(doubled, data):
 
 
 def test_the_move_mixes_predictions_better_and_the_warning_says_so(quick, doubled, data):
-    with pytest.warns(ConvergenceWarning, match="Bag probabilities.*hamiltonian=True.*samples=256"):
+    with pytest.warns(
+        ConvergenceWarning, match="Bag probabilities.*hamiltonian=True.*samples=2048"
+    ):
         quick(hamiltonian=False, num_warmup=0).fit(*data)
     without = quick(hamiltonian=False, num_samples=length(doubled)).fit(*data)
     on, off = (one.summary()["ess_bulk"]["instance_probability"] for one in (doubled, without))

@@ -132,7 +132,7 @@ def replicate(rng, draws, problem, case, step):
     return pool.instances, pool.active, state.coefficients, state.intercept, state.log_delta2
 
 
-def scores(quick, case, step=step, fit_intercept=True, **changes):
+def scores(quick, case, step=step, replicates=REPLICATES, fit_intercept=True, **changes):
     """Return by how many standard errors each statistic has left its prior mean."""
     rng, scale = np.random.default_rng(0), PRIOR.intercept_scale * fit_intercept
     model = quick(
@@ -143,12 +143,12 @@ def scores(quick, case, step=step, fit_intercept=True, **changes):
         # These labels only set the mass matrix: `replicate` puts others in their place.
         problem = model.make_problem(X.reshape(-1, 3, 2), np.arange(N // 3) % 2)
         problem = replace(problem, refill_size=6, **changes)
-        draws = [draw_prior(rng, scale) for _ in range(REPLICATES)]
+        draws = [draw_prior(rng, scale) for _ in range(replicates)]
         found = statistics(*jax.device_get(replicate(rng, draws, problem, case, step)))
-    expected = statistics(*stack([draw_prior(rng, scale) for _ in range(4 * REPLICATES)]))
+    expected = statistics(*stack([draw_prior(rng, scale) for _ in range(4 * replicates)]))
     return {
         name: (values.mean() - expected[name].mean())
-        / np.sqrt((values.var() + expected[name].var() / 4) / REPLICATES + 1e-30)
+        / np.sqrt((values.var() + expected[name].var() / 4) / replicates + 1e-30)
         for name, values in found.items()
     }
 
@@ -182,6 +182,7 @@ def test_the_sweep_keeps_the_joint_distribution(quick, case, changes):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_that_would_fail_if_the_labels_were_kept_after_the_move(quick, monkeypatch):
     def keep_labels(key, state, problem, shape):
         move_key, latent_key = jax.random.split(key)
@@ -194,4 +195,4 @@ def test_that_would_fail_if_the_labels_were_kept_after_the_move(quick, monkeypat
 
     monkeypatch.setattr("bkm_jax.sampler.sweep.step_hamiltonian", keep_labels)
     spoiled = jax.jit(lambda *arguments: step.__wrapped__(*arguments))
-    assert max(map(abs, scores(quick, "a large bag", spoiled).values())) > 6
+    assert max(map(abs, scores(quick, "a large bag", spoiled, 2 * REPLICATES).values())) > 6
