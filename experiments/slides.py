@@ -54,11 +54,12 @@ def scores(runner: Runner, folder: Path) -> pd.DataFrame:
 
 
 def picture(runner: Runner, folder: Path) -> None:
-    """Draw the first positive slide from a model that saw the second half of the cohort."""
+    """Draw the first positive slide from a model of the other patients."""
     slides, truth = read_bags(folder, labels="labels.csv"), read_bag_set("slides").instance_labels
     model = BayesianKernelMachine(inference="laplace", progress_bar=False)
     at = next(number for number, known in enumerate(truth) if known.any())
-    patches = PatchMap.of(model.fit(slides[len(slides) // 2 :]), slides[[at]])
+    assert slides.groups is not None
+    patches = PatchMap.of(model.fit(slides[slides.groups != slides.groups[at]]), slides[[at]])
     figure = Figure((12, 4), layout="constrained")
     for ax, uncertainty in zip(figure.subplots(1, 2), (False, True), strict=True):
         patches.draw(ax, uncertainty, None)
