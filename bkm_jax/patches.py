@@ -11,10 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from scipy.spatial import KDTree
 
+from bkm_jax.data.bags import slide_files
 from bkm_jax.io import Bags
 from bkm_jax.io.atomic import atomic_write
 from bkm_jax.io.cohort import read_slides
-from bkm_jax.io.slide import SlideFiles
 from bkm_jax.io.source import MAX_BYTES
 
 _COLOURS = "inferno"
@@ -57,7 +57,7 @@ class PatchMap(NamedTuple):
         elif label is not None and str(label) != str(model.pos_label_):
             raise ValueError(f"This model maps only {model.pos_label_!r}. Give no label.")
         size = (slide.patch_sizes or [None])[0] or _spacing(coords)
-        extent = slide.bags.slides[0].extent if isinstance(slide.bags, SlideFiles) else None
+        extent = files.slides[0].extent if (files := slide_files(slide)) else None
         return cls(coords, size, extent, smoothed(mean, coords, size) if smooth else mean, spread)
 
     def outlines(self) -> np.ndarray:

@@ -103,7 +103,7 @@ def write_copies(folder: Path, target: Path, count: int) -> Path:
             name, patient = f"{slides.ids[at]}_{copy}", f"{slides.groups[at]}_{copy}"
             with h5py.File(target / "features" / f"{name}.h5", "w") as file:
                 file["features"] = features + spread * rng.standard_normal(features.shape, "f4")
-                file["coords"] = slides[[at]]._all_coords()
+                file["coords"] = slides.coords[at]  # type: ignore[index]
             rows.append({"case_id": patient, "slide_id": name, "label": slides.labels[at]})
     pd.DataFrame(rows).to_csv(target / "labels.csv", index=False)
     return target

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from bkm_jax.cli.options import ReadOptions
+from bkm_jax.data.bags import slide_files
 from bkm_jax.estimator.in_parts import stretches
 from bkm_jax.io import DataFileError, read_bags, read_image_table
 from bkm_jax.io.cohort import FEATURE_FOLDER, list_slides, read_slides
 from bkm_jax.io.images import IMAGE_SUFFIXES
+from bkm_jax.io.slide import ONE_BAG_SUFFIXES
 from bkm_jax.io.source import MAX_BYTES, readable
 
 _FOR_BAGS = (
@@ -58,7 +60,8 @@ class Dataset:
         """The file, and all those that it lists or holds."""
         if self.is_images:
             return [self.path, *self.items, *filter(None, self.get("masks") or ())]
-        return [self.path, *(slide.path for slide in getattr(self.items.bags, "slides", ()))]
+        files = slide_files(self.items)
+        return [self.path, *(slide.path for slide in (files.slides if files else ()))]
 
     @property
     def has_numbers(self) -> bool:
@@ -126,11 +129,7 @@ def read_dataset(
     for name in *(f"{role}_column" for role in roles), "decimal", "max_bytes", "labels", "splits":
         if getattr(options, name) is not None:
             shared[name] = getattr(options, name)
-    if (
-        not read_labels
-        and path.suffix.lower() in (".h5", ".hdf5", ".npy", ".pt")
-        and path.is_file()
-    ):
+    if not read_labels and path.suffix.lower() in ONE_BAG_SUFFIXES and path.is_file():
         file = read_slides([path], options.max_bytes or MAX_BYTES)
     else:
         file = read_bags(path, keep_sparse=True, **shared)

@@ -4,11 +4,11 @@ import sys
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from tqdm.auto import tqdm
 
 from bkm_jax import load
+from bkm_jax.cli.batch import run_batch
 from bkm_jax.cli.outputs import batch_targets
-from bkm_jax.io.atomic import atomic_write, write_csv
+from bkm_jax.io.atomic import atomic_write
 from bkm_jax.io.cohort import list_slides
 from bkm_jax.io.images import IMAGE_SUFFIXES
 from bkm_jax.io.source import readable
@@ -27,33 +27,26 @@ def run_heatmap(
     slides = [one for path in paths for one in (list_slides(path) if path.is_dir() else [path])]
     if not (slides := list(dict.fromkeys(one.absolute() for one in slides))):
         raise ValueError(f"{paths[0]} has no files of slides. Give their features, such as .h5.")
-    pictures = _thumbnails(slides, thumbnail)
-    targets = batch_targets(slides, output, (".png", ".geojson"), [*filter(None, pictures)])
-    rows, failures = [], 0
-    for slide, picture, (png, geojson) in zip(
-        tqdm(slides, "Slides", unit="slide", delay=1), pictures, targets, strict=True
-    ):
-        try:
-            patches = PatchMap.of(model, slide, smooth, label)
-            figure = Figure((13, 5.5), layout="constrained")
-            figure.suptitle(readable(slide.stem), parse_math=False)
-            for ax, uncertainty in zip(figure.subplots(1, 2), (False, True), strict=True):
-                patches.draw(ax, uncertainty, picture)
-        except ValueError as error:
-            if len(slides) == 1:
-                raise
-            tqdm.write(f"Skipped {slide.name}: {error}", file=sys.stderr)
-            failures += 1
-            continue
-        png.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(png) as file:
-            figure.savefig(file, format="png", dpi=120)
-        patches.write_geojson(geojson)
-        rows.append((slide, png, geojson, (patches.probability > 0.5).mean()))
-    names = "slide", "heatmap", "geojson", "positive_share"
-    write_csv(sys.stdout, {name: [row[at] for row in rows] for at, name in enumerate(names)})
-    if failures:
-        raise ValueError(f"{failures} of {len(slides)} slides were skipped; the rest are done.")
+    pictures = dict(zip(slides, _thumbnails(slides, thumbnail), strict=True))
+
+    def draw(slide: Path) -> tuple[PatchMap, Figure]:
+        patches = PatchMap.of(model, slide, smooth, label)
+        figure = Figure((13, 5.5), layout="constrained")
+        figure.suptitle(readable(slide.stem), parse_math=False)
+        for ax, uncertainty in zip(figure.subplots(1, 2), (False, True), strict=True):
+            patches.draw(ax, uncertainty, pictures[slide])
+        return patches, figure
+
+    targets = batch_targets(slides, output, (".png", ".geojson"), filter(None, pictures.values()))
+    run_batch(targets, draw, _write, ("slide", "heatmap", "geojson", "positive_share"))
+
+
+def _write(drawn: tuple[PatchMap, Figure], png: Path, geojson: Path) -> float:
+    patches, figure = drawn
+    with atomic_write(png) as file:
+        figure.savefig(file, format="png", dpi=120)
+    patches.write_geojson(geojson)
+    return (patches.probability > 0.5).mean()
 
 
 def _thumbnails(slides: list[Path], given: Path | None) -> list[Path | None]:

@@ -1,19 +1,18 @@
 """`bkm localize`."""
 
-import sys
 from pathlib import Path
 
 import matplotlib
 import numpy as np
 from PIL import Image
-from tqdm.auto import tqdm
 
+from bkm_jax.cli.batch import run_batch
 from bkm_jax.cli.data import read_dataset
 from bkm_jax.cli.options import ReadOptions
 from bkm_jax.cli.outputs import batch_targets
 from bkm_jax.cli.predict import load_for_use
 from bkm_jax.cli.settings import is_recognizer
-from bkm_jax.io.atomic import atomic_write, write_csv
+from bkm_jax.io.atomic import atomic_write
 from bkm_jax.vision.images import load_image
 
 _ENDINGS = ("_overlay.png", "_mask.png")
@@ -42,28 +41,21 @@ def run_localize(
             f"{clash[0]} holds the images, which could be overwritten. Give -o another."
         )
     listed = [file for data in datasets for file in data.files if file not in earlier]
-    outputs = batch_targets(images, output, _ENDINGS, [model_path, *listed])
-    rows, failures = [], 0
-    for image, targets in zip(tqdm(images, "Images", unit="image", delay=1), outputs, strict=True):
-        try:
-            probabilities = model.localize(image, crf=crf)
-        except (ValueError, OSError) as error:
-            tqdm.write(f"Skipped: {error}", file=sys.stderr)
-            failures += 1
-            continue
-        mask = probabilities >= threshold
-        targets[0].parent.mkdir(parents=True, exist_ok=True)
-        pictures = _overlay(image, probabilities), Image.fromarray(mask).convert("L")
-        for target, picture in zip(targets, pictures, strict=True):
-            with atomic_write(target) as file:
-                picture.save(file, "PNG", compress_level=3)
-        rows.append((image, *targets, mask.mean()))
-    names = "image", "overlay", "mask", "object_share"
-    write_csv(sys.stdout, {name: [row[at] for row in rows] for at, name in enumerate(names)})
-    if failures:
-        raise ValueError(
-            f"{failures} of {len(images)} images could not be read; the rest are done."
-        )
+
+    def draw(image: Path) -> tuple[Image.Image, np.ndarray]:
+        probabilities = model.localize(image, crf=crf)
+        return _overlay(image, probabilities), probabilities >= threshold
+
+    targets = batch_targets(images, output, _ENDINGS, [model_path, *listed])
+    run_batch(targets, draw, _write, ("image", "overlay", "mask", "object_share"))
+
+
+def _write(drawn: tuple[Image.Image, np.ndarray], *targets: Path) -> float:
+    overlay, mask = drawn
+    for target, picture in zip(targets, (overlay, Image.fromarray(mask).convert("L")), strict=True):
+        with atomic_write(target) as file:
+            picture.save(file, "PNG", compress_level=3)
+    return mask.mean()
 
 
 def _overlay(image: Path, probabilities: np.ndarray) -> Image.Image:

@@ -34,14 +34,14 @@ def spare_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
 
 def batch_targets(
     sources: list[Path], folder: Path, endings: Sequence[str], inputs: Iterable[Path]
-) -> list[list[Path]]:
+) -> dict[Path, list[Path]]:
     """Give each source outputs of its own in a folder, one for each ending, and check them."""
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file. Give -o a folder.")
     targets = [[folder / f"{stem}{ending}" for ending in endings] for stem in _stems(sources)]
     spare_inputs((path for own in targets for path in own), [*sources, *inputs])
     _try_folder(folder)
-    return targets
+    return dict(zip(sources, targets, strict=True))
 
 
 def save_somewhere(model: Any, output: Path) -> None:

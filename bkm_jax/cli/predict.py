@@ -85,9 +85,8 @@ def _instance_table(model: Any, data: Dataset) -> dict[str, Any]:
         predict = model.predict_instances if is_regressor(model) else model.predict_instance_proba
         means, spreads = predict(data.items, return_std=True)
         name = "value" if is_regressor(model) else "probability"
-        columns = {"line": data.get("lines"), name: list(means), "std": spreads}
-        if (coords := data.items._all_coords()) is not None:
-            columns = {"x": [coords[:, 0]], "y": [coords[:, 1]]} | columns
+        columns = {axis: [values] for axis, values in data.items._places().items()}
+        columns |= {"line": data.get("lines"), name: list(means), "std": spreads}
     ids = np.repeat(np.array(data.ids, object), [len(mean) for mean in means])
     table = {"image" if data.is_images else "bag": ids}
     for name, values in columns.items():

@@ -2,7 +2,7 @@
 
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,8 +27,8 @@ class BagArray:
     """Each instance's row, if they came as one table."""
     categories: dict[int, list[str]] = field(default_factory=dict)
     """For each column that holds codes, what they stand for."""
-    coords: np.ndarray | None = None
-    """(instances, 2) for the patches of slides."""
+    read_places: Callable[[], dict[str, np.ndarray]] = dict
+    """Returns x and y, for the patches of slides."""
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -104,7 +104,7 @@ class BagArray:
         else:
             features = self.features[np.repeat(chosen, self.sizes)]
         sizes, ids = self.sizes[chosen], self.index[chosen]
-        return replace(self, features=features, sizes=sizes, ids=ids, rows=None, coords=None)
+        return replace(self, features=features, sizes=sizes, ids=ids, rows=None, read_places=dict)
 
     def loaded(self) -> "BagArray":
         """Return the bags with their features in memory."""

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from bkm_jax.data.bag_array import BagArray
-from bkm_jax.data.streamed import Streamed
+from bkm_jax.data.streamed import Streamed, float_type
 from bkm_jax.io.bag_sequence import LEFT_OUT, Bags, column_names
 from bkm_jax.io.slide import SlideFiles
 
@@ -147,8 +147,7 @@ def _to_array(table: Any, where: str, categories: Categories) -> Any:
             raise TypeError(f"its type is {array.dtype}")
         if array.dtype == object:
             array = np.where(pd.isna(array), np.nan, array)
-        is_single = array.dtype in (np.float16, np.float32)
-        array = array.astype(np.float32 if is_single else np.float64, copy=False)
+        array = array.astype(float_type(array.dtype), copy=False)
     except (TypeError, ValueError) as error:
         kinds = table.dtypes.items() if isinstance(table, pd.DataFrame) else ()
         wrong = [name for name, dtype in kinds if not pd.api.types.is_numeric_dtype(dtype)]
@@ -203,7 +202,7 @@ def _grouped(features: Any, bag_ids: Any) -> BagArray:
 def _checked(bags: BagArray, data: Any) -> BagArray:
     """Add any ids and coordinates that `data` has, and check the limits."""
     if isinstance(data, Bags):
-        bags = replace(bags, ids=pd.Index(data.ids, tupleize_cols=False), coords=data._all_coords())
+        bags = replace(bags, ids=pd.Index(data.ids, tupleize_cols=False), read_places=data._places)
     if bags.sizes.max() > MAX_BAG_SIZE:
         raise ValueError(
             f"There are {bags.sizes.max():,} instances in {bags.name(bags.sizes.argmax())}, above "

@@ -42,10 +42,10 @@ class Encoding(NamedTuple):
             is_sparse = may_be_sparse and cells > _SMALL and features.nnz < _FULL * cells
             return cls(np.zeros(features.shape[1]), categories, is_sparse)
         some = features[:: len(features) // _SAMPLE + 1]
-        fill = np.median(some, axis=0).astype(float)
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             if isinstance(features, Streamed):
                 return cls(np.nanmedian(some, axis=0).astype(float))
+            fill = np.median(some, axis=0).astype(float)
             for column in np.unique(bags.not_finite()[1]):
                 fill[column] = np.nanmedian(features[:, column])
         return cls(fill, categories)

@@ -25,8 +25,7 @@ class Streamed:
 
     @classmethod
     def of(cls, files: SlideFiles) -> "Streamed":
-        is_single = all(slide.dtype in (np.float16, np.float32) for slide in files.slides)
-        return cls(files, files.shapes[0][1], np.dtype(np.float32 if is_single else np.float64))
+        return cls(files, files.shapes[0][1], float_type(*(one.dtype for one in files.slides)))
 
     @property
     def sizes(self) -> np.ndarray:
@@ -79,6 +78,12 @@ class Streamed:
             problem = "some features are infinite. Make them finite, or NaN for missing."
             raise DataFileError(self.files.slides[index].path, problem)
         return self.encode(rows)
+
+
+def float_type(*stored: np.dtype) -> np.dtype:
+    """Return the type in which features are held: single precision if that loses nothing."""
+    is_single = all(dtype in (np.float16, np.float32) for dtype in stored)
+    return np.dtype(np.float32 if is_single else np.float64)
 
 
 def in_blocks(features: Any) -> Iterator[Any]:

@@ -162,6 +162,6 @@ class BagModel(BaseEstimator):
             "prototype_bag": np.append(self._roll.centre_bags, [None])[nearest],  # type: ignore[arg-type]
             "prototype_position": np.append(self._roll.centre_positions, -1)[nearest],
         }
-        place = {} if bags.coords is None else dict(zip("xy", bags.coords.T, strict=True))
-        table = {"bag": bags.index[owners], "position": position} | place | columns | prototype
+        names = {"bag": bags.index[owners], "position": position}
+        table = names | bags.read_places() | columns | prototype
         return pd.DataFrame(table).infer_objects()

@@ -154,12 +154,13 @@ class Bags:
             frame.attrs[LEFT_OUT] = {name: values.tobytes() for name, values in spare.items()}
         return frames
 
-    def _all_coords(self) -> np.ndarray | None:
-        """Return `coords` as one array, with NaN for the patches of slides that have none."""
+    def _places(self) -> dict[str, np.ndarray]:
+        """Return any `coords` as columns x and y, with NaN for the slides that have none."""
         if self.coords is None:
-            return None
+            return {}
         pairs = zip(self.coords, self._shapes(), strict=True)
-        return np.vstack([np.full((n, 2), np.nan) if one is None else one for one, (n, _) in pairs])
+        found = [np.full((n, 2), np.nan) if one is None else one for one, (n, _) in pairs]
+        return dict(zip("xy", np.vstack(found).T, strict=True))
 
     @property
     def shape(self) -> tuple[int]:

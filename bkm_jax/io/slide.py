@@ -16,7 +16,9 @@ from bkm_jax.io.numbers import number_matrix
 from bkm_jax.io.source import check_size, open_source
 from bkm_jax.io.table import name_key
 
-SUFFIXES = (".h5", ".hdf5", ".npy", ".npz", ".pt", ".csv")
+ONE_BAG_SUFFIXES = (".h5", ".hdf5", ".npy", ".pt")
+# Outside a folder of slides, the last two hold many bags.
+SUFFIXES = (*ONE_BAG_SUFFIXES, ".npz", ".csv")
 _FEATURES = ("features", "feats", "embeddings", "x", "arr0")
 _COORDINATES = (("x", "y"), ("coordx", "coordy"), ("xcoord", "ycoord"))
 

@@ -36,9 +36,6 @@ class Blocks:
         """Keep `count` blocks: one in memory, or several on disk."""
         return cls([*blocks].__getitem__ if count == 1 else _Scratch(blocks).read, count)
 
-    def __len__(self) -> int:
-        return self._count
-
     def __iter__(self) -> Iterator[np.ndarray]:
         return map(self._read, range(self._count))
 

@@ -15,7 +15,6 @@ from bkm_jax.model.settings import Ranks, Scaling
 from bkm_jax.search.blocks import MOST_AT_ONCE, Blocks, cut
 from bkm_jax.search.request import Request
 
-_BLOCK = 4096
 # Centres are picked from so many random instances.
 _POOL = 1536
 # Large data is scaled by about so many.
@@ -128,8 +127,7 @@ def _moments(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         mean, variance = mean_variance_axis(features.astype(float), axis=0)
         return mean, np.where(variance > 1e-20 * mean**2, variance, 0)
     mean = features.mean(axis=0, dtype=np.float64)
-    blocks = (features[start : start + _BLOCK] for start in range(0, len(features), _BLOCK))
-    squares = sum(np.sum((block - mean) ** 2, axis=0) for block in blocks)
+    squares = sum(np.sum((block - mean) ** 2, axis=0) for block in in_blocks(features))
     return mean, np.where(features.max(axis=0) > features.min(axis=0), squares / len(features), 0)
 
 

@@ -107,3 +107,14 @@ def test_smoothing_keeps_a_lesion_and_drops_a_speck():
     probability = np.where(LESION, 0.9, 0.05)
     probability[27] = 0.8
     assert ((smoothed(probability, GRID, 256) > 0.5) == LESION).all()
+
+
+def test_heat_maps_go_past_a_damaged_slide(bkm, model):
+    Path("cohort/features_uni/s0.h5").write_bytes(b"not a slide")
+    slides = [f"cohort/features_uni/s{number}.h5" for number in (0, 1)]
+    result = bkm("heatmap", "m", *slides, "-o", "maps")
+    assert result.code == 1 and "Skipped s0.h5" in result.err and "1 of 2 slides" in result.err
+    assert sorted(path.name for path in Path("maps").iterdir()) == ["s1.geojson", "s1.png"]
+    assert pd.read_csv(io.StringIO(result.out))["positive_share"].tolist() == [
+        pytest.approx(LESION.mean(), abs=0.1)
+    ]
