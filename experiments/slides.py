@@ -58,7 +58,7 @@ def picture(runner: Runner, folder: Path) -> None:
     slides, truth = read_bags(folder, labels="labels.csv"), read_bag_set("slides").instance_labels
     model = BayesianKernelMachine(inference="laplace", progress_bar=False)
     at = next(number for number, known in enumerate(truth) if known.any())
-    assert slides.groups is not None
+    assert slides.groups is not None and slides.coords is not None
     patches = PatchMap.of(model.fit(slides[slides.groups != slides.groups[at]]), slides[[at]])
     figure = Figure((12, 4), layout="constrained")
     for ax, uncertainty in zip(figure.subplots(1, 2), (False, True), strict=True):
@@ -96,14 +96,14 @@ def write_copies(folder: Path, target: Path, count: int) -> Path:
     slides, rng = read_bags(folder, labels="labels.csv"), np.random.default_rng(0)
     (target / "features").mkdir(parents=True)
     rows = []
-    assert slides.groups is not None
+    assert slides.groups is not None and slides.coords is not None
     for at, features in enumerate(slides):
         spread = _NOISE * features.std(axis=0)
         for copy in range(count):
             name, patient = f"{slides.ids[at]}_{copy}", f"{slides.groups[at]}_{copy}"
             with h5py.File(target / "features" / f"{name}.h5", "w") as file:
                 file["features"] = features + spread * rng.standard_normal(features.shape, "f4")
-                file["coords"] = slides.coords[at]  # type: ignore[index]
+                file["coords"] = slides.coords[at]
             rows.append({"case_id": patient, "slide_id": name, "label": slides.labels[at]})
     pd.DataFrame(rows).to_csv(target / "labels.csv", index=False)
     return target

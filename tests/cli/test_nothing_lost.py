@@ -95,7 +95,7 @@ def test_every_input_of_a_batch_gets_an_output_of_its_own():
         "n" * 249 + ".png",
     ]
     sources = [Path(name) for name in [*names, os.fsdecode(b"caf\xe9.png"), "caf_.png"]]
-    for [target] in batch_targets(sources, Path("out"), ["_overlay.png"], []):
+    for [target] in batch_targets(sources, Path("out"), ["_overlay.png"], []).values():
         target.parent.mkdir(exist_ok=True)
         target.touch(exist_ok=False)
     written = {str(path).encode().lower() for path in Path("out").rglob("*.png")}
