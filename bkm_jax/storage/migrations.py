@@ -41,6 +41,8 @@ def rebuild(value: Any, change: Callable[[Any], Any]) -> Any:
 # Files of format 1 may lack these.
 _LATE_FIELDS: dict[str, dict[str, Any]] = {
     "Prior": {"ceiling": None},
+    "CRF": {"untouched": 1.0},
+    "DinoV2": {"checksum": None},
     "Pooling": {"size_slope": 0.0, "size_range": (1, 1)},
 }
 

@@ -59,10 +59,10 @@ SCHEMA = {
     "HarrisLaplace": "min_radius threshold alpha",
     "KadirBrady": "min_radius threshold bins",
     "LaplacianOfGaussian": "min_radius threshold max_elongation",
-    "DinoV2": "weights num_patches num_components color mean projection",
+    "DinoV2": "weights num_patches num_components color mean projection checksum",
     "Regions": "x y radius strength",
     "CRF": """
-        num_segments superpixels evidence eta edge_sensitivity region_weight bias floor
+        num_segments superpixels evidence untouched eta edge_sensitivity region_weight bias floor
         num_sweeps random_state
     """,
 }

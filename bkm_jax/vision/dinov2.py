@@ -1,7 +1,6 @@
 """Dense patch features from a pretrained DINOv2 transformer."""
 
 import os
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -20,7 +19,6 @@ from bkm_jax.vision.transformer import forward, load_network
 _MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 _STD = np.array([0.229, 0.224, 0.225], np.float32)
 _NUM_FIT_IMAGES = 48
-_LOADING = threading.Lock()  # Extraction's threads should share one download and one copy.
 
 
 @dataclass(frozen=True)
@@ -33,12 +31,12 @@ class Patches:
     weights: str
     num_patches: int
     color: bool
+    checksum: str  # Keeps the cached patches of other weights of the same name apart.
 
     def extract(self, image: NDArray[np.uint8]) -> Features:
         """Return the cells and their tokens and keys, side by side and each of unit length."""
         image = check_image(image)
-        with _LOADING:
-            network = load_network(self.weights)
+        network = load_network(self.weights)
         picture = Image.fromarray(image).convert("RGB" if self.color else "L")
         is_blank = not np.ptp(np.asarray(picture), axis=(0, 1)).any()
         if is_blank or min(picture.size) < network.patch_size:
@@ -74,7 +72,8 @@ class DinoV2:
     Parameters
     ----------
     weights : str or path
-        A Hugging Face model name, or a folder with `config.json` and `model.safetensors`.
+        A Hugging Face model name, such as "facebook/dinov2-base" or "facebook/dinov2-large", or
+        a folder with `config.json` and `model.safetensors`.
     num_patches : int
         Each image is resized to a grid of its own proportions with at most this many cells.
     num_components : int
@@ -87,6 +86,8 @@ class DinoV2:
     ----------
     mean, projection : ndarray
         The principal components. Set by `fit`.
+    checksum : str or None
+        The SHA-256 of the weights that `fit` used. No others are accepted afterwards.
     """
 
     weights: str | os.PathLike = "facebook/dinov2-small"
@@ -95,6 +96,7 @@ class DinoV2:
     color: bool = False
     mean: np.ndarray | None = field(default=None, repr=False, compare=False)
     projection: np.ndarray | None = field(default=None, repr=False, compare=False)
+    checksum: str | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for name in ("num_patches", "num_components"):
@@ -104,6 +106,7 @@ class DinoV2:
 
     def fit(self, images: Sequence[NDArray[np.uint8]]) -> "DinoV2":
         """Find the principal components on a fixed sample of up to 48 of these images."""
+        self.checksum = None
         [patches] = self.candidates()
         self.fit_components(len(images), lambda index: patches.extract(images[index]))
         return self
@@ -135,6 +138,7 @@ class DinoV2:
         _, axes = scipy.linalg.eigh(scaled.T @ scaled, subset_by_index=leading)
         self.mean = mean.astype(np.float32)
         self.projection = (scale[:, None] * axes[:, ::-1]).astype(np.float32)
+        self.checksum = load_network(os.fspath(self.weights)).checksum
 
     def extract(self, image: NDArray[np.uint8]) -> Features:
         """Return the circle around each cell, row by row, and its descriptor.
@@ -145,7 +149,14 @@ class DinoV2:
 
     def candidates(self) -> list[Patches]:
         """Return the costly first stage of `extract`."""
-        return [Patches(os.fspath(self.weights), self.num_patches, self.color)]
+        found = load_network(source := os.fspath(self.weights)).checksum
+        if self.checksum not in (None, found):
+            raise ValueError(
+                f"The weights of {source!r} are not those that this model was fitted with: their "
+                f"SHA-256 checksum is {found}, not {self.checksum}. Set features_.weights to a "
+                "folder that holds the old ones, or fit again."
+            )
+        return [Patches(source, self.num_patches, self.color, found)]
 
     def select(self, candidates: Sequence[Features]) -> Features:
         """Project one image's candidates on the principal components."""

@@ -57,6 +57,7 @@ class Extraction:
             extractor.fit_thresholds([[regions for regions, _ in parts] for parts in found])
             return [extractor.select(parts) for parts in found]
         if isinstance(extractor, DinoV2):
+            extractor.checksum = None
             process = self._processor(extractor.candidates(), _only)
             extractor.fit_components(len(images), partial(_numbered, process, images))
         elif hasattr(extractor, "fit"):

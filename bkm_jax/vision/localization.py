@@ -99,6 +99,7 @@ def _build_field(
     graph = segment_graph(segments, to_lab(small))
     gather = _max_evidence if crf.evidence == "max" else _overlap_evidence
     evidence = gather(segments, regions.rescale(image.shape, small.shape), probabilities)
+    evidence[~evidence.any(axis=1)] = 1, crf.untouched
     shared_border = graph.border / 2 * (1 / graph.contour[graph.edges]).sum(axis=1)
     return segments, Field(evidence, graph.edges, shared_border, graph.contrast)
 

@@ -1,6 +1,8 @@
 """The forward pass of a DINOv2 vision transformer (Oquab et al., 2024), in JAX."""
 
+import hashlib
 import json
+from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +13,7 @@ import numpy as np
 from jax import Array
 
 _FILES = ("config.json", "model.safetensors")
+_REVISIONS = {"facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056"}
 _PATCH_PROJECTION = "embeddings.patch_embeddings.projection"
 
 #: The (weight, bias) of each of a block's layers, by name.
@@ -27,6 +30,7 @@ class Network(NamedTuple):
     class_token: np.ndarray  # (1, width), its position embedding included
     positions: np.ndarray  # (side, side, width)
     blocks: list[Block]
+    checksum: str  # the SHA-256 of the file of weights
 
 
 class Tokens(NamedTuple):
@@ -59,6 +63,8 @@ def load_network(source: str) -> Network:
             "without registers."
         )
 
+    with open(weights_file, "rb") as file:
+        checksum = hashlib.file_digest(file, "sha256").hexdigest()
     width = config["hidden_size"]
     positions = arrays["embeddings.position_embeddings"][0]
     side = round((len(positions) - 1) ** 0.5)
@@ -71,6 +77,7 @@ def load_network(source: str) -> Network:
         class_token=arrays["embeddings.cls_token"][0] + positions[:1],
         positions=positions[1:].reshape(side, side, width),
         blocks=[_read_block(arrays, index) for index in range(config["num_hidden_layers"])],
+        checksum=checksum,
     )
 
 
@@ -183,13 +190,19 @@ def _locate(source: str) -> list[Path]:
     except ImportError as error:
         raise _missing_extra("huggingface_hub") from error
 
-    def fetch(name: str) -> Path:
+    def fetch(name: str, revision: str | None) -> Path:
         # The cache comes first, so that worker processes never wait for the network.
-        cached = try_to_load_from_cache(source, name)
-        return Path(cached if isinstance(cached, str) else hf_hub_download(source, name))
+        cached = try_to_load_from_cache(source, name, revision=revision)
+        return Path(
+            cached if isinstance(cached, str) else hf_hub_download(source, name, revision=revision)
+        )
 
+    if source in _REVISIONS:
+        # A mirror may have only the newest revision. A fitted model still checks what it gets.
+        with suppress(Exception):
+            return [fetch(name, _REVISIONS[source]) for name in _FILES]
     try:
-        return [fetch(name) for name in _FILES]
+        return [fetch(name, None) for name in _FILES]
     except Exception as error:  # The hub's errors share no base class across its versions.
         raise OSError(
             f"{source!r} is not a folder and could not be fetched from Hugging Face ({error}). "

@@ -1,5 +1,7 @@
+import hashlib
 import json
 import pickle
+import shutil
 import sys
 
 import numpy as np
@@ -131,6 +133,41 @@ def test_one_cached_copy_serves_every_training_set(checkpoint, tmp_path, monkeyp
     describe(images, tmp_path)
     monkeypatch.setattr("bkm_jax.vision.dinov2.forward", None)
     np.testing.assert_equal(describe(images[1:], tmp_path), expected)
+
+
+def test_other_weights_of_the_same_name_are_refused_until_a_new_fit(checkpoint, tmp_path):
+    weights = shutil.copytree(checkpoint, tmp_path / "weights") / "model.safetensors"
+    images, extraction = [data.chelsea(), data.coffee()], Extraction(cache_dir=tmp_path / "cache")
+    features = DinoV2(weights.parent, num_patches=12, num_components=5)
+    before = extraction.fit_extract(features, images)
+    assert features.checksum == hashlib.sha256(weights.read_bytes()).hexdigest()
+
+    safetensors.save_file({k: v**2 for k, v in safetensors.load_file(weights).items()}, weights)
+    load_network.cache_clear()
+    with pytest.raises(ValueError, match=f"^The weights.*not {features.checksum}"):
+        extraction.extract(features, images)
+    moved = pickle.loads(pickle.dumps(features))
+    moved.weights = checkpoint
+    np.testing.assert_equal(extraction.extract(moved, images), before)
+    after = extraction.fit_extract(features, images)
+    np.testing.assert_equal(after, Extraction().fit_extract(features, images))
+    assert np.abs(after[0][1] - before[0][1]).max() > 0.1
+
+
+@pytest.mark.parametrize("is_served", [True, False])
+def test_the_pinned_revision_is_asked_for_first(checkpoint, monkeypatch, is_served):
+    hub, given = pytest.importorskip("huggingface_hub"), []
+
+    def download(source, name, revision):
+        if revision and not is_served:
+            raise OSError("404")
+        given.append(revision)
+        return checkpoint / name
+
+    monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    assert load_network.__wrapped__(DinoV2().weights).patch_size == PATCH
+    assert given == ["ed25f3a31f01632728cabb09d1542f84ab7b0056" if is_served else None] * 2
 
 
 def test_colour_is_seen_only_on_request(extractor):

@@ -31,13 +31,20 @@ def test_the_papers_field_matches_its_equations():
     # Each pixel of a 2 x 2 image is a segment: contours of 4, borders of 1, in a ring.
     regions = Regions.of([0, 0.5], [0, 0], [0.4, 0.75], 1)
     crf = CRF.paper(num_segments=4, num_sweeps=2000)
-    overlap, p = np.array([[1, 0.5], [0, 0.5], [0, 0], [0, 0]]), np.array([0.9, 0.2])
-    phi = crf.floor + overlap @ np.stack([1 - p, p], axis=1)
+    overlap, p = np.array([[1, 0.5], [0, 0.5]]), np.array([0.9, 0.2])
+    phi = crf.floor + np.vstack([overlap @ np.stack([1 - p, p], axis=1), [[1, 0.01]] * 2])
     states = np.array(list(itertools.product([0, 1], repeat=4)))
     agree = states[:, [0, 0, 1, 2]] == states[:, [1, 2, 3, 3]]
     weight = phi[np.arange(4), states].prod(axis=1) * (0.1 + agree / 4).prod(axis=1)
     found = localize(np.zeros((2, 2, 3), np.uint8), regions, p, crf)
     np.testing.assert_allclose(found.ravel(), weight @ states / weight.sum(), atol=0.015)
+
+
+def test_the_papers_field_ranks_doubtful_regions_above_empty_ground():
+    image, _, _, mask = scene(3)
+    y, x = np.argwhere(mask)[::7].T
+    found = localize(image, Regions.of(x, y, 0.5, 1), np.full(len(x), 0.3), CRF.paper())
+    assert pixel_roc([found], [mask]).auc > 0.9
 
 
 def test_without_the_crf_a_pixel_takes_its_best_region():
@@ -61,10 +68,8 @@ def test_the_edge_aware_potential_stops_at_an_outline():
     image, _, _, mask = scene(1)
     y, x = np.argwhere(mask)[::7].T
     inside = Regions.of(x, y, 0.5, 1), np.full(len(x), 0.99)
-    blind, aware = (
-        localize(image, *inside, CRF.paper(num_segments=40, bias=-0.2, edge_sensitivity=value))
-        for value in (0, 2)
-    )
+    crf = CRF.paper(num_segments=40, untouched=1, bias=-0.2)
+    blind, aware = (localize(image, *inside, replace(crf, edge_sensitivity=v)) for v in (0, 2))
     assert aware[mask].mean() > 0.9
     assert aware[~mask].mean() < blind[~mask].mean() - 0.3
 

@@ -43,7 +43,10 @@ class CRF:
     evidence : {"max", "overlap"}
         With "max", e_k(1) is the segment's mean of the map without a CRF, and e_k(0) the rest,
         so an uncovered pixel counts as background. "overlap" is eq. 29: each region adds its
-        probability of y times the share of it in the segment, and an untouched segment is neutral.
+        probability of y times the share of it in the segment.
+    untouched : float
+        With "overlap", e_k(1) of a segment that no region touches, whose e_k(0) is 1. At 1 such
+        a segment follows its neighbours; the paper's 0.01 makes it background.
     eta : float
         The smaller it is, the more strongly neighbours agree.
     edge_sensitivity : float
@@ -63,6 +66,7 @@ class CRF:
     num_segments: int = 150
     superpixels: Literal["normalized_cuts", "slic"] = "normalized_cuts"
     evidence: Literal["max", "overlap"] = "max"
+    untouched: float = 1.0
     eta: float = 0.8
     edge_sensitivity: float = 1.0
     region_weight: float = 0.5
@@ -78,6 +82,7 @@ class CRF:
             ("num_segments", Integral, lambda v: v > 0, "a positive integer"),
             ("num_sweeps", Integral, lambda v: v > 0, "a positive integer"),
             ("random_state", Integral, lambda v: 0 <= v < 2**32, "an integer from 0 to 2**32 - 1"),
+            ("untouched", Real, lambda v: 0 <= v < math.inf, "a number of at least 0"),
             ("eta", Real, lambda v: 0 < v < math.inf, "a positive number"),
             ("floor", Real, lambda v: 0 < v < math.inf, "a positive number"),
             ("region_weight", Real, lambda v: 0 < v < math.inf, "a positive number"),
@@ -91,8 +96,10 @@ class CRF:
 
     @classmethod
     def paper(cls, **changes: Any) -> "CRF":
-        """Return the paper's field: η = 0.1, blind to colour, neutral where no region falls."""
-        paper = cls(evidence="overlap", eta=0.1, edge_sensitivity=0.0, region_weight=1.0)
+        """Return the paper's field: η = 0.1, blind to colour, background where no region falls."""
+        paper = cls(
+            evidence="overlap", untouched=0.01, eta=0.1, edge_sensitivity=0.0, region_weight=1.0
+        )
         return replace(paper, **changes)
 
 
