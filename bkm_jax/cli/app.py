@@ -128,7 +128,7 @@ def localize(
     crf: Annotated[bool, Option(help="Whether to smooth the regions over superpixels.")] = True,
     threshold: Annotated[float, Option(min=0, max=1, help="The mask's least probability.")] = 0.5,
 ) -> None:
-    """Write an overlay and a mask of the object for each image."""
+    """Write an overlay and a mask of the object for each image, and tables of its boxes."""
     from bkm_jax.cli.localize import run_localize
 
     run_localize(model, images, output, crf, threshold)

@@ -1,9 +1,9 @@
 """Commands that write pictures for many inputs, where one bad input must not stop the rest."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -13,26 +13,28 @@ _Result = TypeVar("_Result")
 
 
 def run_batch(
-    targets: dict[Path, list[Path]],
+    sources: Sequence[Path],
     compute: Callable[[Path], _Result],
-    write: Callable[..., float],
+    write: Callable[[Path, _Result], Iterable[Sequence[Any]]],
     columns: Sequence[str],
+    finish: Callable[[], None] = lambda: None,
 ) -> None:
-    """Call `write(compute(source), *its targets)` for each source, and print a table of them.
+    """Call `write(source, compute(source))` for each source, then `finish`, and print a table.
 
-    The `columns` name the source, its targets and the number that `write` returns.
+    The `columns` name the source, and then the values in the rows that `write` returns.
     """
-    rows, unit = [], columns[0]
-    for source, own in tqdm(targets.items(), f"{unit.title()}s", unit=unit, delay=1):
+    rows, unit, skipped = [], columns[0], 0
+    for source in tqdm(sources, f"{unit.title()}s", unit=unit, delay=1):
         try:
             result = compute(source)
         except (ValueError, OSError) as error:
-            if len(targets) == 1:
+            if len(sources) == 1:
                 raise
             tqdm.write(f"Skipped {source.name}: {error}", file=sys.stderr)
-            continue
-        own[0].parent.mkdir(parents=True, exist_ok=True)
-        rows.append((source, *own, write(result, *own)))
+            skipped += 1
+        else:
+            rows += [(source, *row) for row in write(source, result)]
+    finish()
     write_csv(sys.stdout, {name: [row[at] for row in rows] for at, name in enumerate(columns)})
-    if skipped := len(targets) - len(rows):
-        raise ValueError(f"{skipped} of {len(targets)} {unit}s were skipped; the rest are done.")
+    if skipped:
+        raise ValueError(f"{skipped} of {len(sources)} {unit}s were skipped; the rest are done.")

@@ -14,7 +14,7 @@ from sklearn.model_selection import GroupKFold, StratifiedGroupKFold
 from bkm_jax.cli.data import Dataset, read_dataset
 from bkm_jax.cli.options import ModelOptions, ReadOptions
 from bkm_jax.cli.predict import load_for_use, positive_probability, read_for
-from bkm_jax.cli.settings import has_several, is_recognizer, is_regressor, new_model
+from bkm_jax.cli.settings import has_several, is_recognizer, is_regressor, machine_of, new_model
 from bkm_jax.cli.train import fit
 
 _DEFAULT_FOLDS = 5
@@ -124,7 +124,7 @@ def _outcomes(model: Any, data: Dataset, whole: Dataset | None) -> dict[str, np.
 def _several_outcomes(model: Any, data: Dataset, whole: Dataset | None) -> dict[str, np.ndarray]:
     labels, classes = data.require_labels(), model.classes_.astype(str)
     chances = pd.DataFrame(model.predict_proba(data.items), columns=classes)
-    if (labels.ndim == 1) != model._joint.is_exclusive:
+    if (labels.ndim == 1) != machine_of(model)._joint.is_exclusive:
         remedy = "label_column" if labels.ndim == 2 else f"--label-columns {','.join(classes)}"
         raise ValueError(f"{data.path} has another kind of labels than the model. Give {remedy}.")
     if isinstance(labels, pd.DataFrame):
@@ -146,6 +146,7 @@ def _check_names(data: Dataset, labels: Any, classes: Any) -> None:
 
 def _scores(outcomes: dict[str, np.ndarray], is_images: bool) -> dict[str, Any]:
     scores: dict[str, Any] = {}
+    unit = "images" if is_images else "bags"
     if "value" in outcomes:
         pair = outcomes["value"], outcomes["mean"]
         scores |= {"bags": len(pair[0]), "r2": metrics.r2_score(*pair)}
@@ -153,7 +154,7 @@ def _scores(outcomes: dict[str, np.ndarray], is_images: bool) -> dict[str, Any]:
         scores["coverage_of_90%_intervals"] = float(outcomes["is_in"].mean())
     if "class" in outcomes:
         truth, chances = outcomes["class"], outcomes["probabilities"]
-        scores |= {"bags": len(truth), "accuracy": float(np.mean(chances.argmax(axis=1) == truth))}
+        scores |= {unit: len(truth), "accuracy": float(np.mean(chances.argmax(axis=1) == truth))}
         scores["log_loss"] = metrics.log_loss(truth, chances, labels=range(chances.shape[1]))
     if "labels" in outcomes:
         truth, chances = outcomes["labels"], outcomes["probabilities"]
@@ -162,7 +163,7 @@ def _scores(outcomes: dict[str, np.ndarray], is_images: bool) -> dict[str, Any]:
             scores["mean_roc_auc"] = metrics.roc_auc_score(truth[:, varied], chances[:, varied])
     if "label" in outcomes:
         truth, probability = outcomes["label"], outcomes["probability"]
-        scores["images" if is_images else "bags"] = len(truth)
+        scores[unit] = len(truth)
         scores["accuracy"] = float(np.mean((probability > 0.5) == truth))
         scores["log_loss"] = metrics.log_loss(truth, probability, labels=[False, True])
         if len(set(truth)) == 2:

@@ -37,16 +37,16 @@ def run_heatmap(
             patches.draw(ax, uncertainty, pictures[slide])
         return patches, figure
 
+    def write(slide: Path, drawn: tuple[PatchMap, Figure]) -> list[tuple[Path, Path, float]]:
+        (patches, figure), (png, geojson) = drawn, targets[slide]
+        png.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(png) as file:
+            figure.savefig(file, format="png", dpi=120)
+        patches.write_geojson(geojson)
+        return [(png, geojson, (patches.probability > 0.5).mean())]
+
     targets = batch_targets(slides, output, (".png", ".geojson"), filter(None, pictures.values()))
-    run_batch(targets, draw, _write, ("slide", "heatmap", "geojson", "positive_share"))
-
-
-def _write(drawn: tuple[PatchMap, Figure], png: Path, geojson: Path) -> float:
-    patches, figure = drawn
-    with atomic_write(png) as file:
-        figure.savefig(file, format="png", dpi=120)
-    patches.write_geojson(geojson)
-    return (patches.probability > 0.5).mean()
+    run_batch(slides, draw, write, ("slide", "heatmap", "geojson", "positive_share"))
 
 
 def _thumbnails(slides: list[Path], given: Path | None) -> list[Path | None]:

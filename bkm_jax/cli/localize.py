@@ -1,19 +1,21 @@
 """`bkm localize`."""
 
 from pathlib import Path
+from typing import Any
 
-import matplotlib
 import numpy as np
 from PIL import Image
 
 from bkm_jax.cli.batch import run_batch
+from bkm_jax.cli.box_files import BoxFiles
 from bkm_jax.cli.data import read_dataset
 from bkm_jax.cli.options import ReadOptions
-from bkm_jax.cli.outputs import batch_targets
+from bkm_jax.cli.outputs import batch_targets, check_output, folder_names
 from bkm_jax.cli.predict import load_for_use
-from bkm_jax.cli.settings import is_recognizer
+from bkm_jax.cli.settings import has_several, is_recognizer
 from bkm_jax.io.atomic import atomic_write
-from bkm_jax.vision.images import load_image
+from bkm_jax.vision.boxes import find_boxes
+from bkm_jax.vision.overlay import overlay
 
 _ENDINGS = ("_overlay.png", "_mask.png")
 
@@ -42,25 +44,32 @@ def run_localize(
         )
     listed = [file for data in datasets for file in data.files if file not in earlier]
 
-    def draw(image: Path) -> tuple[Image.Image, np.ndarray]:
-        probabilities = model.localize(image, crf=crf)
-        return _overlay(image, probabilities), probabilities >= threshold
+    several = has_several(model)
+    classes = list(map(str, model.classes_)) if several else [str(model.pos_label_)]
+    folders = [output / name for name in folder_names(classes)] if several else [output]
+    targets = [batch_targets(images, one, _ENDINGS, [model_path, *listed]) for one in folders]
+    box_files = BoxFiles(output, classes)
+    for path in box_files.paths:
+        check_output(path, model_path, *listed)
 
-    targets = batch_targets(images, output, _ENDINGS, [model_path, *listed])
-    run_batch(targets, draw, _write, ("image", "overlay", "mask", "object_share"))
+    def write(image: Path, maps: np.ndarray) -> list[tuple[Any, ...]]:
+        rows, boxes = [], []
+        for name, own, values in zip(classes, targets, np.moveaxis(maps, 2, 0), strict=True):
+            mask = values >= threshold
+            _save(own[image][0], overlay(image, values, threshold))
+            _save(own[image][1], Image.fromarray(mask).convert("L"))
+            boxes.append(find_boxes(values, threshold))
+            rows.append((*own[image], mask.mean(), len(boxes[-1]), name))
+        box_files.add(image, maps.shape, boxes)
+        return rows
+
+    columns = "image", "overlay", "mask", "object_share", "boxes", "class"
+    run_batch(
+        images, lambda one: np.atleast_3d(model.localize(one, crf)), write, columns, box_files.write
+    )
 
 
-def _write(drawn: tuple[Image.Image, np.ndarray], *targets: Path) -> float:
-    overlay, mask = drawn
-    for target, picture in zip(targets, (overlay, Image.fromarray(mask).convert("L")), strict=True):
-        with atomic_write(target) as file:
-            picture.save(file, "PNG", compress_level=3)
-    return mask.mean()
-
-
-def _overlay(image: Path, probabilities: np.ndarray) -> Image.Image:
-    """Tint a grey copy of the image by probability."""
-    grey = Image.fromarray(load_image(image)).convert("L").convert("RGB")
-    levels = Image.fromarray((probabilities * 255).astype(np.uint8))
-    levels.putpalette(matplotlib.colormaps["viridis"](np.arange(256), bytes=True)[:, :3].tobytes())
-    return Image.blend(grey, levels.convert("RGB"), 0.55)
+def _save(target: Path, picture: Image.Image) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(target) as file:
+        picture.save(file, "PNG", compress_level=3)

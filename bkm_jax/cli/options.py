@@ -92,7 +92,8 @@ class ModelOptions:
     ] = None
     use_masks: Annotated[bool, Option("--use-masks", help="Train on a table's masks too.")] = False
     features: Annotated[
-        str | None, Option(help="For images: combo, harris_laplace, kadir_brady, log or dinov2.")
+        str | None,
+        Option(help="For images: dinov2[-base|-large], combo, harris_laplace, kadir_brady, log."),
     ] = None
     cache_dir: Annotated[Path | None, Option(help="A folder to keep image features in.")] = None
     quiet: Annotated[bool, Option("--quiet", "-q", help="Show no progress.")] = False

@@ -1,6 +1,7 @@
 """Where results go: checked before any work, never on an input, and not lost on a full disk."""
 
 import os
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -44,6 +45,11 @@ def batch_targets(
     return dict(zip(sources, targets, strict=True))
 
 
+def folder_names(labels: Iterable[Any]) -> list[str]:
+    """Give each class a name of its own that is safe for a folder."""
+    return _distinct(re.sub(r"[^\w +-]", "_", _plain(str(one))).strip() or "_" for one in labels)
+
+
 def save_somewhere(model: Any, output: Path) -> None:
     """Save a model. If that fails, keep it elsewhere, and raise an error that says where."""
     try:
@@ -81,16 +87,22 @@ def _stems(sources: list[Path]) -> list[str]:
     root = os.path.commonpath([os.path.abspath(source.parent) for source in sources])
     relative = [Path(os.path.relpath(source, root)) for source in sources]
     counts = Counter(str(path.with_suffix("")).casefold() for path in relative)
-    stems: dict[str, str] = {}
-    for path in relative:
-        bare = path.with_suffix("")
-        parts = (bare if counts[str(bare).casefold()] == 1 else path).parts
-        stem = first = os.path.join(*map(_plain, parts))
-        number = 1
-        while stem.casefold() in stems:
-            stem = f"{first}-{(number := number + 1)}"
-        stems[stem.casefold()] = stem
-    return list(stems.values())
+    bare = [path.with_suffix("") for path in relative]
+    chosen = (
+        b if counts[str(b).casefold()] == 1 else r for b, r in zip(bare, relative, strict=True)
+    )
+    return _distinct(os.path.join(*map(_plain, path.parts)) for path in chosen)
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    """Number the names that repeat, in any letter case."""
+    taken: dict[str, str] = {}
+    for first in names:
+        name, number = first, 1
+        while name.casefold() in taken:
+            name = f"{first}-{(number := number + 1)}"
+        taken[name.casefold()] = name
+    return list(taken.values())
 
 
 def _plain(name: str) -> str:

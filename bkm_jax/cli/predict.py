@@ -11,7 +11,7 @@ from bkm_jax import load
 from bkm_jax.cli.data import Dataset, read_dataset
 from bkm_jax.cli.options import ReadOptions
 from bkm_jax.cli.outputs import check_output, spare_inputs
-from bkm_jax.cli.settings import has_several, is_recognizer, is_regressor
+from bkm_jax.cli.settings import has_several, is_recognizer, is_regressor, machine_of
 from bkm_jax.io.atomic import write_csv
 
 
@@ -65,9 +65,10 @@ def _bag_table(model: Any, data: Dataset) -> dict[str, Any]:
         low, high = model.predict_interval(data.items).T
         return {"bag": data.ids, "prediction": mean, "std": spread, "low": low, "high": high}
     if has_several(model):
-        predictions = _by_class("prediction", model, model.predict(data.items))
-        chances = _by_class("probability", model, model.predict_proba(data.items))
-        return {"bag": data.ids} | predictions | chances
+        bags = model._extract(data.items)[1] if data.is_images else data.items
+        predictions = _by_class("prediction", model, machine_of(model).predict(bags))
+        chances = _by_class("probability", model, machine_of(model).predict_proba(bags))
+        return {"image" if data.is_images else "bag": data.ids} | predictions | chances
     probability, column = positive_probability(model, data), _positive_column(model)
     return {
         "image" if data.is_images else "bag": data.ids,

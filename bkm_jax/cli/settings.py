@@ -35,9 +35,14 @@ def is_regressor(model: Any) -> bool:
     return isinstance(model, BayesianKernelRegressor)
 
 
+def machine_of(model: Any) -> Any:
+    """Return a fitted model, or the one inside a recognizer."""
+    return model.model_ if is_recognizer(model) else model
+
+
 def has_several(model: Any) -> bool:
     """Whether a fitted model has several classes or labels."""
-    return hasattr(model, "estimators_")
+    return hasattr(machine_of(model), "estimators_")
 
 
 def new_model(data: Dataset, options: ModelOptions, like: Any = None) -> Any:
@@ -58,6 +63,7 @@ def new_model(data: Dataset, options: ModelOptions, like: Any = None) -> Any:
     return recognizer.set_params(
         features=features,
         model=_configure(machine, data, options),
+        inference=None,
         pos_label=None,
         random_state=None,
         cache_dir=options.cache_dir,

@@ -9,7 +9,7 @@ from bkm_jax.cli.advise import read_answers
 from bkm_jax.cli.data import Dataset, read_dataset
 from bkm_jax.cli.options import ModelOptions, ReadOptions
 from bkm_jax.cli.outputs import check_output, save_somewhere, spare_inputs
-from bkm_jax.cli.settings import has_several, is_recognizer, is_regressor, new_model
+from bkm_jax.cli.settings import has_several, is_recognizer, is_regressor, machine_of, new_model
 
 
 def run_fit(
@@ -73,7 +73,7 @@ def fit(
 
 def describe(model: Any) -> str:
     """Return what a fitted model or recognizer learned from, its settings and its diagnostics."""
-    machine = model.model_ if is_recognizer(model) else model
+    machine = machine_of(model)
     if is_regressor(model):
         return f"trained on: numbers, {model.n_features_in_} features\n{model.summary()}"
     positive = "" if has_several(machine) else f" (positive: {machine.pos_label_})"

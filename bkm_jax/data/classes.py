@@ -105,8 +105,8 @@ def encode_classes(y: Any, pos_label: Any = None) -> Classes:
         )
     if len(classes) > 2:
         raise ValueError(
-            f"Expected two classes but got {len(classes)} ({shown}). Photographs, your own chains "
-            "and distribute='bags' take one class at a time: pass labels == that class."
+            f"Expected two classes but got {len(classes)} ({shown}). Your own chains and "
+            "distribute='bags' take one class at a time: pass labels == that class."
         )
     first, second = classes.tolist()
     if pos_label is not None:

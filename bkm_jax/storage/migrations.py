@@ -50,7 +50,7 @@ _LATE_FIELDS: dict[str, dict[str, Any]] = {
 def _from_1(value: Any) -> Any:
     match value:
         case Record("ObjectRecognizer", {"parameters": parameters, "fitted": fitted}):
-            return Record(value.name, parameters | fitted)
+            return Record(value.name, parameters | {"inference": None} | fitted)
         case Record("BayesianKernelMachine", {"parameters": parameters, "fitted": fitted}):
             fitted = fitted and _one_component(fitted, parameters)
             added = {"inference": "gibbs", "hamiltonian": True, "class_weight": None}

@@ -51,8 +51,8 @@ SCHEMA = {
     "Pool": "instances active columns shift sums gram",
     # Recognizers.
     "ObjectRecognizer": """
-        features model crf working_pixels pos_label cache_dir n_jobs random_state progress_bar
-        model_ features_ crf_ classes_ regions_ instance_proba_ inclusion_proba_
+        features model inference crf working_pixels pos_label cache_dir n_jobs random_state
+        progress_bar model_ features_ crf_ classes_ regions_ instance_proba_ inclusion_proba_
     """,
     "SiftFeatures": "detectors descriptor regions_per_image spread root thresholds",
     "Sift": "upright support",

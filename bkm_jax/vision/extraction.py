@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-import numpy as np
 from joblib import Parallel, delayed
 from tqdm.auto import tqdm
 
 from bkm_jax.vision.cache import FeatureCache, content_key
+from bkm_jax.vision.described import checked_features
 from bkm_jax.vision.dinov2 import DinoV2
 from bkm_jax.vision.features import FeatureExtractor, Features
 from bkm_jax.vision.images import WORKING_PIXELS, ImageSource, image_shape, load_image
@@ -127,12 +127,4 @@ def _checked(features: Features, extractor: FeatureExtractor) -> Features:
         isinstance(features, tuple) and len(features) == 2 and isinstance(features[0], Regions)
     ):
         raise TypeError(f"{name} must return (Regions, descriptors).")
-    regions, descriptors = Regions.of(*features[0]), np.asarray(features[1], np.float32)
-    if descriptors.ndim != 2 or len(descriptors) != regions.size:
-        raise ValueError(
-            f"{name} must return one row of descriptors a region, of shape ({regions.size}, d); "
-            f"got {descriptors.shape}."
-        )
-    if not (np.isfinite(descriptors).all() and np.isfinite(regions).all()):
-        raise ValueError(f"{name} returned NaN or inf.")
-    return regions, descriptors
+    return checked_features(*features, name)

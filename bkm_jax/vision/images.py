@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,7 @@ MAX_PIXELS = 150_000_000
 #: Enlarging adds no detail, so a thumbnail stays below the working scale.
 MAX_ENLARGEMENT = 2.0
 
+_Item = TypeVar("_Item")
 _DEEP_MODES = ("I", "F", "I;16", "I;16B", "I;16L", "I;16N")
 
 
@@ -44,7 +46,7 @@ def list_images(folder: str | os.PathLike) -> list[Path]:
     return paths
 
 
-def as_image_list(images: Iterable[ImageSource]) -> list[ImageSource]:
+def as_image_list(images: Iterable[_Item]) -> list[_Item]:
     """Return several images as a list, refusing one image that would be mistaken for many."""
     # A stack of grey images has three axes too, but is wider than a pixel has channels.
     one_array = (

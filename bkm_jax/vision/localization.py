@@ -29,7 +29,7 @@ def localize(
     image : uint8 array of shape (height, width, 3) or (height, width)
     regions : Regions
         In the pixels of `image`. With none, the whole map is 0.
-    probabilities : array of shape (regions,)
+    probabilities : array of shape (regions,) or (regions, classes)
         The probability that each region lies on the object.
     crf : CRF or None
         None is the paper's "without CRF": a pixel takes the highest probability of the regions
@@ -37,17 +37,18 @@ def localize(
 
     Returns
     -------
-    ndarray of shape (height, width)
+    ndarray of shape (height, width) or (height, width, classes)
     """
-    image, probabilities = check_image(image), check_regions(regions, probabilities)
+    image, given = check_image(image), np.asarray(probabilities)
+    columns = [check_regions(regions, one) for one in (given.T if given.ndim == 2 else [given])]
     if crf is not None and not isinstance(crf, CRF):
         raise TypeError(f"crf must be a CRF, such as CRF(), or None; got {crf!r}.")
     if crf is None or not regions.size:
-        return _paint_regions(image.shape, regions, probabilities)
-    segments, field = _build_field(image, regions, probabilities, crf)
-    log_odds, coupling = log_potentials(Weights.of(crf), field)
-    estimate = marginals(log_odds, field.edges, coupling, crf.num_sweeps, crf.random_state)
-    return _enlarge(estimate[segments], image.shape)
+        maps = [_paint_regions(image.shape, regions, one) for one in columns]
+    else:
+        segments, fields = _build_fields(image, regions, columns, crf)
+        maps = [_enlarge(_marginals(field, crf)[segments], image.shape) for field in fields]
+    return np.dstack(maps) if given.ndim == 2 else maps[0]
 
 
 def fit_crf(
@@ -77,7 +78,8 @@ def fit_crf(
                 f"Mask {index} has shape {mask.shape} but its image has {image.shape[:2]}: "
                 "resize the mask to match."
             )
-        segments, field = _build_field(image, regions, check_regions(regions, probabilities), crf)
+        columns = [check_regions(regions, probabilities)]
+        segments, [field] = _build_fields(image, regions, columns, crf)
         cells = 2 * _enlarge(segments, mask.shape) + mask
         fields.append(field)
         pixel_counts.append(
@@ -90,18 +92,24 @@ def fit_crf(
     return fit_weights(crf, fields, pixel_counts)
 
 
-def _build_field(
-    image: np.ndarray, regions: Regions, probabilities: np.ndarray, crf: CRF
-) -> tuple[np.ndarray, Field]:
-    """Return the superpixels of a reduced copy of the image, and the field over them."""
+def _marginals(field: Field, crf: CRF) -> np.ndarray:
+    log_odds, coupling = log_potentials(Weights.of(crf), field)
+    return marginals(log_odds, field.edges, coupling, crf.num_sweeps, crf.random_state)
+
+
+def _build_fields(
+    image: np.ndarray, regions: Regions, columns: list[np.ndarray], crf: CRF
+) -> tuple[np.ndarray, list[Field]]:
+    """Return the superpixels of a reduced copy of the image, and a field over them a class."""
     small = _reduce(image, max(_MIN_PIXELS, _PIXELS_PER_SEGMENT * crf.num_segments))
     segments = (slic if crf.superpixels == "slic" else normalized_cuts)(small, crf.num_segments)
     graph = segment_graph(segments, to_lab(small))
     gather = _max_evidence if crf.evidence == "max" else _overlap_evidence
-    evidence = gather(segments, regions.rescale(image.shape, small.shape), probabilities)
-    evidence[~evidence.any(axis=1)] = 1, crf.untouched
+    regions = regions.rescale(image.shape, small.shape)
+    evidence = np.stack([gather(segments, regions, one) for one in columns])
+    evidence[~evidence.any(axis=2)] = 1, crf.untouched
     shared_border = graph.border / 2 * (1 / graph.contour[graph.edges]).sum(axis=1)
-    return segments, Field(evidence, graph.edges, shared_border, graph.contrast)
+    return segments, [Field(one, graph.edges, shared_border, graph.contrast) for one in evidence]
 
 
 def _max_evidence(segments: np.ndarray, regions: Regions, probabilities: np.ndarray) -> np.ndarray:

@@ -127,3 +127,47 @@ def pixel_roc(maps: Iterable[ArrayLike], masks: Iterable[ArrayLike]) -> PixelROC
     precision = np.interp(true[-1], true + false, true_rate)
     auc = np.trapezoid(true_rate, false_rate)
     return PixelROC(false_rate, true_rate, float(auc), float(precision))
+
+
+def corloc(
+    detections: Iterable[ArrayLike], boxes: Iterable[ArrayLike], min_overlap: float = 0.5
+) -> float:
+    """Return the share of images whose best box finds an object (Deselaers et al., 2012).
+
+    Parameters
+    ----------
+    detections : iterable of (n, 5) arrays
+        As `detect` returns them, best first. An image with none counts as a miss.
+    boxes : iterable of (m, 4) arrays
+        Each image's true x0, y0, x1, y1; from a mask, `boxes_of_mask`. An image with none is
+        not counted.
+    min_overlap : float
+        The least area of intersection over area of union.
+    """
+    hits = []
+    for index, (found, true) in enumerate(zip(detections, boxes, strict=True)):
+        best = _corners(found, f"Image {index}'s detections")[:1]
+        if len(true := _corners(true, f"Image {index}'s boxes")):
+            hits.append(len(best) > 0 and _overlaps(best, true).max() >= min_overlap)
+    if not hits:
+        raise ValueError("There are no true boxes to score. Pass images that show the object.")
+    return float(np.mean(hits))
+
+
+def _corners(boxes: ArrayLike, name: str) -> np.ndarray:
+    rows = np.asarray(boxes, float)
+    if not rows.size:
+        return np.empty((0, 4))
+    if rows.shape[1:] not in ((4,), (5,)) or not (rows[:, :2] < rows[:, 2:4]).all():
+        raise ValueError(
+            f"{name} must be rows of x0, y0, x1, y1, with x0 < x1 and y0 < y1. Write [box] for a "
+            "single one, and add x and y to a width and a height."
+        )
+    return rows[:, :4]
+
+
+def _overlaps(box: np.ndarray, others: np.ndarray) -> np.ndarray:
+    sides = np.minimum(box, others)[:, 2:] - np.maximum(box, others)[:, :2]
+    shared = sides.clip(min=0).prod(axis=1)
+    own, theirs = ((rows[:, 2:] - rows[:, :2]).prod(axis=1) for rows in (box, others))
+    return shared / (own + theirs - shared)

@@ -7,13 +7,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import PatchCollection
-from matplotlib.colors import Normalize
-from matplotlib.patches import Circle
+from matplotlib.colors import Colormap, Normalize
+from matplotlib.patches import Circle, Rectangle
 from numpy.typing import ArrayLike
 from PIL import Image
 
 from bkm_jax.vision.checks import check_probabilities, check_regions
 from bkm_jax.vision.images import ImageSource, load_image
+from bkm_jax.vision.overlay import tint
 from bkm_jax.vision.regions import Regions
 
 _COLORMAP = "viridis"
@@ -50,31 +51,41 @@ def plot_regions(
     outlines = PatchCollection(circles, facecolor="none", edgecolor=colors, linewidth=widths)
     ax.add_collection(outlines, autolim=False)
     if colorbar:
-        _add_colorbar(ax)
+        _add_colorbar(ax, _COLORMAP)
     return ax
 
 
 def plot_localization(
-    image: ImageSource, probabilities: ArrayLike, *, colorbar: bool = True, ax: Axes | None = None
+    image: ImageSource,
+    probabilities: ArrayLike,
+    *,
+    boxes: ArrayLike = (),
+    colorbar: bool = True,
+    ax: Axes | None = None,
 ) -> Axes:
-    """Lay a localisation map over its image, outlining where it passes 0.5 (Fig. 20).
+    """Tint and outline the parts of an image where its map passes 0.5 (Fig. 20).
 
     Parameters
     ----------
     image : path, PIL image or array
     probabilities : array of shape (height, width)
         As `localize` returns them.
+    boxes : array of shape (boxes, 5)
+        Boxes to draw, as `detect` returns them.
     colorbar : bool
     ax : Axes, optional
     """
-    grey = _grey(image)
-    values = check_probabilities(probabilities, grey.shape[:2], "The map")
-    ax = _show(grey, ax)
-    ax.imshow(values, cmap=_COLORMAP, vmin=0, vmax=1, alpha=0.55)
+    pixels = load_image(image)
+    values = check_probabilities(probabilities, pixels.shape[:2], "The map")
+    ax = _show(pixels, ax)
+    ax.imshow(values, cmap=tint(0.5), vmin=0, vmax=1)
+    for x0, y0, x1, y1, *_ in np.asarray(boxes):
+        corner = x0 - 0.5, y0 - 0.5
+        ax.add_artist(Rectangle(corner, x1 - x0, y1 - y0, fill=False, color="cyan", linewidth=1.5))
     if min(values.shape) > 1 and values.min() < 0.5 < values.max():
         ax.contour(values > 0.5, levels=[0.5], colors="white", linewidths=1)
     if colorbar:
-        _add_colorbar(ax)
+        _add_colorbar(ax, tint(0.5))
     return ax
 
 
@@ -153,6 +164,6 @@ def _show(pixels: np.ndarray, ax: Axes | None) -> Axes:
     return ax
 
 
-def _add_colorbar(ax: Axes) -> None:
-    scale = ScalarMappable(Normalize(0, 1), _COLORMAP)
+def _add_colorbar(ax: Axes, colormap: str | Colormap) -> None:
+    scale = ScalarMappable(Normalize(0, 1), colormap)
     ax.figure.colorbar(scale, cax=ax.inset_axes((1.02, 0, 0.035, 1)), label="P(object)")

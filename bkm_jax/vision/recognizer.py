@@ -1,9 +1,9 @@
 """The front door for photographs: from images with labels to a classifier and pixel maps."""
 
-import copy
 import os
 import warnings
 from collections.abc import Iterable
+from types import NoneType
 from typing import Any, Self
 
 import numpy as np
@@ -12,18 +12,20 @@ from PIL import Image
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
-from bkm_jax.data.classes import encode_classes
 from bkm_jax.estimator.machine import MODEL_TYPES, BayesianKernelMachine
-from bkm_jax.model.supervision import Constraints, GroupStatistics
+from bkm_jax.model.checks import check_choice
 from bkm_jax.posterior.diagnostics import Summary
 from bkm_jax.storage.archive import Outside, own_kernels, write_archive
 from bkm_jax.vision import localization
 from bkm_jax.vision import region_labels as annotations
+from bkm_jax.vision.boxes import find_boxes
 from bkm_jax.vision.crf import CRF
+from bkm_jax.vision.defaults import default_model, new_extractor
+from bkm_jax.vision.described import Described, given_features, image_of, is_described
 from bkm_jax.vision.detectors import HarrisLaplace, KadirBrady, LaplacianOfGaussian
 from bkm_jax.vision.dinov2 import DinoV2
 from bkm_jax.vision.extraction import Extraction
-from bkm_jax.vision.features import FeatureExtractor
+from bkm_jax.vision.features import FeatureExtractor, Features
 from bkm_jax.vision.images import (
     WORKING_PIXELS,
     ImageSource,
@@ -34,43 +36,29 @@ from bkm_jax.vision.images import (
 )
 from bkm_jax.vision.regions import Regions
 from bkm_jax.vision.sift import Sift
-from bkm_jax.vision.sift_features import DETECTORS, SiftFeatures
+from bkm_jax.vision.sift_features import SiftFeatures
 
-
-def default_model(
-    features: str | FeatureExtractor = "combo", **changes: Any
-) -> BayesianKernelMachine:
-    """Return the model that `ObjectRecognizer` fits to `features`, with any `changes`.
-
-    About a quarter of a positive image's regions are taken to lie on the object. The kernel
-    width suits the scale of our own descriptors, and is chosen from the data for others.
-    """
-    settings: dict[str, Any] = {"supervision": Constraints(min_positive_fraction=0.25)}
-    extractor = _new_extractor(features)
-    if isinstance(extractor, SiftFeatures):
-        settings |= {"kernel_width": 0.3, "standardize": False}
-    elif isinstance(extractor, DinoV2):
-        # A firm share would force background patches into the positive class of a small object.
-        supervision = GroupStatistics(fraction=0.25, confidence=30)
-        settings = {"supervision": supervision, "kernel_width": 1.3, "standardize": False}
-        # Descriptors this good need few centres, which makes the fit much quicker.
-        settings["num_active"] = 64
-    return BayesianKernelMachine(**settings | changes)
+_Item = ImageSource | Described
 
 
 class ObjectRecognizer(ClassifierMixin, BaseEstimator):
     """Learn what an object looks like, and where it is, from labels on whole images.
 
     Each image becomes a bag of regions, a `BayesianKernelMachine` learns which regions lie on the
-    object, and a conditional random field spreads their probabilities over the pixels.
+    object, and a conditional random field spreads their probabilities over the pixels. With more
+    than two classes, each has its own probabilities and map, along a last axis.
 
     Parameters
     ----------
     features : str or FeatureExtractor
         "harris_laplace", "kadir_brady" or "log" for SIFT on that detector's regions, "combo" for
-        all three, "dinov2" for dense transformer features, or an extractor such as `SiftFeatures`.
+        all three, "dinov2", "dinov2-base" or "dinov2-large" for dense transformer features, or an
+        extractor such as `SiftFeatures`. With "precomputed", every method takes each image as
+        ``(image, regions, descriptors)``.
     model : BayesianKernelMachine, optional
         A configured model, which is cloned. By default `default_model(features)`.
+    inference : {"gibbs", "laplace"}, optional
+        In place of the model's own. "laplace" runs no chains.
     crf : CRF, optional
         The settings of `localize`, in place of ``CRF()``.
     working_pixels : int or None
@@ -89,7 +77,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
     Attributes
     ----------
     classes_, pos_label_
-        The two labels, sorted, and that of the images with the object.
+        The labels, sorted; and of two, that of the images with the object.
     model_, features_, crf_
         The fitted model, the fitted extractor, and the field that `localize` uses.
     regions_ : list of Regions
@@ -105,6 +93,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         features: str | FeatureExtractor = "combo",
         *,
         model: BayesianKernelMachine | None = None,
+        inference: str | None = None,
         crf: CRF | None = None,
         working_pixels: int | None = WORKING_PIXELS,
         pos_label: Any = None,
@@ -115,6 +104,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
     ) -> None:
         self.features = features
         self.model = model
+        self.inference = inference
         self.crf = crf
         self.working_pixels = working_pixels
         self.pos_label = pos_label
@@ -125,7 +115,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
 
     def fit(
         self,
-        images: Iterable[ImageSource],
+        images: Iterable[_Item],
         labels: ArrayLike,
         masks: Iterable[ImageSource | None] | None = None,
         all_object: ArrayLike | None = None,
@@ -139,10 +129,10 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         ----------
         images : sequence of paths, PIL images or arrays
         labels : array of shape (images,)
-            0 and 1, -1 and 1, booleans or strings.
+            0 and 1, -1 and 1, booleans or strings; or one of several classes an image.
         masks : sequence, optional
-            For each image a mask, non-zero on the object, or None. A mask fixes the labels of
-            its image's regions.
+            For each image a mask, non-zero on the object of its class, or None. A mask fixes the
+            labels of its image's regions.
         all_object : array of bool, optional
             True for an image cropped to the object, all of whose regions are then positive.
         groups : array, optional
@@ -151,27 +141,29 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         checkpoint : path, optional
             A folder from which an interrupted fit goes on, as for `BayesianKernelMachine.fit`.
         """
-        images = as_image_list(images)
-        labels = np.asarray(annotations.check_per_image("labels", labels, len(images)))
-        extractor = _new_extractor(self.features)
+        items = as_image_list(images)
+        labels = np.asarray(annotations.check_per_image("labels", labels, len(items)))
+        extractor = new_extractor(self.features)
         model = self._new_model()
         if not isinstance(self.crf, CRF | None):
             raise TypeError(f"crf must be a CRF, such as CRF(), or None; got {self.crf!r}.")
-        positive = encode_classes(labels, model.pos_label).is_positive
-        mask_list = annotations.check_masks(masks, len(images))
+        shown = annotations.classes_shown(labels, model.pos_label)
+        positive = shown.sum(axis=1) > 0
+        mask_list = annotations.check_masks(masks, len(items))
         flags = annotations.check_all_object(all_object, positive)
         if groups is not None:
-            groups = np.asarray(annotations.check_per_image("groups", groups, len(images)))
+            groups = np.asarray(annotations.check_per_image("groups", groups, len(items)))
 
-        regions, bags = zip(*self._extraction().fit_extract(extractor, images), strict=True)
-        known = annotations.region_labels(images, regions, positive, mask_list, flags)
-        used = _images_with_regions(regions, positive)
+        regions, bags = zip(*self._describe(extractor, items, fit=True), strict=True)
+        sources = list(map(image_of, items))
+        known = annotations.region_labels(sources, regions, positive, mask_list, flags)
+        used = _images_with_regions(regions, labels, positive)
         known = [known[index] for index in used]
         try:
             model.fit(
                 [bags[index] for index in used],
                 labels[used],
-                instance_labels=known,
+                instance_labels=annotations.by_class(known, shown[used]),
                 groups=None if groups is None else groups[used],
                 checkpoint=checkpoint,
                 **annotations.capped_constraints(model.supervision, known),
@@ -183,7 +175,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
                 self.classes_, self.regions_ = model.classes_, list(regions)
                 ends = np.cumsum([found.size for found in regions])[:-1]
                 self.instance_proba_ = np.split(np.concatenate(model.instance_proba_), ends)
-                self.inclusion_proba_ = np.split(model.inclusion_proba_, ends)
+                self.inclusion_proba_ = np.split(_inclusion(model), ends)
         return self
 
     @property
@@ -200,57 +192,78 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         outside = own_kernels(self.model_.kernel, getattr(self.model, "kernel", None))
         for extractor in self.features, self.features_:
-            if type(extractor) not in (str, *RECOGNIZER_TYPES.values()):
+            if type(extractor) not in (str, NoneType, *RECOGNIZER_TYPES.values()):
                 description = f"fitted extractor {type(extractor).__name__}"
                 outside[id(extractor)] = Outside("features", description)
         write_archive(path, "recognizer", self, RECOGNIZER_TYPES, outside)
 
-    def fit_crf(self, images: Iterable[ImageSource], masks: Iterable[ImageSource | None]) -> Self:
+    def fit_crf(self, images: Iterable[_Item], masks: Iterable[ImageSource | None]) -> Self:
         """Learn the weights of `crf_` from a few masks, after `fit`; None skips an image.
 
-        Use masks that `fit` was not given, or the field will trust the regions too much.
+        Use masks that `fit` was not given, or the field will trust the regions too much. With
+        several classes, a mask is taken to show its image's most probable one.
         """
         check_is_fitted(self)
-        images = as_image_list(images)
-        examples = []
-        for source, mask in zip(images, annotations.check_masks(masks, len(images)), strict=True):
+        items, examples = as_image_list(images), []
+        for source, mask in zip(items, annotations.check_masks(masks, len(items)), strict=True):
             if mask is not None:
-                image, regions, probabilities = self._at_working_scale(source)
+                image, regions, probabilities = self._evidence(source, None, of_one=True)
                 examples.append((image, regions, probabilities, load_mask(mask, image.shape)))
         self.crf_ = localization.fit_crf(examples, self.crf or CRF())
         return self
 
-    def predict(self, images: Iterable[ImageSource]) -> NDArray:
+    def predict(self, images: Iterable[_Item]) -> NDArray:
         """Return each image's label."""
         _, bags = self._extract(images)
         return self.model_.predict(bags)
 
-    def predict_proba(self, images: Iterable[ImageSource]) -> NDArray:
-        """Return the probability of each class, (images, 2), in the order of `classes_`."""
+    def predict_proba(self, images: Iterable[_Item]) -> NDArray:
+        """Return the probability of each class, (images, classes), in the order of `classes_`."""
         _, bags = self._extract(images)
         return self.model_.predict_proba(bags)
 
-    def decision_function(self, images: Iterable[ImageSource]) -> NDArray:
-        """Return one score an image, higher for ``classes_[1]``."""
+    def decision_function(self, images: Iterable[_Item]) -> NDArray:
+        """Return one score an image, higher for ``classes_[1]``; or one for each of several."""
         _, bags = self._extract(images)
         return self.model_.decision_function(bags)
 
-    def predict_regions(self, images: Iterable[ImageSource]) -> list[tuple[Regions, NDArray]]:
+    def predict_regions(self, images: Iterable[_Item]) -> list[tuple[Regions, NDArray]]:
         """Return each image's regions, in its own pixels, and the probability of the object."""
         regions, bags = self._extract(images)
         return list(zip(regions, self.model_.predict_instance_proba(bags), strict=True))
 
-    def localize(self, image: ImageSource, crf: bool | CRF = True) -> NDArray[np.float32]:
+    def localize(
+        self, image: _Item, crf: bool | CRF = True, *, label: Any = None
+    ) -> NDArray[np.float32]:
         """Return the probability that each pixel shows the object, at the image's own size.
 
         With ``crf=False`` a pixel takes the highest probability of the regions that cover it,
-        or 0 if none does. A `CRF` is used in place of `crf_`.
+        or 0 if none does. A `CRF` is used in place of `crf_`. Several classes give maps of
+        shape (height, width, classes), or the one of `label`.
         """
-        evidence = self._at_working_scale(image)
+        return self._map(image, crf, self._evidence(image, label, of_one=label is not None))
+
+    def detect(
+        self, image: _Item, threshold: float = 0.5, *, crf: bool | CRF = True, label: Any = None
+    ) -> NDArray[np.float64]:
+        """Return a row of x0, y0, x1, y1 and score for each object found, best first.
+
+        They are the parts of `localize`'s map that reach `threshold`: see `find_boxes`. Of
+        several classes they are those of `label`, by default the image's most probable.
+        """
+        found = self._map(image, crf, self._evidence(image, label, of_one=True))
+        return find_boxes(found, threshold)
+
+    def _map(
+        self, item: _Item, crf: bool | CRF, evidence: tuple[NDArray, Regions, NDArray]
+    ) -> NDArray[np.float32]:
         field = crf if isinstance(crf, CRF) else self.crf_ if crf else None
-        probabilities = Image.fromarray(localization.localize(*evidence, field))
-        enlarged = probabilities.resize(image_shape(image)[::-1], Image.Resampling.BILINEAR)
-        return np.clip(np.asarray(enlarged), 0, 1)
+        small, shape = localization.localize(*evidence, field), image_shape(image_of(item))
+        layers = map(Image.fromarray, np.moveaxis(np.atleast_3d(small), 2, 0))
+        enlarged = [one.resize(shape[::-1], Image.Resampling.BILINEAR) for one in layers]
+        return (
+            np.dstack(list(map(np.asarray, enlarged))).reshape(shape + small.shape[2:]).clip(0, 1)
+        )
 
     def _new_model(self) -> BayesianKernelMachine:
         if self.model is None:
@@ -259,20 +272,39 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
             model = clone(self.model)
         else:
             raise TypeError(f"model must be a BayesianKernelMachine or None, got {self.model!r}.")
-        overrides = {"pos_label": self.pos_label, "random_state": self.random_state}
+        names = "inference", "pos_label", "random_state"
+        overrides = {name: getattr(self, name) for name in names}
         return model.set_params(**{k: v for k, v in overrides.items() if v is not None})
 
-    def _extraction(self) -> Extraction:
-        return Extraction(self.working_pixels, self.cache_dir, self.n_jobs, self.progress_bar)
+    def _describe(
+        self, extractor: FeatureExtractor | None, items: list[Any], fit: bool = False
+    ) -> list[Features]:
+        if extractor is None:
+            return given_features(items)
+        if any(map(is_described, items)):
+            raise ValueError(
+                "Descriptors came with the images, but this recognizer makes its own. Give the "
+                "images alone, or fit one with features='precomputed'."
+            )
+        extraction = Extraction(self.working_pixels, self.cache_dir, self.n_jobs, self.progress_bar)
+        return (extraction.fit_extract if fit else extraction.extract)(extractor, items)
 
-    def _extract(self, images: Iterable[ImageSource]) -> tuple[list[Regions], list[NDArray]]:
+    def _extract(self, images: Iterable[_Item]) -> tuple[list[Regions], list[NDArray]]:
         check_is_fitted(self)
-        found = self._extraction().extract(self.features_, as_image_list(images))
+        found = self._describe(self.features_, as_image_list(images))
         return [regions for regions, _ in found], [descriptors for _, descriptors in found]
 
-    def _at_working_scale(self, source: ImageSource) -> tuple[NDArray, Regions, NDArray]:
-        [(regions, probabilities)] = self.predict_regions([source])
-        image = load_image(source, self.working_pixels)
+    def _evidence(self, item: _Item, label: Any, of_one: bool) -> tuple[NDArray, Regions, NDArray]:
+        """Return the image at the working scale, its regions there, and their probabilities."""
+        [regions], bags = self._extract([item])
+        [probabilities] = self.model_.predict_instance_proba(bags)
+        if probabilities.ndim == 1 and label not in (None, self.pos_label_):
+            raise ValueError(f"Of two classes only {self.pos_label_!r} has a map. Drop label.")
+        if probabilities.ndim == 2 and of_one:
+            label = self.model_.predict(bags).tolist()[0] if label is None else label
+            check_choice("label", label, self.classes_.tolist())
+            probabilities = probabilities[:, self.classes_.tolist().index(label)]
+        image = load_image(source := image_of(item), self.working_pixels)
         return image, regions.rescale(image_shape(source), image.shape), probabilities
 
 
@@ -289,24 +321,18 @@ RECOGNIZER_TYPES = MODEL_TYPES | {
 }
 
 
-def _new_extractor(features: str | FeatureExtractor) -> FeatureExtractor:
-    if isinstance(features, FeatureExtractor) and not isinstance(features, type):
-        return copy.deepcopy(features)
-    if features == "dinov2":
-        return DinoV2()
-    if isinstance(features, str) and features in DETECTORS:
-        return SiftFeatures(DETECTORS[features])
-    raise ValueError(
-        f"features must be one of {[*DETECTORS, 'dinov2']}, or an object with an extract(image) "
-        f"method such as SiftFeatures(); got {features!r}."
-    )
+def _inclusion(model: BayesianKernelMachine) -> NDArray:
+    if not hasattr(model, "estimators_"):
+        return model.inclusion_proba_
+    return np.column_stack([one.inclusion_proba_ for one in model.estimators_])
 
 
-def _images_with_regions(regions: Iterable[Regions], positive: NDArray) -> NDArray:
+def _images_with_regions(regions: Iterable[Regions], labels: NDArray, positive: NDArray) -> NDArray:
     """Return the indices of the training images that have regions: the rest teach nothing."""
     empty = np.array([found.size == 0 for found in regions])
-    for name, members in (("positive", positive), ("negative", ~positive)):
-        if empty[members].all():
+    names = labels if positive.all() else np.where(positive, "positive", "negative")
+    for name in np.unique(names)[::-1]:
+        if empty[names == name].all():
             raise ValueError(
                 f"No {name} image has any regions: they are blank or tiny. Add larger images "
                 "with some detail."

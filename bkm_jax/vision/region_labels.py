@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from bkm_jax.data.classes import encode_classes, split_classes
 from bkm_jax.model.supervision import Constraints
 from bkm_jax.vision.images import ImageSource, image_shape, load_mask
 from bkm_jax.vision.regions import Regions
@@ -19,6 +20,18 @@ def check_per_image(name: str, values: object, count: int) -> list:
         got = repr(values) if entries is None else len(entries)
         raise ValueError(f"{name} must have one entry for each of the {count} images, got {got}.")
     return entries
+
+
+def classes_shown(labels: NDArray, pos_label: Any) -> NDArray[np.bool_]:
+    """Return (images, classes): one column for the positive of two classes, or one for each."""
+    if labels.ndim != 1:
+        raise ValueError(
+            f"Expected one label an image, got shape {labels.shape}. For objects that can appear "
+            "together, fit a recognizer for each."
+        )
+    if len(set(labels.tolist())) > 2 and (several := split_classes(labels, None, pos_label, 0)):
+        return several.present
+    return encode_classes(labels, pos_label).is_positive[:, None]
 
 
 def check_masks(masks: object, count: int) -> list[ImageSource | None]:
@@ -81,6 +94,13 @@ def region_labels(
             known[:] = mask[rows, columns]
         labels.append(known)
     return labels
+
+
+def by_class(known: list[NDArray], shown: NDArray[np.bool_]) -> list[NDArray]:
+    """Give region labels a column for each of several classes. No region shows another's."""
+    if shown.shape[1] == 1:
+        return known
+    return [np.where(row, own[:, None], 0) for own, row in zip(known, shown, strict=True)]
 
 
 def capped_constraints(supervision: object, known: Sequence[NDArray]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from skimage import data
 
 import bkm_jax
 from bkm_jax.cli import demo
@@ -89,6 +90,58 @@ def test_localize_goes_past_a_corrupt_file(bkm, folder, tmp_path):
     assert len(set(rows["mask"])) == 2 and Image.open(rows["overlay"][0]).size == (200, 150)
     expected = bkm_jax.load(folder / "model.bkm").localize(images[0]) >= 0.3
     np.testing.assert_array_equal(np.asarray(Image.open(rows["mask"][0])) == 255, expected)
+
+
+def test_localize_writes_the_boxes_as_csv_and_coco(bkm, folder, tmp_path):
+    images = [folder / "photos/face/bild_ä0.PNG", tmp_path / "blank.png"]
+    Image.new("RGB", (90, 60), "red").save(images[1])
+    result = bkm("localize", folder / "model.bkm", *images, "-o", tmp_path, "--threshold", 0.3)
+    expected = bkm_jax.load(folder / "model.bkm").detect(images[0], 0.3)
+    assert len(expected) and pd.read_csv(io.StringIO(result.out))["boxes"].tolist() == [
+        len(expected),
+        0,
+    ]
+    table = pd.read_csv(tmp_path / "boxes.csv")
+    assert set(table["image"]) == {str(images[0])} and set(table["class"]) == {"face"}
+    np.testing.assert_allclose(table[["x0", "y0", "x1", "y1", "score"]], expected, atol=1e-4)
+    assert Image.open(next(tmp_path.rglob("blank_overlay.png"))).getcolors() == [
+        (5400, (255, 0, 0))
+    ]
+
+    coco = pytest.importorskip("pycocotools.coco").COCO(tmp_path / "boxes.json")
+    assert [(one["width"], one["height"]) for one in coco.loadImgs([1, 2])] == [
+        (200, 150),
+        (90, 60),
+    ]
+    found = coco.loadAnns(coco.getAnnIds(imgIds=1, catIds=coco.getCatIds(["face"])))
+    sides = expected[:, 2:4] - expected[:, :2]
+    assert [one["bbox"] for one in found] == np.hstack([expected[:, :2], sides]).tolist()
+
+
+def test_a_table_named_like_the_boxes_is_not_replaced(bkm, folder, tmp_path):
+    (tmp_path / "boxes.csv").write_text(text := f"image\n{folder}/photos/face/bild_ä0.PNG", "utf-8")
+    result = bkm("localize", folder / "model.bkm", tmp_path / "boxes.csv", "-o", tmp_path)
+    assert "would be lost" in result.err and (tmp_path / "boxes.csv").read_text("utf-8") == text
+
+
+def test_a_subfolder_a_class_gives_a_map_a_class(bkm, tmp_path):
+    rng, textures = np.random.default_rng(0), {"=a": "brick", "_a": "grass", "text": "text"}
+    for name, texture in textures.items():
+        (tmp_path / "in" / name).mkdir(parents=True)
+        for index, (top, left) in enumerate(rng.integers(90, size=(5, 2))):
+            crop = getattr(data, texture)()[top : top + 80, left : left + 100]
+            Image.fromarray(crop).save(tmp_path / "in" / name / f"{index}.png")
+    model, quick = tmp_path / "model.bkm", ["--features", "log", "--inference", "laplace", "-q"]
+    assert bkm("fit", tmp_path / "in", "-o", model, *quick).out.startswith("classes: =a, _a, text")
+    scores = bkm("evaluate", model, tmp_path / "in").fields
+    assert scores["images"] == "15" and float(scores["accuracy"]) > 0.9
+    assert bkm("predict", model, tmp_path / "in").out.startswith("image,prediction,probability_=a")
+    assert "probability_text" in bkm("predict", model, tmp_path / "in/text", "--instances").out
+
+    result = bkm("localize", model, tmp_path / "in/text/0.png", "-o", tmp_path / "out")
+    rows = pd.read_csv(io.StringIO(result.out))
+    assert [Path(one).parent.name for one in rows["mask"]] == ["_a", "_a-2", "text"]
+    assert rows["class"].tolist() == ["'=a", "_a", "text"] and rows["object_share"].argmax() == 2
 
 
 def test_a_recognizer_is_the_same_after_saving(folder, tmp_path):

@@ -2,6 +2,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
+from bkm_jax.vision.overlay import overlay
 from bkm_jax.vision.plots import plot_localization, plot_prototypes, plot_regions
 from bkm_jax.vision.regions import Regions
 
@@ -35,6 +36,17 @@ def test_the_map_is_shown_on_a_fixed_scale_with_its_outline():
     assert ax.collections[0].get_paths()[0].get_extents().bounds == (29.5, 9.5, 20, 10)
     with pytest.raises(ValueError, match="shape"):
         plot_localization(IMAGE, values.T)
+
+
+def test_only_the_object_is_tinted():
+    photograph = np.random.default_rng(0).integers(200, size=IMAGE.shape, dtype=np.uint8)
+    values = np.tile(np.linspace(0, 1, 60), (40, 1))
+    is_changed = (np.asarray(overlay(photograph, values, 0.3)) != photograph).any(axis=2)
+    np.testing.assert_array_equal(is_changed, values >= 0.3)
+    ax = plot_localization(photograph, values, boxes=[[30, 0, 60, 40, 0.75]])
+    np.testing.assert_array_equal(ax.images[0].get_array(), photograph)
+    np.testing.assert_array_equal(ax.images[1].to_rgba(values)[..., 3] > 0, values >= 0.5)
+    assert ax.patches[0].get_bbox().bounds == (29.5, -0.5, 30, 40)
 
 
 def test_prototypes_are_cut_from_the_right_images_best_first():

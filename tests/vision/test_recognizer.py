@@ -14,7 +14,10 @@ from sklearn.model_selection import cross_val_score
 from bkm_jax import BayesianKernelMachine, Constraints
 from bkm_jax.data.bags import as_bags
 from bkm_jax.data.gathering import gather
-from bkm_jax.vision import CRF, ObjectRecognizer, Regions, default_model
+from bkm_jax.vision import CRF, DinoV2, ObjectRecognizer, Regions, default_model
+from bkm_jax.vision.boxes import boxes_of_mask
+from bkm_jax.vision.defaults import new_extractor
+from bkm_jax.vision.metrics import corloc
 
 pytestmark = pytest.mark.filterwarnings("ignore::bkm_jax.ConvergenceWarning")
 
@@ -87,6 +90,15 @@ def test_it_localises_at_the_size_of_the_image(fitted, crf):
     assert probabilities.shape == (360, 480)
     assert probabilities.dtype == np.float32
     assert roc_auc_score(NEW_MASKS[1].ravel(), probabilities[1::3, 1::3].ravel()) > 0.8
+
+
+def test_it_boxes_the_object_at_the_size_of_the_image(fitted):
+    large = [Image.fromarray(image).resize((320, 240)) for image in NEW_IMAGES[1::2]]
+    truth = [2 * boxes_of_mask(mask) for mask in NEW_MASKS[1::2]]
+    assert corloc(map(fitted.detect, large), truth) >= 0.6
+    assert fitted.detect(BLANK).shape == (0, 5)
+    with pytest.raises(ValueError, match="only 1 has a map"):
+        fitted.detect(BLANK, label=0)
 
 
 def test_size_colour_and_format_do_not_change_the_verdict(fitted, tmp_path):
@@ -185,6 +197,8 @@ def test_cross_validation_with_an_extractor_of_ones_own():
         ({"labels": [0, 1, 1]}, "labels must have one entry for each of the 2"),
         ({"labels": [1, 1]}, "class"),
         ({"labels": ["cat", "dog"]}, "pos_label"),
+        ({"labels": np.eye(2)}, "one label an image"),
+        ({"images": [(BLANK, [[1, 1, 1]], [[0.5]])] * 2}, "features='precomputed'"),
         ({"masks": [None]}, "masks must have one entry"),
         ({"masks": [MASKS[1], None]}, "Image 0 is labelled negative"),
         ({"masks": [None, MASKS[0]]}, "Image 1 is labelled positive"),
@@ -195,6 +209,11 @@ def test_cross_validation_with_an_extractor_of_ones_own():
 def test_mistakes_are_explained(arguments, message):
     with pytest.raises(ValueError, match=message):
         make().fit(**{"images": IMAGES[:2], "labels": [0, 1]} | arguments)
+
+
+def test_larger_networks_have_names():
+    assert new_extractor("dinov2-large") == DinoV2("facebook/dinov2-large")
+    assert new_extractor("dinov2") == new_extractor("dinov2-small") == DinoV2()
 
 
 def test_unknown_features_list_the_choices():
