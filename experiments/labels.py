@@ -75,7 +75,7 @@ def tasks(runner: Runner, inferences: list[str], only: list[str] | None) -> pd.D
 
 
 def cost(runner: Runner) -> pd.DataFrame:
-    """Time Corel's 20 classes against the mean of three of them, each alone."""
+    """Time Corel's 20 classes against the mean of three of them, each alone, in five rounds."""
     train = read_halves(runner, "corel_african", "classes").train
 
     def seconds(labels: np.ndarray) -> float:
@@ -87,7 +87,8 @@ def cost(runner: Runner) -> pd.DataFrame:
         one = np.mean([seconds(train.labels == index) for index in (0, 7, 14)])
         return {"one": one, "all": (every := seconds(train.labels)), "ratio": every / one}
 
-    return pd.Series(runner.step("labels/cost", measure), name="cpu_seconds").to_frame()
+    rounds = [runner.step(f"labels/cost-{n}", measure) for n in range(1 if runner.quick else 5)]
+    return pd.DataFrame(rounds).agg(["median", "min", "max"]).T
 
 
 def precisions(train: Bags, test: Bags, seed: int) -> dict[str, float]:
