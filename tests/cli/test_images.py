@@ -178,13 +178,10 @@ def test_format_1_still_opens():
     assert recognizer.localize(scenes[0]).shape == scenes[0].shape
 
 
-def test_demo(bkm, folder, tmp_path, monkeypatch):
-    """Scaled down to the scenes and settings that `folder` has compiled a sampler for."""
-    settings = bkm_jax.load(folder / "model.bkm").model
-    monkeypatch.setattr(demo, "compose_scenes", lambda *_, seed: compose_scenes(20, range(60), 0))
-    monkeypatch.setattr(demo, "default_model", lambda *_, **__: settings)
+def test_demo(bkm, tmp_path, monkeypatch):
+    """With half as many scenes, and still no face in both sets."""
     monkeypatch.setattr(
-        demo, "ObjectRecognizer", lambda *a, model, **_: ObjectRecognizer(*a, model=model)
+        demo, "compose_scenes", lambda count, faces, seed: compose_scenes(count // 2, faces, seed)
     )
     result = bkm("demo", "-o", tmp_path / "demo.png")
     assert float(result.out.split("Held-out accuracy: ")[1].split()[0]) > 0.8

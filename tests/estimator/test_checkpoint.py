@@ -116,4 +116,4 @@ def test_a_bag_of_50_000(quick, supervision):
         [slide, healthy], [1, 0]
     )
     assert roc_auc_score(truth, model.instance_proba_[0]) > 0.99
-    assert model.instance_proba_[0].mean() == pytest.approx(0.1, abs=0.02)
+    assert model.instance_proba_[0].mean() == pytest.approx(0.1, abs=0.01)

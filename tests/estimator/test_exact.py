@@ -126,12 +126,12 @@ def test_no_information_gives_back_the_prior(quick, hamiltonian):
     features = np.random.default_rng(0).normal(size=(2001, 2))
     prior = Prior(a=20, b=3982, mu=10, nu=10, epsilon=0.5)
     model = quick(
-        supervision=Constraints(min_positive=0), prior=prior, num_active=None, num_samples=1500
+        supervision=Constraints(min_positive=0), prior=prior, num_active=None, num_samples=2500
     )
     model.set_params(hamiltonian=hamiltonian)
     model.fit([*features[1:].reshape(-1, 20, 2), features[:1]], [1] * 100 + [0])
     count, exact = model.posterior_["num_active"], stats.betabinom(2001, prior.a, prior.b)
     squares, precision = (count - exact.mean()) ** 2, 1 / model.posterior_["delta2"]
-    assert abs(count.mean() - exact.mean()) < 4 * monte_carlo_error(count) < 0.8
+    assert abs(count.mean() - exact.mean()) < 4 * monte_carlo_error(count) < 0.6
     assert abs(squares.mean() - exact.var()) < 4 * monte_carlo_error(squares)
     assert abs(precision.mean() - 1) < 4 * monte_carlo_error(precision)

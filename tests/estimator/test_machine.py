@@ -123,8 +123,14 @@ def test_proportions(quick, make_bags):
     model = quick(supervision=GroupStatistics(confidence=100)).fit(bags, proportions=shares)
     points = np.concatenate(bags)[:, None]
     assert np.mean(model.predict(points) == np.concatenate(truth)) > 0.97
-    splits = ShuffleSplit(2, test_size=3, random_state=0)
-    scores = cross_val_score(model, bags, np.ones(36), cv=splits, params={"proportions": shares})
+
+    def closeness(fitted, held_out, _):
+        found = [one.mean() for one in fitted.predict_instance_proba(held_out)]
+        true = [shares[[bag is other for other in bags].index(True)] for bag in held_out]
+        return 1 - np.abs(np.subtract(found, true)).max()
+
+    splits, params = ShuffleSplit(2, test_size=3, random_state=0), {"proportions": shares}
+    scores = cross_val_score(model, bags, np.ones(36), cv=splits, params=params, scoring=closeness)
     assert scores.min() > 0.9
 
 
@@ -160,7 +166,10 @@ def test_awkward_data_fits(quick, make_bags, case, prior):
     assert all(np.isfinite(trace).all() for trace in model.posterior_.values())
     assert not model.posterior_["factorization_failed"].any()
     assert np.isfinite(model.predict_proba(bags)).all()
-    assert model.score(bags, y) >= (0.5 if case == "identical rows" else 0.8)
+    if case == "identical rows":
+        np.testing.assert_allclose(model.predict_proba(bags), 0.5, atol=0.05)
+    else:
+        assert model.score(bags, y) >= 0.8
 
 
 def test_pure_noise_reaches_no_centres(quick):

@@ -59,6 +59,7 @@ def test_the_papers_results(name, column, cache, request):
     [
         ("bags", "accuracy"),
         ("steadiness", "value"),
+        pytest.param("proportions", "instance_accuracy", marks=pytest.mark.slow),
         ("dinov2", "learned CRF"),
     ],
 )

@@ -11,6 +11,8 @@ from bkm_jax.vision.metrics import pixel_roc
 from bkm_jax.vision.regions import Regions
 
 QUICK = CRF(num_segments=40)
+# For small, sparse regions.
+SMOOTH = CRF(evidence="overlap", eta=0.2, edge_sensitivity=0.5, region_weight=1, floor=0.3)
 
 
 def scene(seed, radius=7):
@@ -55,13 +57,14 @@ def test_without_the_crf_a_pixel_takes_its_best_region():
 
 
 @pytest.mark.parametrize("superpixels", ["normalized_cuts", "slic"])
-@pytest.mark.parametrize(("evidence", "radius"), [("max", 7), ("overlap", 3)])
-def test_the_crf_improves_on_the_regions(evidence, radius, superpixels):
+@pytest.mark.parametrize(("evidence", "radius", "least"), [("max", 7, 0.9), ("overlap", 3, 0.95)])
+def test_the_crf_improves_on_the_regions(evidence, radius, least, superpixels):
+    """The wide discs that "max" needs spill over the outline, so it has a bound of its own."""
     *inputs, mask = scene(0, radius)
     found = localize(*inputs, replace(QUICK, superpixels=superpixels, evidence=evidence))
     assert found.dtype == np.float32
     alone = pixel_roc([localize(*inputs, None)], [mask]).auc
-    assert pixel_roc([found], [mask]).auc > max(0.9, alone + 0.03)
+    assert pixel_roc([found], [mask]).auc > max(least, alone + 0.03)
 
 
 def test_the_edge_aware_potential_stops_at_an_outline():
@@ -74,11 +77,13 @@ def test_the_edge_aware_potential_stops_at_an_outline():
     assert aware[~mask].mean() < blind[~mask].mean() - 0.3
 
 
-def test_a_large_image_is_mapped_at_its_own_size():
-    image, regions, probabilities, mask = scene(2)
+@pytest.mark.parametrize(("crf", "radius", "least"), [(CRF(), 7, 0.9), (SMOOTH, 3, 0.95)])
+def test_a_large_image_is_mapped_at_its_own_size(crf, radius, least):
+    image, regions, probabilities, mask = scene(2, radius)
     image, large = (array.repeat(9, axis=0).repeat(9, axis=1) for array in (image, mask))
-    found = localize(image, regions.rescale(mask.shape, large.shape), probabilities)
-    assert pixel_roc([found], [large]).auc > 0.9
+    regions = regions.rescale(mask.shape, large.shape)
+    found = localize(image, regions, probabilities, crf)
+    assert pixel_roc([found], [large]).auc > least
 
 
 @pytest.mark.parametrize("crf", [QUICK, CRF.paper(superpixels="slic", num_segments=40), None])

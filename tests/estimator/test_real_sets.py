@@ -1,0 +1,38 @@
+"""Accuracy on real sets, so that a change to the search cannot lower it unseen."""
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from bkm_jax import BayesianKernelMachine, Constraints
+from experiments.bag_tasks import read_bag_set
+from experiments.cross_validation import cross_validate
+from experiments.runner import Runner
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("data_dir")]
+
+
+@pytest.mark.parametrize(
+    ("name", "least", "most_log_loss"),
+    [
+        ("musk1", {"accuracy": 0.85, "bag_auc": 0.95}, 0.30),
+        ("rsna_ich", {"accuracy": 0.90, "bag_auc": 0.965, "instance_ap": 0.845}, 0.22),
+    ],
+)
+def test_the_search_keeps_its_accuracy(name, least, most_log_loss, tmp_path):
+    """The bounds are a few bags below the figures of docs/results.md."""
+    model = BayesianKernelMachine(inference="laplace", progress_bar=False)
+    scores = cross_validate(Runner(cache=tmp_path), name, "laplace", lambda: model)
+    assert {key: scores[key] for key in least if scores[key] < least[key]} == {}
+    assert scores["log_loss"] < most_log_loss
+
+
+def test_real_bags_of_very_unequal_size():
+    data = read_bag_set("musk2")
+    train, test = data.select(data.folds >= 3), data.select(data.folds < 3)
+    assert np.ptp([len(bag) for bag in train.bags]) > 500
+    model = BayesianKernelMachine(
+        Constraints(min_positive_fraction=0.3), num_chains=1, num_warmup=20, num_samples=60
+    )
+    model.fit(train.bags, train.labels)
+    assert roc_auc_score(test.labels, model.decision_function(test.bags)) > 0.75
