@@ -5,6 +5,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from bkm_jax import BayesianKernelMachine, Constraints
+from experiments import labels
 from experiments.bag_tasks import read_bag_set
 from experiments.cross_validation import cross_validate
 from experiments.runner import Runner
@@ -25,6 +26,17 @@ def test_the_search_keeps_its_accuracy(name, least, most_log_loss, tmp_path):
     scores = cross_validate(Runner(cache=tmp_path), name, "laplace", lambda: model)
     assert {key: scores[key] for key in least if scores[key] < least[key]} == {}
     assert scores["log_loss"] < most_log_loss
+
+
+@pytest.mark.parametrize(
+    ("name", "least"),
+    [("corel_african", 0.72), ("birds", 0.95), ("colon_nuclei", 0.81), ("reviews", 0.38)],
+)
+def test_classes_labels_and_numbers(name, least, tmp_path):
+    [row] = labels.tasks(Runner(cache=tmp_path), ["laplace"], [name]).to_dict("records")
+    assert row["score"] > least
+    if labels.TASKS[name] == "numbers":
+        assert 0.85 <= row["coverage"] <= 0.95
 
 
 def test_real_bags_of_very_unequal_size():

@@ -1,4 +1,4 @@
-"""The experiments run in their quick modes, and write tables of sound numbers."""
+"""The experiments run in their quick modes, and their tables show what so little data can."""
 
 from importlib import import_module
 
@@ -26,48 +26,61 @@ def require_dinov2():
         pytest.skip(f"needs the pretrained weights: {error}")
 
 
-def assert_shares(path, column):
-    values = pd.read_csv(path)[column].dropna()
-    assert len(values) and np.all((values >= 0) & (values <= 1))
+def table_of(cache, name):
+    return pd.read_csv(cache / "quick" / f"{name}.csv", index_col=0)
 
 
-@pytest.mark.parametrize(
-    ("name", "column"),
-    [
-        ("fig3", "constraints"),
-        ("table2", "combo"),
-        ("fig11", "auc"),
-        ("fig12", "all"),
-        ("fig16", "test_auc"),
-        ("fig19", "auc"),
-        ("expansion", "log_likelihood"),
-        ("chain_length", "auc"),
-    ],
-)
-def test_the_papers_results(name, column, cache, request):
+def ranks_the_points(table):
+    scores = table.drop(columns="truth")
+    return scores[table["truth"] == 1].min() > scores[table["truth"] == 0].max()
+
+
+PAPER = {
+    "fig3": ranks_the_points,
+    "table2": lambda table: table.loc["graz_bikes", "dinov2"] > 0.7,
+    "fig11": lambda table: table["auc"].mean() > 0.5,
+    "fig12": lambda table: table.loc["combo"].mean() > table.drop("combo").mean(axis=1),
+    "fig16": lambda table: table.groupby("known")["test_auc"].mean().diff().iloc[-1] > 0.05,
+    "fig19": lambda table: table.set_index("field").loc["default CRF", "auc"] > 0.7,
+    "expansion": lambda table: table.groupby(level=0)["log_delta2"].nunique() == 2,
+    "chain_length": lambda table: 0.8 < table.loc[300, "correlation"] < 1,
+}
+COMPARISON = {
+    "bags": lambda table: table["accuracy"] > 0.8,
+    "steadiness": lambda table: table["value"].filter(like="correlation") > 0.95,
+    "dinov2": lambda table: table.loc["Graz"] > 0.6,
+    "proportions": lambda table: table["instance_accuracy"] > 0.85,
+}
+LABELS = {
+    "tasks": lambda table: (table["score"] > 0.5) & (table["coverage"] > 0.8),
+    "suggestions": lambda table: table["suggested"] > table["none"] + 0.1,
+    "shares": lambda table: table.loc[0.3] > 0.8,
+}
+
+
+def assert_holds(claim, table):
+    assert np.size(claim(table)) and np.all(claim(table)), table.to_string()
+
+
+@pytest.mark.parametrize("name", PAPER)
+def test_the_papers_results(name, cache, request):
     if name != "fig3":
         request.getfixturevalue("data_dir")
     if name == "table2":
         require_dinov2()
     import_module(f"experiments.paper.{name}").main(["--quick", "--cache", str(cache)])
-    assert_shares(cache / "quick" / f"{name}.csv", column)
+    assert_holds(PAPER[name], table_of(cache, name))
     assert (cache / "quick" / f"{name}.png").exists() == name.startswith("fig")
 
 
 @pytest.mark.parametrize(
-    ("part", "column"),
-    [
-        ("bags", "accuracy"),
-        ("steadiness", "value"),
-        pytest.param("proportions", "instance_accuracy", marks=pytest.mark.slow),
-        ("dinov2", "learned CRF"),
-    ],
+    "part", ["bags", "steadiness", "dinov2", pytest.param("proportions", marks=pytest.mark.slow)]
 )
-def test_the_comparison(part, column, cache, data_dir):
+def test_the_comparison(part, cache, data_dir):
     if part == "dinov2":
         require_dinov2()
     comparison.main([part, "--quick", "--cache", str(cache)])
-    assert_shares(cache / "quick" / f"comparison_{part}.csv", column)
+    assert_holds(COMPARISON[part], table_of(cache, f"comparison_{part}"))
 
 
 @pytest.mark.slow
@@ -79,13 +92,10 @@ def test_the_mixing_benchmarks(part, cache, data_dir):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("part", "column"),
-    [("tasks", "coverage"), ("suggestions", "random"), ("shares", "proportions")],
-)
-def test_other_kinds_of_label(part, column, cache, data_dir):
+@pytest.mark.parametrize("part", LABELS)
+def test_other_kinds_of_label(part, cache, data_dir):
     labels.main([part, "--quick", "--cache", str(cache)])
-    assert_shares(cache / "quick" / f"labels_{part}.csv", column)
+    assert_holds(LABELS[part], table_of(cache, f"labels_{part}"))
 
 
 @pytest.mark.slow
