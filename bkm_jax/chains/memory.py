@@ -26,8 +26,9 @@ def estimate(shape: tuple[int, ...], effort: Effort, num_draws: int) -> tuple[in
     # Scaled features on the host and on the device, the layout, and the draws with a copy.
     shared = rows * (8 * shape[1] + 150) + 32 * num_draws * pool
     # Kernel columns, the tree of counts, vectors, and P × P matrices.
-    # Outside a CPU the new columns of all rows exist at once, beside those they replace.
-    each = rows * ((12 if has_accelerator() else 5) * pool + 400) + 100 * pool**2
+    # Outside a CPU the new columns of all rows exist at once, beside those they replace, and a
+    # quarter of both in float64.
+    each = rows * ((15 if has_accelerator() else 5) * pool + 400) + 100 * pool**2
     # Centres are dense even if the features are sparse.
     return shared, each + 8 * pool * shape[-1]
 

@@ -13,9 +13,11 @@ from bkm_jax.sampler.problem import Problem
 from bkm_jax.sampler.shapes import round_up
 from bkm_jax.sampler.state import Pool, State
 
-# G's rounding grows with √(slots × rows in a tile / tiles), over the pieces in which a tile is
-# summed. With a piece for every so much of that root, it stays under half of the ridge's floor.
+# In float32, G's rounding grows with √(slots × rows in a tile / tiles), over the pieces in which a
+# tile is summed. A piece for every so much of that root keeps it near half of the ridge's floor.
 _ROUNDING_A_PIECE = 145
+# A GPU takes the tiles' products in so many turns, since each needs a wide copy of its columns.
+_GPU_TURNS = 4
 
 
 def refill(key: Array, state: State, problem: Problem) -> tuple[State, Array]:
@@ -43,35 +45,40 @@ def load_slots(state: State, slots: Array, index: Array, problem: Problem) -> St
     shift = problem.kernel(centres, problem.probes).mean(axis=1)
     is_instance = problem.is_instance.reshape(problem.squared_norms.shape)
     latent = state.latent.reshape(is_instance.shape)
-    tiles = problem.features, problem.squared_norms, is_instance, latent
+    tiles = problem.features, problem.squared_norms, is_instance
     rounding = math.sqrt(len(pool.instances) * latent.shape[1] / len(latent))
-    num_pieces = round_up(math.ceil(rounding / _ROUNDING_A_PIECE))
+    num_pieces = 1 if wide == jnp.float64 else round_up(math.ceil(rounding / _ROUNDING_A_PIECE))
 
-    def gram_rows(left: Array, right: Array) -> Array:
-        pieces = zip(*(jnp.split(one, num_pieces, axis=1) for one in (left, right)), strict=True)
-        return reduce(jnp.add, (_inner(*both).astype(wide) for both in pieces))
+    def new_columns(points: Array, norms: Array, is_used: Array) -> Array:
+        return jnp.where(
+            is_used[None, :], problem.kernel(centres, points, norms) - shift[:, None], 0
+        )
 
-    def new_columns(points: Array, norms: Array, is_used: Array, z: Array) -> tuple[Array, Array]:
-        new = problem.kernel(centres, points, norms)
-        new = jnp.where(is_used[None, :], new - shift[:, None], 0)
-        return new, _inner(new, jnp.stack([jnp.ones_like(z), z])).astype(wide)
+    # Where many rows are alike, float32 rounds all their products one way. That can pass the
+    # ridge's floor, and a chain then seeks out the direction in which G is no longer positive.
+    def sums_over(*tile: Array) -> tuple[Array, Array]:
+        columns, new, z = (values.astype(wide) for values in tile)
+        pieces = zip(*(jnp.split(one, num_pieces, axis=1) for one in (columns, new)), strict=True)
+        products = reduce(jnp.add, (_inner(*both) for both in pieces))
+        return products.T, _inner(new, jnp.stack([jnp.ones_like(z), z]))
 
     # The new columns are used while still in a CPU's cache, and the buffer is updated in place.
     def tile_by_tile(columns: Array) -> tuple[Array, ...]:
         def add_tile(tile: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-            columns, products, moments = carry
-            new, own = new_columns(*(values[tile] for values in tiles))
+            columns, *totals = carry
+            new = new_columns(*(values[tile] for values in tiles))
             columns = columns.at[tile, slots].set(new, unique_indices=True)
-            return columns, products + gram_rows(columns[tile], new).T, moments + own
+            return columns, *map(jnp.add, totals, sums_over(columns[tile], new, latent[tile]))
 
         zeros = (jnp.zeros((len(slots), size), wide) for size in (len(pool.instances), 2))
         return lax.fori_loop(0, len(latent), add_tile, (columns, *zeros))
 
-    # One operation on all rows. Their sums still go by tiles, which keeps those in float32 short.
     def as_one_tile(columns: Array) -> tuple[Array, ...]:
-        new, moments = jax.vmap(new_columns)(*tiles)
+        new = jax.vmap(new_columns)(*tiles)
         columns = columns.at[:, slots].set(new, unique_indices=True)
-        return columns, jax.vmap(gram_rows)(new, columns).sum(axis=0), moments.sum(axis=0)
+        at_once = -(-len(latent) // _GPU_TURNS)
+        parts = lax.map(lambda tile: sums_over(*tile), (columns, new, latent), batch_size=at_once)
+        return columns, *(part.sum(axis=0) for part in parts)
 
     load = as_one_tile if problem.gpu_forms else by_platform(tile_by_tile, as_one_tile)
     columns, *partial = load(pool.columns)
@@ -118,7 +125,7 @@ def stiff_gram(pool: Pool, problem: Problem) -> Array:
     # Slot by slot, so that memory is read in its own order.
     taken = jax.vmap(lambda column: column[tile, place], 1)(pool.columns)
     root = jnp.pad(taken, ((0, 1), (0, 0)), constant_values=1) * jnp.sqrt(weights)[None, :]
-    gram = problem.total(_inner(root, root).astype(pool.gram.dtype))
+    gram = problem.total(_inner(*[root.astype(pool.gram.dtype)] * 2))
     # Rounding must not leave it less than positive.
     gram += jnp.diag(16 * jnp.finfo(root.dtype).eps * jnp.diag(gram))
     shift = jnp.append(pool.shift, 0)

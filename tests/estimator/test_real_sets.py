@@ -39,6 +39,16 @@ def test_classes_labels_and_numbers(name, least, tmp_path):
         assert 0.85 <= row["coverage"] <= 0.95
 
 
+def test_chains_hold_where_most_instances_are_alike():
+    """This seed leads with a wide kernel, and a ridge at its floor."""
+    data = read_bag_set("rsna_ich")
+    train, test = data.select(data.folds != 0), data.select(data.folds == 0)
+    model = BayesianKernelMachine(random_state=1, num_samples=125, progress_bar=False)
+    model.fit(train.bags, train.labels)
+    assert not model.posterior_["factorization_failed"].any()
+    assert model.score(test.bags, test.labels) > 0.75
+
+
 def test_real_bags_of_very_unequal_size():
     data = read_bag_set("musk2")
     train, test = data.select(data.folds >= 3), data.select(data.folds < 3)

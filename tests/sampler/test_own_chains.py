@@ -111,7 +111,23 @@ def test_a_failed_factorisation_is_reported(chains):
 def test_rounding_leaves_half_of_the_floor(quick, make_bags, num_bags, pool_size):
     model = quick(kernel_width=300.0, pool_size=pool_size)
     problem = model.make_problem(*make_bags(num_bags)[:2])
+    for has_float64 in True, False:
+        with jax.enable_x64(has_float64):
+            state = jax.jit(start)(jax.random.key(0), problem)
+            root = np.sqrt(_ridge_floor(state, problem), dtype=float)
+        assert np.linalg.eigvalsh(np.array(state.pool.gram) / np.outer(root, root))[0] > -0.5
+
+
+@pytest.mark.parametrize("gpu_forms", [False, True])
+def test_many_rows_alike_do_not_round_the_gram_matrix(quick, make_bags, gpu_forms):
+    bags, y, _ = make_bags(1300)
+    bags = np.array(bags)
+    bags[:, 2:] *= 1e-4
+    problem = replace(quick(pool_size=112).make_problem(bags, y), gpu_forms=gpu_forms)
     with jax.enable_x64():
         state = jax.jit(start)(jax.random.key(0), problem)
         root = np.sqrt(_ridge_floor(state, problem))
-    assert np.linalg.eigvalsh(np.array(state.pool.gram) / np.outer(root, root))[0] > -0.5
+    pool = jax.tree.map(np.asarray, state.pool)
+    columns = np.hstack(pool.columns)[:, : problem.num_instances] + pool.shift[:, None]
+    assert np.linalg.norm((pool.gram - columns @ columns.T) / np.outer(root, root), 2) < 1e-3
+    np.testing.assert_allclose(pool.sums, columns.sum(axis=1), rtol=1e-10)
