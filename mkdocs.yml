@@ -25,6 +25,7 @@ nav:
   - index.md
   - Using it:
       - bags.md
+      - choosing.md
       - tables.md
       - classes-and-numbers.md
       - supervision.md
@@ -36,6 +37,7 @@ nav:
       - command-line.md
       - file-formats.md
       - scaling.md
+      - upgrading.md
   - Evidence:
       - results.md
       - paper.md

@@ -26,6 +26,20 @@ def test_examples_run(page, run_examples):
         assert namespace["accuracy"] > 0.8
 
 
+@pytest.mark.parametrize(
+    "module",
+    [
+        *("", ".io", ".plots", ".sampler", ".vision"),
+        *(".vision.boxes", ".vision.localization", ".vision.metrics", ".vision.plots"),
+    ],
+)
+def test_every_public_name_has_an_example_on_the_api_page(module):
+    home = import_module(f"bkm_jax{module}")
+    own = [k for k, v in vars(home).items() if getattr(v, "__module__", "") == home.__name__]
+    public = {name for name in getattr(home, "__all__", own) if not name.startswith("_")}
+    assert public and public <= set(re.findall(r"\w+", "".join(PAGES["api.md"])))
+
+
 def test_the_commands_for_slides_run(run_examples, capsys):
     run_examples("slides", PAGES["slides.md"][:1])
     page = (ROOT / "docs/slides.md").read_text("utf-8")
