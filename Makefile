@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test test-all gpu-check lint docs notebooks
+.PHONY: install demo test test-all test-lowest test-newest gpu-check lint docs notebooks
 
 install: $(READY)
 
@@ -16,6 +16,13 @@ test: $(READY)
 
 test-all: $(READY) $(VENV)/cuda
 	$(PYTEST)
+
+# The quick tier at either end of the supported versions, each in an environment of its own.
+test-lowest:
+	$(MAKE) test VENV=$(VENV)/lowest PYTHON=python3.11 UV_RESOLUTION=lowest-direct
+
+test-newest:
+	$(MAKE) test VENV=$(VENV)/newest PYTHON=python3.13
 
 # The workers share the card, so none may reserve most of its memory.
 gpu-check: $(READY)
@@ -49,8 +56,9 @@ $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python -e '.[dinov2,docs,test,lint]' \
-		|| $(BIN)/python -m pip install --quiet -e '.[dinov2,docs,test,lint]'
+		|| { test -z "$$UV_RESOLUTION" && $(BIN)/python -m pip install --quiet -e '.[dinov2,docs,test,lint]'; }
 	$(BIN)/python -c 'import cv2' 2>/dev/null || { \
+		version=$$($(BIN)/python -c 'from importlib.metadata import version; print(version("opencv-python"))') && \
 		$(BIN)/python -m pip uninstall --quiet --yes opencv-python && \
-		$(BIN)/python -m pip install --quiet --force-reinstall --no-deps opencv-python-headless; }
+		$(BIN)/python -m pip install --quiet --force-reinstall --no-deps opencv-python-headless==$$version; }
 	touch $@
