@@ -1,6 +1,6 @@
-"""Our defaults beside other multiple-instance methods, and DINOv2 on the image tasks.
+"""Our defaults beside other multiple-instance methods.
 
-    python -m experiments.comparison [bags] [proportions] [steadiness] [cost] [dinov2]
+    python -m experiments.comparison [bags] [proportions] [steadiness] [cost]
 
 The attention network runs if `torchmil` is installed, and VGPMIL with `--vgpmil CLONE`. In the
 table of bags, rows that a run does not measure stay as they are.
@@ -19,10 +19,8 @@ import pandas as pd
 from bkm_jax import BayesianKernelMachine
 from experiments.bag_tasks import CLASSIC, FOLDS, bag_file, read_bag_set
 from experiments.cross_validation import cross_validate, learn_from_proportions
-from experiments.image_tasks import CALTECH_UIUC, GRAZ, TASKS
 from experiments.peers.instance_models import MaxPooled, train_svc, vgpmil_trainer
 from experiments.peers.trees import SummaryTrees
-from experiments.recognizers import Trial
 from experiments.runner import Runner, make_parser, parse_with_parts, start
 
 INFERENCES = ("gibbs", "laplace")
@@ -132,21 +130,6 @@ def cost(runner: Runner) -> pd.DataFrame:
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("set")
 
 
-def dinov2(runner: Runner) -> pd.DataFrame:
-    """Classify on all nine tasks and give the pixel precision at equal error on Graz."""
-    rows = {}
-    for task in GRAZ[:1] if runner.quick else TASKS:
-        trial = Trial(runner, task, "dinov2")
-        rows[task] = {"accuracy": trial.result["accuracy"]}
-        if task in GRAZ:
-            for field in "regions alone", "default CRF", "learned CRF":
-                rows[task][field] = trial.pixels(field).precision_at_equal_error
-    table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("task")
-    for name, tasks in ("Caltech and UIUC", CALTECH_UIUC), ("Graz", GRAZ):
-        table.loc[name] = table.reindex(tasks).mean()
-    return table
-
-
 def main(arguments: list[str] | None = None) -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--vgpmil", type=Path, help="a clone of manuelhaussmann/vgpmil")
@@ -157,7 +140,6 @@ def main(arguments: list[str] | None = None) -> None:
         "proportions": proportions,
         "steadiness": steadiness,
         "cost": cost,
-        "dinov2": dinov2,
     }
     options = parse_with_parts(parser, parts, arguments)
     runner = start(options)

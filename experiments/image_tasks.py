@@ -4,9 +4,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from bkm_jax.io import read_image_table
+from bkm_jax.vision.boxes import boxes_of_mask
+from bkm_jax.vision.images import load_mask
 from experiments.data import data_dir
 
 CALTECH_UIUC = ("airplanes", "motorbikes", "wildcats", "cars_rear", "cars_side", "faces")
@@ -35,3 +38,16 @@ def read_split(task: str, split: str, per_class: int | None = None) -> Split:
     rows = np.sort(np.concatenate([np.flatnonzero(labels == c)[:per_class] for c in (0, 1)]))
     images, masks = [table.images[row] for row in rows], [table.masks[row] for row in rows]
     return Split(images, labels[rows], masks, table.all_object[rows])
+
+
+def true_boxes(task: str, split: Split) -> dict[Path, NDArray]:
+    """Return the boxes of the images that have any: one a part of a mask, or from the table."""
+    if any(split.masks):
+        masked = zip(*split.annotated(), strict=True)
+        return {image: boxes_of_mask(load_mask(mask)) for image, mask in masked}
+    if not (path := data_dir() / "images" / f"{task}_boxes.csv").exists():
+        return {}
+    table = pd.read_csv(path, index_col="image").rename(lambda name: Path(name).name)
+    scenes = np.flatnonzero((split.labels == 1) & ~split.all_object)
+    images = [split.images[row] for row in scenes if split.images[row].name in table.index]
+    return {image: table.loc[[image.name]].to_numpy(float) for image in images}

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from bkm_jax import BayesianKernelMachine
-from bkm_jax.vision import CRF, DinoV2, ObjectRecognizer, SiftFeatures, default_model
+from bkm_jax.vision import CRF, DinoV2, ObjectRecognizer, SiftFeatures
 from bkm_jax.vision.extraction import Extraction
 from bkm_jax.vision.images import load_mask
-from bkm_jax.vision.metrics import PixelROC, equal_error_accuracy, pixel_roc
+from bkm_jax.vision.metrics import PixelROC, corloc, equal_error_accuracy, pixel_roc
 from bkm_jax.vision.sift_features import DETECTORS
-from experiments.image_tasks import Split, read_split
+from experiments.image_tasks import Split, read_split, true_boxes
 from experiments.peers.translation import TranslationModel
 from experiments.runner import Runner
 
@@ -29,6 +29,7 @@ _PAPER_POOL = 192
 _QUICK_IMAGES = 4
 _ROC_POINTS = 500
 _CRF_MASKS = 10
+_TIMED_IMAGES = 30
 
 
 def paper_model(runner: Runner, num_sweeps: int = 300, **changes: Any) -> BayesianKernelMachine:
@@ -43,23 +44,36 @@ def paper_features(runner: Runner, detector: str) -> SiftFeatures:
     return SiftFeatures(DETECTORS[detector], regions_per_image=count, root=False)
 
 
-def splits(runner: Runner, task: str) -> Iterator[Split]:
+def our_features(runner: Runner, method: str) -> SiftFeatures | DinoV2:
+    """Return what "dinov2" or "combo" stands for; quickly, with a third of the regions."""
+    if method == "dinov2":
+        return DinoV2(num_patches=100) if runner.quick else DinoV2()
+    return SiftFeatures(regions_per_image=33 if runner.quick else 100, placed=True)
+
+
+def splits(runner: Runner, task: str, quick_images: int = _QUICK_IMAGES) -> Iterator[Split]:
     """Yield a task's train rows and then its test rows."""
     for name in "train", "test":
-        yield read_split(task, name, _QUICK_IMAGES if runner.quick else None)
+        yield read_split(task, name, quick_images if runner.quick else None)
 
 
 @dataclass
 class Trial:
-    """One method on one task. Each result is computed when first asked for, and then cached."""
+    """One method on one task. Each result is computed when first asked for, and then cached.
+
+    `num_sweeps` is for the paper's methods, and `inference` for ours.
+    """
 
     runner: Runner
     task: str
     method: str
     num_sweeps: int = 300
+    inference: str = "laplace"
 
     def __post_init__(self) -> None:
-        self.train, self.test = splits(self.runner, self.task)
+        # Four images of a class cannot tell an object from what they happen to have around it.
+        count = 10 if self.method == "dinov2" else _QUICK_IMAGES
+        self.train, self.test = splits(self.runner, self.task, count)
         self._extraction = Extraction(cache_dir=self.runner.features)
 
     @cached_property
@@ -85,26 +99,46 @@ class Trial:
         """Score the maps of the test images that have a mask, all of which show the object."""
         return self._step(f"pixels-{FIELDS.index(field)}", partial(self._localize, field))
 
+    def corloc(self) -> float:
+        """Return the CorLoc of the test images that have boxes or a mask, or NaN if none has."""
+
+        def measure() -> float:
+            truth = true_boxes(self.task, self.test)
+            return corloc(map(self.recognizer.detect, truth), truth.values()) if truth else np.nan
+
+        return self._step("corloc", measure)
+
+    def extraction_seconds(self) -> float:
+        """Return the CPU time to extract the training images, from that of a sample uncached."""
+
+        def measure() -> float:
+            images, extract = self.train.images, Extraction().extract
+            some = images[:: -(-len(images) // _TIMED_IMAGES)]
+            features = self.recognizer.features_
+            assert features
+            extract(features, some[:1])
+            start = time.process_time()
+            extract(features, some)
+            return (time.process_time() - start) * len(images) / len(some)
+
+        return self._step("extraction", measure)
+
     def _step(self, name: str, compute: Any) -> Any:
-        prefix = f"images/{self.task}-{self.method}-{self.num_sweeps}"
+        prefix = f"images/{self.task}-{self.method}-{self.num_sweeps}-{self.inference}"
         return self.runner.step(f"{prefix}-{name}", compute)
 
     def _fit(self) -> tuple[ObjectRecognizer, float]:
         runner = self.runner
         features: SiftFeatures | DinoV2
+        settings: dict[str, Any] = {"cache_dir": runner.features, "progress_bar": False}
         if self.method in DETECTORS:
             features = paper_features(runner, self.method)
-            model = paper_model(runner, self.num_sweeps)
+            settings["model"] = paper_model(runner, self.num_sweeps)
         else:
-            features = DinoV2() if self.method == "dinov2" else SiftFeatures()
-            if runner.quick:
-                features = _smaller(features)
-            model = default_model(features, progress_bar=False, **runner.chain(self.num_sweeps))
+            features, settings["inference"] = our_features(runner, self.method), self.inference
         # Fill the cache first, so that the time is that of learning alone.
         self._extraction.fit_extract(features, self.train.images)
-        recognizer = ObjectRecognizer(
-            features, model=model, cache_dir=runner.features, progress_bar=False
-        )
+        recognizer = ObjectRecognizer(features, **settings)
         start = time.process_time()
         recognizer.fit(self.train.images, self.train.labels, all_object=self.train.all_object)
         return recognizer, time.process_time() - start
@@ -138,9 +172,3 @@ class Trial:
         rates = np.linspace(0, 1, _ROC_POINTS)
         found = np.interp(rates, curve.false_positive_rate, curve.true_positive_rate)
         return curve._replace(false_positive_rate=rates, true_positive_rate=found)
-
-
-def _smaller(features: SiftFeatures | DinoV2) -> SiftFeatures | DinoV2:
-    if isinstance(features, DinoV2):
-        return DinoV2(num_patches=100)
-    return SiftFeatures(regions_per_image=33)

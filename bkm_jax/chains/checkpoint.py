@@ -63,6 +63,13 @@ def claim(folder: str | os.PathLike[str] | None) -> Iterator[None]:
         yield
 
 
+def stored_arguments(folder: str | os.PathLike[str] | None) -> dict[str, str]:
+    """Return, as text, the arguments that a checkpoint was made with; or none if there is none."""
+    if folder is None or not (path := Path(folder, "plan.bkm")).is_file():
+        return {}
+    return read_archive(path, {"checkpoint": lambda: _TYPES}).identity
+
+
 class Checkpoint:
     """The plan in `plan.bkm`, and each batch of chains in a `chains-N.bkm` of its own.
 

@@ -56,13 +56,14 @@ def new_model(data: Dataset, options: ModelOptions, like: Any = None) -> Any:
         return _configure(clone(like) if like else kind(), data, options)
 
     from bkm_jax.vision import ObjectRecognizer, default_model
+    from bkm_jax.vision.defaults import fixed_settings
 
     recognizer = clone(like) if like else ObjectRecognizer()
     features = options.features or recognizer.features
     machine = clone(like.model_) if like and not options.features else default_model(features)
     return recognizer.set_params(
         features=features,
-        model=_configure(machine, data, options),
+        model=_configure(machine, data, options, fixed_settings(features)["supervision"]),
         inference=None,
         pos_label=None,
         random_state=None,
@@ -71,7 +72,8 @@ def new_model(data: Dataset, options: ModelOptions, like: Any = None) -> Any:
     )
 
 
-def _configure(model: Any, data: Dataset, options: ModelOptions) -> Any:
+def _configure(model: Any, data: Dataset, options: ModelOptions, usual: Any = None) -> Any:
+    """Apply the options. Those that give part of a supervision may take the rest from `usual`."""
     for name in _FOR_CLASSES if is_regressor(model) else ["noise"]:
         if getattr(options, name) is not None:
             use = "classes" if is_regressor(model) else "numbers, from target_column"
@@ -114,11 +116,12 @@ def _configure(model: Any, data: Dataset, options: ModelOptions) -> Any:
         check_fraction("--threshold", options.threshold)
         changes["supervision"] = NoisyThreshold(options.threshold)
     for kind, values in rules:
+        rule = usual if model.supervision == "auto" else model.supervision
         # A new n₊ replaces the old one, in whichever form that was given.
-        is_new = not isinstance(model.supervision, kind) or any("positive" in k for k in values)
-        old = {} if is_new else vars(model.supervision)
-        if kind is Constraints and isinstance(model.supervision, Constraints):
-            old = old or {"min_negative": model.supervision.min_negative}
+        is_new = not isinstance(rule, kind) or any("positive" in k for k in values)
+        old = {} if is_new else vars(rule)
+        if kind is Constraints and isinstance(rule, Constraints):
+            old = old or {"min_negative": rule.min_negative}
         changes["supervision"] = kind(**old | values)
     return model.set_params(**changes, progress_bar=not options.quiet)
 

@@ -43,6 +43,7 @@ _LATE_FIELDS: dict[str, dict[str, Any]] = {
     "Prior": {"ceiling": None},
     "CRF": {"untouched": 1.0},
     "DinoV2": {"checksum": None},
+    "SiftFeatures": {"placed": False},
     "Pooling": {"size_slope": 0.0, "size_range": (1, 1)},
 }
 
@@ -50,7 +51,7 @@ _LATE_FIELDS: dict[str, dict[str, Any]] = {
 def _from_1(value: Any) -> Any:
     match value:
         case Record("ObjectRecognizer", {"parameters": parameters, "fitted": fitted}):
-            return Record(value.name, parameters | {"inference": None} | fitted)
+            return Record(value.name, parameters | {"inference": None, "localizer_": None} | fitted)
         case Record("BayesianKernelMachine", {"parameters": parameters, "fitted": fitted}):
             fitted = fitted and _one_component(fitted, parameters)
             added = {"inference": "gibbs", "hamiltonian": True, "class_weight": None}

@@ -17,7 +17,7 @@ from bkm_jax.vision.images import ImageSource, image_shape, load_image
 from bkm_jax.vision.regions import Regions
 
 # Raise this whenever the same image and settings would give other features.
-_VERSION = 1
+_VERSION = 2
 
 
 def content_key(source: ImageSource, pixels: int | None) -> str:
@@ -60,10 +60,10 @@ class FeatureCache:
 
 
 def _narrowed(descriptors: np.ndarray) -> np.ndarray:
-    """Use the smallest type that loses nothing: bytes for SIFT, half precision for DINOv2."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        narrow = (descriptors.astype(dtype) for dtype in (np.uint8, np.float16))
-        return next((one for one in narrow if np.array_equal(one, descriptors)), descriptors)
+    """Use half precision if that loses nothing, as for SIFT and DINOv2."""
+    with np.errstate(over="ignore"):
+        narrow = descriptors.astype(np.float16)
+    return narrow if np.array_equal(narrow, descriptors) else descriptors
 
 
 def _settings_key(extractor: FeatureExtractor, pixels: int | None) -> str:

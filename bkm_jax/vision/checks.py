@@ -54,3 +54,16 @@ def check_mask(mask: ArrayLike, name: str) -> np.ndarray:
     if values.dtype.kind == "f" and np.isnan(values).any():
         raise ValueError(f"{name} holds NaN: use 0 for background, non-zero for the object.")
     return values != 0
+
+
+def check_corners(boxes: ArrayLike, name: str) -> np.ndarray:
+    """Return boxes as rows of x0, y0, x1, y1, without any scores."""
+    rows = np.asarray(boxes, float)
+    if not rows.size:
+        return np.empty((0, 4))
+    if rows.shape[1:] not in ((4,), (5,)) or not (rows[:, :2] < rows[:, 2:4]).all():
+        raise ValueError(
+            f"{name} must be rows of x0, y0, x1, y1, with x0 < x1 and y0 < y1. Write [box] for a "
+            "single one, and add x and y to a width and a height."
+        )
+    return rows[:, :4]

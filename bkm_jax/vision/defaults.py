@@ -1,10 +1,12 @@
-"""The extractor that a name stands for, and the model that suits it."""
+"""The extractor that a name stands for, and the model and the field that suit it."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 from bkm_jax.estimator.machine import BayesianKernelMachine
 from bkm_jax.model.supervision import Constraints, GroupStatistics
+from bkm_jax.vision.crf import CRF
 from bkm_jax.vision.described import PRECOMPUTED
 from bkm_jax.vision.dinov2 import DinoV2
 from bkm_jax.vision.features import FeatureExtractor
@@ -20,24 +22,50 @@ def default_model(
 ) -> BayesianKernelMachine:
     """Return the model that `ObjectRecognizer` fits to `features`, with any `changes`.
 
-    About a quarter of a positive image's regions are taken to lie on the object. The kernel
-    width suits the scale of our own descriptors, and is chosen from the data for others.
+    It searches for the supervision, the width and the ridge. Our own descriptors are left on
+    their own scale.
     """
-    settings: dict[str, Any] = {"supervision": Constraints(min_positive_fraction=0.25)}
+    settings: dict[str, Any] = {}
     extractor = new_extractor(features)
-    if isinstance(extractor, SiftFeatures):
-        settings |= {"kernel_width": 0.3, "standardize": False}
-    elif isinstance(extractor, DinoV2):
-        # A firm share would force background patches into the positive class of a small object.
-        supervision = GroupStatistics(fraction=0.25, confidence=30)
-        settings = {"supervision": supervision, "kernel_width": 1.3, "standardize": False}
+    if isinstance(extractor, SiftFeatures | DinoV2):
+        settings["standardize"] = False
+    if isinstance(extractor, DinoV2):
         # Descriptors this good need few centres, which makes the fit much quicker.
         settings["num_active"] = 64
     return BayesianKernelMachine(**settings | changes)
 
 
-def new_extractor(features: str | FeatureExtractor) -> FeatureExtractor | None:
-    """Return an extractor that is ours to fit, or None if descriptors come with the images."""
+def fixed_settings(features: str | FeatureExtractor) -> dict[str, Any]:
+    """Return a share and a width that suit some features, for a fit that is not to choose them.
+
+    Checkpoints of format 1 were made with these.
+    """
+    extractor = new_extractor(features)
+    if isinstance(extractor, DinoV2):
+        # A firm share would force background patches into the positive class of a small object.
+        return {"supervision": GroupStatistics(fraction=0.25, confidence=30), "kernel_width": 1.3}
+    width = {"kernel_width": 0.3} if isinstance(extractor, SiftFeatures) else {}
+    return {"supervision": Constraints(min_positive_fraction=0.25)} | width
+
+
+def default_crf(extractor: FeatureExtractor | None, is_grown: bool) -> CRF:
+    """Return the field for an extractor's regions, given whether they mark whole objects."""
+    fine = CRF(num_segments=400, superpixels="slic", eta=0.1)
+    if isinstance(extractor, DinoV2):
+        return replace(fine, evidence="mean")
+    if isinstance(extractor, SiftFeatures) and is_grown:
+        # The bias makes up for the background region that "density" adds.
+        return replace(fine, evidence="density", eta=0.15, region_weight=0.15, bias=0.33)
+    return CRF()
+
+
+def new_extractor(
+    features: str | FeatureExtractor, placed: bool = False
+) -> FeatureExtractor | None:
+    """Return an extractor that is ours to fit, or None if descriptors come with the images.
+
+    `placed` is for a `SiftFeatures` that is given by name.
+    """
     if isinstance(features, FeatureExtractor) and not isinstance(features, type):
         return copy.deepcopy(features)
     names = [*DETECTORS, *_NETWORKS, PRECOMPUTED]
@@ -48,4 +76,4 @@ def new_extractor(features: str | FeatureExtractor) -> FeatureExtractor | None:
         )
     if features in _NETWORKS:
         return DinoV2(_NETWORKS[features])
-    return SiftFeatures(DETECTORS[features]) if features in DETECTORS else None
+    return SiftFeatures(DETECTORS[features], placed=placed) if features in DETECTORS else None

@@ -1,6 +1,7 @@
 """From the probabilities of regions to a probability for every pixel (paper §5 and §6.4)."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -104,7 +105,7 @@ def _build_fields(
     small = _reduce(image, max(_MIN_PIXELS, _PIXELS_PER_SEGMENT * crf.num_segments))
     segments = (slic if crf.superpixels == "slic" else normalized_cuts)(small, crf.num_segments)
     graph = segment_graph(segments, to_lab(small))
-    gather = _max_evidence if crf.evidence == "max" else _overlap_evidence
+    gather = _GATHER[crf.evidence]
     regions = regions.rescale(image.shape, small.shape)
     evidence = np.stack([gather(segments, regions, one) for one in columns])
     evidence[~evidence.any(axis=2)] = 1, crf.untouched
@@ -114,7 +115,29 @@ def _build_fields(
 
 def _max_evidence(segments: np.ndarray, regions: Regions, probabilities: np.ndarray) -> np.ndarray:
     """Average the map without a CRF over each segment."""
-    painted = _paint_regions(segments.shape, regions, probabilities)
+    return _by_segment(segments, _paint_regions(segments.shape, regions, probabilities))
+
+
+def _blended_evidence(
+    segments: np.ndarray, regions: Regions, probabilities: np.ndarray, blank: float
+) -> np.ndarray:
+    """Average over each segment a blend of the regions with so many `blank` ones.
+
+    A region counts most at its centre, and the smaller it is, the more.
+    """
+    total, weight = np.zeros((2, *segments.shape))
+    rows, columns = np.mgrid[: segments.shape[0], : segments.shape[1]]
+    radii = np.maximum(regions.radius, 1)
+    peaks = np.median(radii) / radii if regions.size else radii
+    for index, (window, inside) in enumerate(_discs(segments.shape, regions)):
+        apart = np.hypot(columns[window] - regions.x[index], rows[window] - regions.y[index])
+        own = inside * peaks[index] * np.exp(-2 * (apart / radii[index]) ** 2)
+        total[window] += own * probabilities[index]
+        weight[window] += own
+    return _by_segment(segments, total / np.maximum(weight + blank, 1e-9))
+
+
+def _by_segment(segments: np.ndarray, painted: np.ndarray) -> np.ndarray:
     mean = np.bincount(segments.ravel(), painted.ravel()) / np.bincount(segments.ravel())
     return np.stack([1 - mean, mean], axis=1)
 
@@ -130,6 +153,14 @@ def _overlap_evidence(
         overlap = np.bincount(covered, minlength=len(evidence)) / max(len(covered), 1)
         evidence += overlap[:, None] * (1 - probability, probability)
     return evidence
+
+
+_GATHER: dict[str, Callable[[np.ndarray, Regions, np.ndarray], np.ndarray]] = {
+    "max": _max_evidence,
+    "mean": partial(_blended_evidence, blank=0),
+    "density": partial(_blended_evidence, blank=1),
+    "overlap": _overlap_evidence,
+}
 
 
 def _paint_regions(

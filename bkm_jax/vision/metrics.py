@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.metrics import roc_curve
 
-from bkm_jax.vision.checks import check_mask, check_probabilities
+from bkm_jax.vision.checks import check_corners, check_mask, check_probabilities
 from bkm_jax.vision.regions import Regions
 
 # Pixels are counted in bins of log-odds, which resolve 1e-9 from 1e-8 as well as 0.4 from 0.6.
@@ -146,24 +146,12 @@ def corloc(
     """
     hits = []
     for index, (found, true) in enumerate(zip(detections, boxes, strict=True)):
-        best = _corners(found, f"Image {index}'s detections")[:1]
-        if len(true := _corners(true, f"Image {index}'s boxes")):
+        best = check_corners(found, f"Image {index}'s detections")[:1]
+        if len(true := check_corners(true, f"Image {index}'s boxes")):
             hits.append(len(best) > 0 and _overlaps(best, true).max() >= min_overlap)
     if not hits:
         raise ValueError("There are no true boxes to score. Pass images that show the object.")
     return float(np.mean(hits))
-
-
-def _corners(boxes: ArrayLike, name: str) -> np.ndarray:
-    rows = np.asarray(boxes, float)
-    if not rows.size:
-        return np.empty((0, 4))
-    if rows.shape[1:] not in ((4,), (5,)) or not (rows[:, :2] < rows[:, 2:4]).all():
-        raise ValueError(
-            f"{name} must be rows of x0, y0, x1, y1, with x0 < x1 and y0 < y1. Write [box] for a "
-            "single one, and add x and y to a width and a height."
-        )
-    return rows[:, :4]
 
 
 def _overlaps(box: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from PIL import Image
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
+from bkm_jax.chains.checkpoint import stored_arguments
 from bkm_jax.estimator.machine import MODEL_TYPES, BayesianKernelMachine
 from bkm_jax.model.checks import check_choice
 from bkm_jax.posterior.diagnostics import Summary
@@ -20,7 +21,7 @@ from bkm_jax.vision import localization
 from bkm_jax.vision import region_labels as annotations
 from bkm_jax.vision.boxes import find_boxes
 from bkm_jax.vision.crf import CRF
-from bkm_jax.vision.defaults import default_model, new_extractor
+from bkm_jax.vision.defaults import default_crf, default_model, fixed_settings, new_extractor
 from bkm_jax.vision.described import Described, given_features, image_of, is_described
 from bkm_jax.vision.detectors import HarrisLaplace, KadirBrady, LaplacianOfGaussian
 from bkm_jax.vision.dinov2 import DinoV2
@@ -34,6 +35,7 @@ from bkm_jax.vision.images import (
     load_image,
     load_mask,
 )
+from bkm_jax.vision.localizer import Lesson, Localizer
 from bkm_jax.vision.regions import Regions
 from bkm_jax.vision.sift import Sift
 from bkm_jax.vision.sift_features import SiftFeatures
@@ -44,9 +46,10 @@ _Item = ImageSource | Described
 class ObjectRecognizer(ClassifierMixin, BaseEstimator):
     """Learn what an object looks like, and where it is, from labels on whole images.
 
-    Each image becomes a bag of regions, a `BayesianKernelMachine` learns which regions lie on the
-    object, and a conditional random field spreads their probabilities over the pixels. With more
-    than two classes, each has its own probabilities and map, along a last axis.
+    Each image becomes a bag of regions, which a `BayesianKernelMachine` classifies. Unless its
+    `supervision` is set, the object is then grown from its most telling regions, and a second
+    model learns that extent. A conditional random field spreads the regions' probabilities over
+    the pixels. With more than two classes, each has its own probabilities and map, on a last axis.
 
     Parameters
     ----------
@@ -60,7 +63,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
     inference : {"gibbs", "laplace"}, optional
         In place of the model's own. "laplace" runs no chains.
     crf : CRF, optional
-        The settings of `localize`, in place of ``CRF()``.
+        The settings of `localize`, in place of those that suit the features.
     working_pixels : int or None
         The area that every image is resized to. None leaves images at their own sizes.
     pos_label : optional
@@ -80,6 +83,9 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         The labels, sorted; and of two, that of the images with the object.
     model_, features_, crf_
         The fitted model, the fitted extractor, and the field that `localize` uses.
+    localizer_
+        The second model, or None if `model_` gives the regions' probabilities. Its `shares` say
+        how much of an image the object was found to cover, for each class with a map.
     regions_ : list of Regions
         The regions of each training image, in its own pixels.
     instance_proba_ : list of ndarray
@@ -121,6 +127,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         all_object: ArrayLike | None = None,
         groups: ArrayLike | None = None,
         *,
+        boxes: Iterable[ArrayLike | None] | None = None,
         checkpoint: str | os.PathLike | None = None,
     ) -> Self:
         """Learn from images that do and do not show the object.
@@ -132,24 +139,29 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
             0 and 1, -1 and 1, booleans or strings; or one of several classes an image.
         masks : sequence, optional
             For each image a mask, non-zero on the object of its class, or None. A mask fixes the
-            labels of its image's regions.
+            labels of its image's regions, and guides how far the object is grown in the others.
         all_object : array of bool, optional
             True for an image cropped to the object, all of whose regions are then positive.
         groups : array, optional
             Images that belong together, such as frames of one film, are held out together when
             the model tunes itself.
+        boxes : sequence, optional
+            For each image the rows of x0, y0, x1, y1 around all its objects, or None. Regions
+            outside them are background, and they guide the growing as masks do.
         checkpoint : path, optional
             A folder from which an interrupted fit goes on, as for `BayesianKernelMachine.fit`.
         """
         items = as_image_list(images)
         labels = np.asarray(annotations.check_per_image("labels", labels, len(items)))
-        extractor = new_extractor(self.features)
-        model = self._new_model()
+        model = self._new_model(checkpoint)
+        # A width that the user has set is one for plain descriptors.
+        extractor = new_extractor(self.features, placed=isinstance(model.kernel_width, str))
         if not isinstance(self.crf, CRF | None):
             raise TypeError(f"crf must be a CRF, such as CRF(), or None; got {self.crf!r}.")
         shown = annotations.classes_shown(labels, model.pos_label)
         positive = shown.sum(axis=1) > 0
         mask_list = annotations.check_masks(masks, len(items))
+        box_list = annotations.check_boxes(boxes, positive)
         flags = annotations.check_all_object(all_object, positive)
         if groups is not None:
             groups = np.asarray(annotations.check_per_image("groups", groups, len(items)))
@@ -157,8 +169,10 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         regions, bags = zip(*self._describe(extractor, items, fit=True), strict=True)
         sources = list(map(image_of, items))
         known = annotations.region_labels(sources, regions, positive, mask_list, flags)
+        known, boxed = annotations.with_boxes(known, regions, box_list)
         used = _images_with_regions(regions, labels, positive)
-        known = [known[index] for index in used]
+        lessons = [Lesson(regions[i], bags[i], shown[i], known[i], boxed[i]) for i in used]
+        known, localizer = [one.known for one in lessons], None
         try:
             model.fit(
                 [bags[index] for index in used],
@@ -168,13 +182,17 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
                 checkpoint=checkpoint,
                 **annotations.capped_constraints(model.supervision, known),
             )
+            if model.supervision == "auto" and any(np.isnan(one).any() for one in known):
+                localizer = Localizer.fit(model, lessons)
         finally:
             # After Ctrl-C the model has the draws so far, and so should we.
             if hasattr(model, "instance_proba_"):
-                self.model_, self.features_, self.crf_ = model, extractor, self.crf or CRF()
+                self.model_, self.localizer_, self.features_ = model, localizer, extractor
+                self.crf_ = self.crf or default_crf(extractor, localizer is not None)
                 self.classes_, self.regions_ = model.classes_, list(regions)
+                chances = localizer.given_labels(lessons) if localizer else model.instance_proba_
                 ends = np.cumsum([found.size for found in regions])[:-1]
-                self.instance_proba_ = np.split(np.concatenate(model.instance_proba_), ends)
+                self.instance_proba_ = np.split(np.concatenate(chances), ends)
                 self.inclusion_proba_ = np.split(_inclusion(model), ends)
         return self
 
@@ -209,7 +227,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
             if mask is not None:
                 image, regions, probabilities = self._evidence(source, None, of_one=True)
                 examples.append((image, regions, probabilities, load_mask(mask, image.shape)))
-        self.crf_ = localization.fit_crf(examples, self.crf or CRF())
+        self.crf_ = localization.fit_crf(examples, self.crf_)
         return self
 
     def predict(self, images: Iterable[_Item]) -> NDArray:
@@ -230,7 +248,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
     def predict_regions(self, images: Iterable[_Item]) -> list[tuple[Regions, NDArray]]:
         """Return each image's regions, in its own pixels, and the probability of the object."""
         regions, bags = self._extract(images)
-        return list(zip(regions, self.model_.predict_instance_proba(bags), strict=True))
+        return list(zip(regions, self._of_regions(bags), strict=True))
 
     def localize(
         self, image: _Item, crf: bool | CRF = True, *, label: Any = None
@@ -265,7 +283,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
             np.dstack(list(map(np.asarray, enlarged))).reshape(shape + small.shape[2:]).clip(0, 1)
         )
 
-    def _new_model(self) -> BayesianKernelMachine:
+    def _new_model(self, checkpoint: str | os.PathLike | None) -> BayesianKernelMachine:
         if self.model is None:
             model = default_model(self.features, progress_bar=self.progress_bar)
         elif isinstance(self.model, BayesianKernelMachine):
@@ -274,6 +292,11 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
             raise TypeError(f"model must be a BayesianKernelMachine or None, got {self.model!r}.")
         names = "inference", "pos_label", "random_state"
         overrides = {name: getattr(self, name) for name in names}
+        # A checkpoint goes on with the fixed settings that it began with.
+        stored = stored_arguments(checkpoint)
+        for name, value in fixed_settings(self.features).items():
+            if stored.get(name) == repr(value) and repr(getattr(model, name)) == repr("auto"):
+                overrides[name] = value
         return model.set_params(**{k: v for k, v in overrides.items() if v is not None})
 
     def _describe(
@@ -294,10 +317,15 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         found = self._describe(self.features_, as_image_list(images))
         return [regions for regions, _ in found], [descriptors for _, descriptors in found]
 
+    def _of_regions(self, bags: list[NDArray]) -> list[NDArray]:
+        if self.localizer_ is None:
+            return self.model_.predict_instance_proba(bags)
+        return self.localizer_.probabilities(self.model_, bags)
+
     def _evidence(self, item: _Item, label: Any, of_one: bool) -> tuple[NDArray, Regions, NDArray]:
         """Return the image at the working scale, its regions there, and their probabilities."""
         [regions], bags = self._extract([item])
-        [probabilities] = self.model_.predict_instance_proba(bags)
+        [probabilities] = self._of_regions(bags)
         if probabilities.ndim == 1 and label not in (None, self.pos_label_):
             raise ValueError(f"Of two classes only {self.pos_label_!r} has a map. Drop label.")
         if probabilities.ndim == 2 and of_one:
@@ -314,6 +342,7 @@ RECOGNIZER_TYPES = MODEL_TYPES | {
     "HarrisLaplace": HarrisLaplace,
     "KadirBrady": KadirBrady,
     "LaplacianOfGaussian": LaplacianOfGaussian,
+    "Localizer": Localizer,
     "ObjectRecognizer": ObjectRecognizer,
     "Regions": Regions,
     "Sift": Sift,

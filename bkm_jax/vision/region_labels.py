@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from bkm_jax.data.classes import encode_classes, split_classes
 from bkm_jax.model.supervision import Constraints
+from bkm_jax.vision.checks import check_corners
 from bkm_jax.vision.images import ImageSource, image_shape, load_mask
 from bkm_jax.vision.regions import Regions
 
@@ -42,6 +43,22 @@ def check_masks(masks: object, count: int) -> list[ImageSource | None]:
         None if isinstance(mask, str | float) and (mask == "" or mask != mask) else mask
         for mask in check_per_image("masks", masks, count)
     ]
+
+
+def check_boxes(boxes: object, positive: NDArray[np.bool_]) -> list[NDArray]:
+    """Return rows of x0, y0, x1, y1 for each image, and none for one that is not annotated."""
+    count = len(positive)
+    given = [None] * count if boxes is None else check_per_image("boxes", boxes, count)
+    found = [
+        check_corners([] if own is None else own, f"Image {index}'s boxes")
+        for index, own in enumerate(given)
+    ]
+    for index, own in enumerate(found):
+        if len(own) and not positive[index]:
+            raise ValueError(
+                f"Image {index} is labelled negative but has a box. Correct one of the two."
+            )
+    return found
 
 
 def check_all_object(all_object: ArrayLike | None, positive: NDArray[np.bool_]) -> NDArray:
@@ -94,6 +111,29 @@ def region_labels(
             known[:] = mask[rows, columns]
         labels.append(known)
     return labels
+
+
+def with_boxes(
+    known: Sequence[NDArray], regions: Sequence[Regions], boxes: Sequence[NDArray]
+) -> tuple[list[NDArray], list[NDArray]]:
+    """Label as background the regions whose centres lie outside their image's boxes.
+
+    Also return those labels with 1 for the unknown regions inside.
+    """
+    labels, boxed = [], []
+    for index, (own, found, corners) in enumerate(zip(known, regions, boxes, strict=True)):
+        centres = np.column_stack([found.x, found.y])[:, None] + 0.5
+        within = (centres >= corners[:, :2]) & (centres < corners[:, 2:])
+        inside = (within[..., 0] & within[..., 1]).any(axis=1)
+        if len(corners) and found.size and not inside.any():
+            raise ValueError(
+                f"No region of image {index} lies in its boxes. Give them in the image's pixels, "
+                "or None if the object is too small to have regions."
+            )
+        is_open = np.isnan(own) & inside.any()
+        labels.append(np.where(is_open & ~inside, 0, own))
+        boxed.append(np.where(is_open, inside, own))
+    return labels, boxed
 
 
 def by_class(known: list[NDArray], shown: NDArray[np.bool_]) -> list[NDArray]:

@@ -17,6 +17,8 @@ DETECTORS: dict[str, tuple[Detector, ...]] = {
     "log": (LaplacianOfGaussian(),),
     "combo": (HarrisLaplace(), KadirBrady(), LaplacianOfGaussian()),
 }
+# What a region's x and y, as shares of the image, and its log radius count beside its histograms.
+_PLACEMENT = np.array([0.5, 0.8, 0.25], np.float32)
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,13 @@ class Candidates:
     limit: int
 
     def extract(self, image: NDArray[np.uint8]) -> Features:
-        """Return at most `limit` regions, strongest first, and their descriptors."""
+        """Return at most `limit` regions, strongest first; their histograms, x, y and size."""
         regions = self.detector.detect(image).select(slice(self.limit))
-        return regions, self.descriptor.describe(image, regions)
+        height, width = image.shape[:2]
+        size = np.log(regions.radius / np.sqrt(height * width))
+        # Half precision keeps the cache small.
+        places = np.column_stack([regions.x / width, regions.y / height, size]).astype(np.float16)
+        return regions, np.hstack([self.descriptor.describe(image, regions), places])
 
 
 @dataclass
@@ -53,6 +59,8 @@ class SiftFeatures:
         average divided by this, if it has that many. 1 gives every image the same number.
     root : bool
         Take square roots of the histograms (RootSIFT). Descriptors have unit length either way.
+    placed : bool
+        Follow those 128 numbers with three for the region's position and size in its image.
 
     Attributes
     ----------
@@ -66,6 +74,7 @@ class SiftFeatures:
     spread: float = 2.0
     root: bool = True
     thresholds: tuple[float, ...] | None = None
+    placed: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.detectors, tuple | list) or not self.detectors:
@@ -108,10 +117,12 @@ class SiftFeatures:
             count = max(int(np.sum(regions.strength >= threshold)), self._least)
             kept.append(regions.select(slice(count)))
             histograms.append(descriptors[:count])
-        vectors = np.concatenate(histograms, dtype=np.float32)
+        vectors, places = np.hsplit(np.concatenate(histograms, dtype=np.float32), [-3])
         if self.root:
             vectors = np.sqrt(vectors)
-        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-6)
+        vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-6)
+        if self.placed:
+            vectors = np.hstack([vectors, places * _PLACEMENT])
         return Regions.concatenate(kept), vectors
 
     @property

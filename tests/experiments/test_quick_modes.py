@@ -9,7 +9,7 @@ import pytest
 
 from bkm_jax.vision import DinoV2
 from bkm_jax.vision.transformer import load_network
-from experiments import comparison, labels, slides
+from experiments import comparison, labels, photographs, slides
 from experiments.benchmarks import gpu_check, mixing
 from experiments.runner import Runner
 
@@ -48,7 +48,6 @@ PAPER = {
 COMPARISON = {
     "bags": lambda table: table["accuracy"] > 0.8,
     "steadiness": lambda table: table["value"].filter(like="correlation") > 0.95,
-    "dinov2": lambda table: table.loc["Graz"] > 0.6,
     "proportions": lambda table: table["instance_accuracy"] > 0.85,
 }
 LABELS = {
@@ -74,13 +73,18 @@ def test_the_papers_results(name, cache, request):
 
 
 @pytest.mark.parametrize(
-    "part", ["bags", "steadiness", "dinov2", pytest.param("proportions", marks=pytest.mark.slow)]
+    "part", ["bags", "steadiness", pytest.param("proportions", marks=pytest.mark.slow)]
 )
 def test_the_comparison(part, cache, data_dir):
-    if part == "dinov2":
-        require_dinov2()
     comparison.main([part, "--quick", "--cache", str(cache)])
     assert_holds(COMPARISON[part], table_of(cache, f"comparison_{part}"))
+
+
+def test_the_photographs(cache, data_dir):
+    require_dinov2()
+    photographs.main(["dinov2", "--quick", "--cache", str(cache)])
+    scores = ["accuracy", "regions alone", "default CRF", "learned CRF"]
+    assert_holds(lambda table: table[scores] > 0.6, table_of(cache, "photographs"))
 
 
 @pytest.mark.slow

@@ -6,6 +6,8 @@ import pytest
 from sklearn.metrics import log_loss
 
 from bkm_jax.vision.crf import CRF
+from bkm_jax.vision.defaults import default_crf
+from bkm_jax.vision.dinov2 import DinoV2
 from bkm_jax.vision.localization import fit_crf, localize
 from bkm_jax.vision.metrics import pixel_roc
 from bkm_jax.vision.regions import Regions
@@ -54,6 +56,26 @@ def test_without_the_crf_a_pixel_takes_its_best_region():
     found = localize(np.zeros((12, 20), np.uint8), regions, [0.75, 0.25, 1], crf=None)
     assert found[5].tolist() == [0] * 2 + [0.75] * 7 + [0.25] * 3 + [0] * 8
     assert found[2, 2] == 0
+
+
+def test_a_coarse_grid_gives_a_map_that_follows_the_edges():
+    image, _, _, mask = scene(2)
+    y, x = np.mgrid[5:60:10, 5:80:10].reshape(2, -1)
+    grid, covered = Regions.of(x, y, 7.1, 1), mask.reshape(6, 10, 8, 10).mean(axis=(1, 3)).ravel()
+    found = localize(image, grid, covered.clip(0.1, 0.9), default_crf(DinoV2(), True)) > 0.5
+    best_by_cells = 100 * np.minimum(covered, 1 - covered).sum()
+    assert (found != mask).sum() < best_by_cells / 2
+
+
+def test_density_takes_several_regions_to_be_sure():
+    def centre(count, evidence):
+        regions = Regions.of([8] * count, [8] * count, 40, 1)
+        crf = CRF(num_segments=1, evidence=evidence, region_weight=1, floor=1e-9)
+        return localize(np.zeros((16, 16), np.uint8), regions, [0.8] * count, crf)[8, 8]
+
+    assert centre(1, "mean") == pytest.approx(0.8, abs=0.01)
+    assert centre(1, "density") == pytest.approx(0.4, abs=0.02)
+    assert centre(7, "density") == pytest.approx(0.7, abs=0.02)
 
 
 @pytest.mark.parametrize("superpixels", ["normalized_cuts", "slic"])

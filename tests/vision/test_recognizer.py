@@ -1,3 +1,4 @@
+import copy
 import pickle
 from dataclasses import dataclass
 
@@ -80,7 +81,8 @@ def test_it_classifies_new_scenes_from_image_labels_alone(fitted):
     assert roc_auc_score(NEW_LABELS, probabilities[:, 1]) > 0.95
     assert roc_auc_score(NEW_LABELS, fitted.decision_function(np.stack(NEW_IMAGES))) > 0.95
     assert fitted.score(NEW_IMAGES, NEW_LABELS) >= 0.9
-    assert fitted.pos_label_ == 1 and "kernel_width: 0.3" in str(fitted.summary())
+    assert fitted.pos_label_ == 1 and "left-out AUC" in str(fitted.summary())
+    assert {"supervision", "kernel_width"} <= set(fitted.model_.chosen_)
 
 
 @pytest.mark.parametrize("crf", [True, False, CRF(superpixels="slic")])
@@ -135,6 +137,25 @@ def test_pickle_and_clone(fitted):
     np.testing.assert_array_equal(refitted.predict_proba(NEW_IMAGES[:2]), expected)
 
 
+def test_named_sift_knows_its_place_unless_the_width_is_set(fitted):
+    image = np.dstack([IMAGES[1]] * 3)
+    regions, placed = fitted.features_.extract(image)
+    np.testing.assert_allclose(np.linalg.norm(placed[:, :128], axis=1), 1, rtol=1e-5)
+    places = np.column_stack([regions.x, regions.y, np.log(regions.radius)])
+    assert np.diag(np.corrcoef(places.T, placed[:, 128:].T), 3).min() > 0.999
+    plain = ObjectRecognizer("log", model=Recorder(Constraints(), kernel_width=0.3))
+    assert plain.fit(IMAGES[:2], [0, 1]).features_.extract(image)[1].shape[1] == 128
+
+
+def test_a_checkpoint_with_release_1s_fixed_settings_goes_on_under_the_defaults(tmp_path):
+    old = make().set_params(
+        model__supervision=Constraints(min_positive_fraction=0.25), model__kernel_width=0.3
+    )
+    old.fit(IMAGES, LABELS, checkpoint=tmp_path)
+    resumed = make().fit(IMAGES, LABELS, checkpoint=tmp_path)
+    np.testing.assert_array_equal(resumed.localize(IMAGES[1]), old.localize(IMAGES[1]))
+
+
 def test_masks_and_crops_fix_labels_and_constraints_are_capped():
     images = [*IMAGES[:4], BLANK, BLANK, FACE]
     labels = np.array(["scene", "face"])[[0, 1, 0, 1, 1, 0, 1]]
@@ -155,12 +176,16 @@ def test_masks_and_crops_fix_labels_and_constraints_are_capped():
 
 
 def test_learning_the_crf_lowers_the_loss_on_other_images(fitted):
-    def loss(recognizer):
-        maps = np.stack([recognizer.localize(image) for image in NEW_IMAGES[1::2]])
-        return -np.log(np.where(NEW_MASKS[1::2], maps, 1 - maps) + 1e-4).mean()
+    others, _, masks = scenes(40, 1)
 
-    learned = pickle.loads(pickle.dumps(fitted)).fit_crf(IMAGES[1:10:2], MASKS[1:10:2])
-    assert loss(learned) < loss(fitted)
+    def loss(recognizer):
+        maps = np.stack([recognizer.localize(image) for image in others[1::2]])
+        return -np.log(np.where(masks[1::2], maps, 1 - maps) + 1e-4).mean()
+
+    plain = copy.copy(fitted)
+    plain.crf_ = CRF()
+    learned = copy.copy(plain).fit_crf(IMAGES[1:10:2], MASKS[1:10:2])
+    assert loss(learned) < loss(plain)
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 _SUPERPIXELS = ("normalized_cuts", "slic")
-_EVIDENCE = ("max", "overlap")
+_EVIDENCE = ("max", "mean", "density", "overlap")
 
 
 class Field(NamedTuple):
@@ -40,10 +40,12 @@ class CRF:
         The number of superpixels.
     superpixels : {"normalized_cuts", "slic"}
         How they are found. SLIC is quicker, and its count is approximate.
-    evidence : {"max", "overlap"}
+    evidence : {"max", "mean", "density", "overlap"}
         With "max", e_k(1) is the segment's mean of the map without a CRF, and e_k(0) the rest,
-        so an uncovered pixel counts as background. "overlap" is eq. 29: each region adds its
-        probability of y times the share of it in the segment.
+        so an uncovered pixel counts as background. "mean" blends overlapping regions instead,
+        which suits a grid, and "density" adds a background region to that blend, so that it takes
+        several to be sure. "overlap" is eq. 29: each region adds its probability of y times the
+        share of it in the segment.
     untouched : float
         With "overlap", e_k(1) of a segment that no region touches, whose e_k(0) is 1. At 1 such
         a segment follows its neighbours; the paper's 0.01 makes it background.
@@ -65,7 +67,7 @@ class CRF:
 
     num_segments: int = 150
     superpixels: Literal["normalized_cuts", "slic"] = "normalized_cuts"
-    evidence: Literal["max", "overlap"] = "max"
+    evidence: Literal["max", "mean", "density", "overlap"] = "max"
     untouched: float = 1.0
     eta: float = 0.8
     edge_sensitivity: float = 1.0
