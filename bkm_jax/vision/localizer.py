@@ -23,11 +23,12 @@ _SEED_IMAGES, _CENTRES = 48, 64
 
 
 class Lesson(NamedTuple):
-    """What is known of one training image, with a column for each class that has a map."""
+    """What is known of one training image."""
 
     regions: Regions
     descriptors: NDArray
     shown: NDArray[np.bool_]
+    """Whether it shows each class that has a map."""
     known: NDArray
     """(regions,) 1, 0 or NaN: whether a region is on the object of the image's own class."""
     boxed: NDArray

@@ -6,10 +6,11 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 from bkm_jax.vision import DinoV2
 from bkm_jax.vision.transformer import load_network
-from experiments import comparison, labels, photographs, slides
+from experiments import comparison, labels, photographs, picture, slides
 from experiments.benchmarks import gpu_check, mixing
 from experiments.runner import Runner
 
@@ -85,6 +86,14 @@ def test_the_photographs(cache, data_dir):
     photographs.main(["dinov2", "--quick", "--cache", str(cache)])
     scores = ["accuracy", "regions alone", "default CRF", "learned CRF"]
     assert_holds(lambda table: table[scores] > 0.6, table_of(cache, "photographs"))
+
+
+@pytest.mark.slow
+def test_the_readmes_picture_shows_boxes(cache, data_dir):
+    require_dinov2()
+    picture.main(["--quick", "--cache", str(cache)])
+    pixels = np.asarray(Image.open(cache / "quick" / "people.png").convert("RGB"))
+    assert (pixels == (0, 255, 255)).all(axis=2).sum() > 500
 
 
 @pytest.mark.slow
