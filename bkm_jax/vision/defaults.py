@@ -53,8 +53,9 @@ def default_crf(extractor: FeatureExtractor | None, is_grown: bool) -> CRF:
     fine = CRF(num_segments=400, superpixels="slic", eta=0.1)
     if isinstance(extractor, DinoV2):
         return replace(fine, evidence="mean")
-    if isinstance(extractor, SiftFeatures) and is_grown:
-        # The bias makes up for the background region that "density" adds.
+    if isinstance(extractor, SiftFeatures) and is_grown and len(extractor.detectors) > 2:
+        # The bias makes up for the background region that "density" adds, which would outweigh
+        # the few regions of one detector.
         return replace(fine, evidence="density", eta=0.15, region_weight=0.15, bias=0.33)
     return CRF()
 

@@ -45,8 +45,14 @@ class Localizer(NamedTuple):
     """The share of the training images that show it."""
 
     @classmethod
-    def fit(cls, classifier: BayesianKernelMachine, lessons: Sequence[Lesson]) -> "Localizer":
-        """Guess each class's regions and learn them, with the kernel of the `classifier`."""
+    def fit(
+        cls, classifier: BayesianKernelMachine, lessons: Sequence[Lesson], looks: slice
+    ) -> "Localizer":
+        """Guess each class's regions and learn them, with the kernel of the `classifier`.
+
+        Guesses go by the descriptors' columns in `looks`. Any that give a region's position would
+        make one half of every image the guess on which neighbours agree most.
+        """
         kept = "kernel", "kernel_width", "standardize", "random_state"
         template = BayesianKernelMachine(
             Constraints(),
@@ -57,7 +63,7 @@ class Localizer(NamedTuple):
             **{name: getattr(classifier, name) for name in kept},
         )
         shown = np.array([one.shown for one in lessons])
-        fits = [_fit_class(template, lessons, column) for column in range(shown.shape[1])]
+        fits = [_fit_class(template, lessons, looks, at) for at in range(shown.shape[1])]
         models, shares = zip(*fits, strict=True)
         return cls(list(models), np.array(shares), shown.mean(axis=0))
 
@@ -92,7 +98,7 @@ def _plain(by_class: list[NDArray]) -> list[NDArray]:
 
 
 def _fit_class(
-    template: BayesianKernelMachine, lessons: Sequence[Lesson], column: int
+    template: BayesianKernelMachine, lessons: Sequence[Lesson], looks: slice, column: int
 ) -> tuple[BayesianKernelMachine, float]:
     rng = np.random.default_rng(template.random_state)
     shuffled = [lessons[index] for index in rng.permutation(len(lessons))]
@@ -102,7 +108,7 @@ def _fit_class(
     own = sorted(own, key=lambda one: np.isnan(one.boxed).all())[:_MOST_IMAGES]
     others = [one for one in shuffled if not one.shown[column]][:_MOST_IMAGES]
 
-    guesses = grow(_seeded(template, own, others))
+    guesses = grow(_seeded(template, own, others, looks))
     labels = [np.where(np.isnan(a.known), b, a.known) for a, b in zip(own, guesses, strict=True)]
     count = min(sum(map(len, labels)), _MOST_REGIONS)
     quotas = [count / len(own)] * len(own) + [_OTHERS * count / len(others)] * len(others)
@@ -119,7 +125,7 @@ def _fit_class(
 
 
 def _seeded(
-    template: BayesianKernelMachine, own: list[Lesson], others: list[Lesson]
+    template: BayesianKernelMachine, own: list[Lesson], others: list[Lesson], looks: slice
 ) -> list[Example]:
     """Score the regions under "at least one", which marks little, but seldom the surroundings."""
     positives, negatives = own[:_SEED_IMAGES], others[:_SEED_IMAGES]
@@ -127,6 +133,6 @@ def _seeded(
     model = copy(template).fit(bags, 1 * (np.arange(len(bags)) < len(positives)))
     chances = model.predict_instance_proba([one.descriptors for one in own])
     return [
-        Example(one.regions, one.descriptors, logit(chance.clip(1e-9, 1 - 1e-6)), one.boxed)
-        for one, chance in zip(own, chances, strict=True)
+        Example(one.regions, one.descriptors[:, looks], logit(p.clip(1e-9, 1 - 1e-6)), one.boxed)
+        for one, p in zip(own, chances, strict=True)
     ]

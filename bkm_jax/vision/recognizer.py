@@ -38,7 +38,7 @@ from bkm_jax.vision.images import (
 from bkm_jax.vision.localizer import Lesson, Localizer
 from bkm_jax.vision.regions import Regions
 from bkm_jax.vision.sift import Sift
-from bkm_jax.vision.sift_features import SiftFeatures
+from bkm_jax.vision.sift_features import HISTOGRAMS, SiftFeatures
 
 _Item = ImageSource | Described
 
@@ -183,7 +183,8 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
                 **annotations.capped_constraints(model.supervision, known),
             )
             if model.supervision == "auto" and any(np.isnan(one).any() for one in known):
-                localizer = Localizer.fit(model, lessons)
+                looks = HISTOGRAMS if isinstance(extractor, SiftFeatures) else slice(None)
+                localizer = Localizer.fit(model, lessons, looks)
         finally:
             # After Ctrl-C the model has the draws so far, and so should we.
             if hasattr(model, "instance_proba_"):

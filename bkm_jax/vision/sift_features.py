@@ -17,6 +17,8 @@ DETECTORS: dict[str, tuple[Detector, ...]] = {
     "log": (LaplacianOfGaussian(),),
     "combo": (HarrisLaplace(), KadirBrady(), LaplacianOfGaussian()),
 }
+#: The columns of a descriptor that say how its region looks.
+HISTOGRAMS = slice(128)
 # What a region's x and y, as shares of the image, and its log radius count beside its histograms.
 _PLACEMENT = np.array([0.5, 0.8, 0.25], np.float32)
 
@@ -117,7 +119,7 @@ class SiftFeatures:
             count = max(int(np.sum(regions.strength >= threshold)), self._least)
             kept.append(regions.select(slice(count)))
             histograms.append(descriptors[:count])
-        vectors, places = np.hsplit(np.concatenate(histograms, dtype=np.float32), [-3])
+        vectors, places = np.hsplit(np.concatenate(histograms, dtype=np.float32), [HISTOGRAMS.stop])
         if self.root:
             vectors = np.sqrt(vectors)
         vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-6)

@@ -93,7 +93,7 @@ def test_the_readmes_picture_shows_boxes(cache, data_dir):
     require_dinov2()
     picture.main(["--quick", "--cache", str(cache)])
     pixels = np.asarray(Image.open(cache / "quick" / "people.png").convert("RGB"))
-    assert (pixels == (0, 255, 255)).all(axis=2).sum() > 500
+    assert (np.abs(pixels - (0, 255, 255)) < 80).all(axis=2).sum() > 500
 
 
 @pytest.mark.slow

@@ -147,6 +147,12 @@ def test_named_sift_knows_its_place_unless_the_width_is_set(fitted):
     assert plain.fit(IMAGES[:2], [0, 1]).features_.extract(image)[1].shape[1] == 128
 
 
+def test_the_object_is_not_taken_for_a_side_of_the_image(fitted):
+    regions, chances = zip(*fitted.predict_regions(NEW_IMAGES[1::2]), strict=True)
+    heights = np.concatenate([found.y for found in regions])
+    assert abs(np.corrcoef(heights, np.concatenate(chances))[0, 1]) < 0.5
+
+
 def test_a_checkpoint_with_release_1s_fixed_settings_goes_on_under_the_defaults(tmp_path):
     old = make().set_params(
         model__supervision=Constraints(min_positive_fraction=0.25), model__kernel_width=0.3
