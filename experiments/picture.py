@@ -16,8 +16,7 @@ from experiments.runner import make_parser, start
 def main(arguments: list[str] | None = None) -> None:
     runner = start(make_parser(__doc__).parse_args(arguments))
     recognizer = Trial(runner, "graz_people", "dinov2").recognizer
-    with cbook.get_sample_data("grace_hopper.jpg") as file:
-        hopper = Image.open(file).copy()
+    hopper = Image.open(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
     camera, astronaut, coffee = map(
         Image.fromarray, (data.camera(), data.astronaut(), data.coffee())
     )
