@@ -65,9 +65,8 @@ def claim(folder: str | os.PathLike[str] | None) -> Iterator[None]:
 
 def stored_arguments(folder: str | os.PathLike[str] | None) -> dict[str, str]:
     """Return, as text, the arguments that a checkpoint was made with; or none if there is none."""
-    if folder is None or not (path := Path(folder, "plan.bkm")).is_file():
-        return {}
-    return read_archive(path, {"checkpoint": lambda: _TYPES}).identity
+    plan = None if folder is None else _read(Path(folder), "plan")
+    return plan.identity if plan else {}
 
 
 class Checkpoint:
@@ -92,7 +91,7 @@ class Checkpoint:
 
     def read_plan(self) -> Plan | None:
         """Return the plan of an earlier start, if it was on the same data and settings."""
-        stored: Plan | None = self._read("plan")
+        stored: Plan | None = _read(self.folder, "plan")
         if stored is None:
             if any(self.folder.glob("chains-*.bkm")):
                 raise ValueError(f"{self.folder} has chains but no plan.bkm. Use an empty folder.")
@@ -110,7 +109,7 @@ class Checkpoint:
         self._write("plan", plan)
 
     def read_chains(self, batch: int, schedule: Schedule) -> Progress | None:
-        progress: Progress | None = self._read(f"chains-{batch}")
+        progress: Progress | None = _read(self.folder, f"chains-{batch}")
         if progress is not None and progress.num_done > schedule.num_sweeps:
             least = (
                 schedule.num_samples
@@ -130,12 +129,13 @@ class Checkpoint:
             now = time.monotonic()
             self._due = now + max(_MIN_SECONDS, (now - start) / _WRITING_SHARE)
 
-    def _read(self, name: str) -> Any:
-        path = self.folder / f"{name}.bkm"
-        return read_archive(path, {"checkpoint": lambda: _TYPES}) if path.exists() else None
-
     def _write(self, name: str, content: Any) -> None:
         write_archive(self.folder / f"{name}.bkm", "checkpoint", content, _TYPES)
+
+
+def _read(folder: Path, name: str) -> Any:
+    path = folder / f"{name}.bkm"
+    return read_archive(path, {"checkpoint": lambda: _TYPES}) if path.exists() else None
 
 
 def _describe(value: Any, training: Training) -> str:

@@ -294,10 +294,10 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         names = "inference", "pos_label", "random_state"
         overrides = {name: getattr(self, name) for name in names}
         # A checkpoint goes on with the fixed settings that it began with.
-        stored = stored_arguments(checkpoint)
-        for name, value in fixed_settings(self.features).items():
-            if stored.get(name) == repr(value) and repr(getattr(model, name)) == repr("auto"):
-                overrides[name] = value
+        if stored := stored_arguments(checkpoint):
+            for name, value in fixed_settings(self.features).items():
+                if stored.get(name) == repr(value) and repr(getattr(model, name)) == repr("auto"):
+                    overrides[name] = value
         return model.set_params(**{k: v for k, v in overrides.items() if v is not None})
 
     def _describe(
