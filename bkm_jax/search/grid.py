@@ -66,7 +66,7 @@ def at_width(
         and can_leave_out(training)
         and not is_given
     ):
-        families |= _LEAST_SHARES if least_shares else _FURTHER
+        families |= _LEAST_SHARES if least_shares else _further(training)
     # The prior does the width's job of smoothing f, so it is searched only along with it.
     prior, is_searched = request.prior, request.is_open("kernel_width")
     candidates = (
@@ -81,3 +81,13 @@ def at_width(
         for ridge, amplitude in pairs
     )
     return list(dict.fromkeys(candidates))
+
+
+def _further(training: Training) -> dict[Supervision, Scales]:
+    """Leave out the noisy thresholds if negative bags are known to hold no positives.
+
+    They would then be least shares in all but name, whose left-out scores flatter narrow kernels.
+    """
+    if training.count(UNKNOWN)[training.label == 0].any():
+        return _FURTHER
+    return {rule: pairs for rule, pairs in _FURTHER.items() if isinstance(rule, Constraints)}

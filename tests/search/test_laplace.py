@@ -10,6 +10,7 @@ from bkm_jax import BayesianKernelMachine, Constraints, GroupStatistics, NoisyTh
 from bkm_jax.chains import run
 from bkm_jax.model import products
 from bkm_jax.plots import plot_trace
+from bkm_jax.search.bench import Bench
 
 
 def laplace(**settings):
@@ -120,6 +121,23 @@ def test_positives_in_negative_bags_call_for_a_threshold():
     model = laplace().fit(rng.normal(size=(120, 12, 2)) + 4 * truth[..., None], y)
     assert model.supervision_ != Constraints() and model.summary().attrs["left-out AUC"] > 0.95
     assert roc_auc_score(truth.ravel(), np.concatenate(model.instance_proba_)) > 0.9
+
+
+def test_negative_bags_known_to_be_pure_rule_out_a_threshold(make_bags, monkeypatch):
+    bags, y, _ = make_bags()
+    tried, screen = set(), Bench.screen
+
+    def watched(bench, candidates, *samples):
+        tried.update(type(one.supervision) for one in candidates)
+        return screen(bench, candidates, *samples)
+
+    monkeypatch.setattr(Bench, "screen", watched)
+    known = list(np.where(y[:, None], np.nan, np.zeros(len(bags[0]))))
+    laplace(standardize=True).fit(bags, y, known)
+    assert tried == {Constraints}
+    known[np.argmin(y)][:] = np.nan
+    laplace(standardize=True).fit(bags, y, known)
+    assert tried == {Constraints, NoisyThreshold}
 
 
 def test_near_copies_of_a_bag_are_left_out_with_it():
