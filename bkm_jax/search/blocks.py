@@ -1,5 +1,6 @@
 """Large data is fitted a part at a time, with its kernel columns in a temporary file."""
 
+import os
 import shutil
 import tempfile
 import threading
@@ -64,12 +65,13 @@ class _Scratch:
     def __init__(self, blocks: Iterable[np.ndarray]) -> None:
         self._file, self._lock = tempfile.TemporaryFile(buffering=0), threading.Lock()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._starts = []
+        self._places = []
         for block in blocks:
-            self._starts.append(self._file.tell())
-            np.save(self._file, block)
+            self._places.append((block.dtype, self._file.seek(0, os.SEEK_END), block.shape))
+            block.tofile(self._file)
 
     def read(self, index: int) -> np.ndarray:
+        """Map a block, which is far quicker than to copy it. Changes to it stay in memory."""
+        dtype, start, shape = self._places[index]
         with self._lock:
-            self._file.seek(self._starts[index])
-            return np.load(self._file)
+            return np.asarray(np.memmap(self._file, dtype, "c", start, shape))

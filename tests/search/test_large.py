@@ -64,6 +64,15 @@ def test_a_mode_in_parts_is_that_of_the_whole(make_bags, small_limits, rule):
         np.testing.assert_allclose(parted.leverage(), whole.leverage(), atol=1e-3)
 
 
+def test_blocks_on_disk_come_back_as_they_went_in_whatever_is_done_to_them():
+    given = [np.arange(6, dtype=np.float32).reshape(3, 2), np.arange(5000.0).reshape(2, -1).T]
+    blocks = Blocks.of(given, 2)
+    for block in blocks:
+        block += 1
+    for block, original in zip(blocks, given, strict=True):
+        np.testing.assert_array_equal(block, original, strict=True)
+
+
 def test_streamed_rows_are_those_of_the_files(make_bags, on_disk, small_limits):
     bags = [np.float16(bag[: 1 + at % 8]) for at, bag in enumerate(make_bags()[0])]
     streamed, expected = as_bags(on_disk(bags)), as_bags(bags)
