@@ -48,6 +48,17 @@ def fixed_settings(features: str | FeatureExtractor) -> dict[str, Any]:
     return {"supervision": Constraints(min_positive_fraction=0.25)} | width
 
 
+def resumed_settings(
+    features: str | FeatureExtractor, model: BayesianKernelMachine, stored: dict[str, str]
+) -> dict[str, Any]:
+    """Return the fixed settings that a checkpoint began with and that `model` leaves open."""
+    return {
+        name: value
+        for name, value in (fixed_settings(features) if stored else {}).items()
+        if stored.get(name) == repr(value) and repr(getattr(model, name)) == repr("auto")
+    }
+
+
 def default_crf(extractor: FeatureExtractor | None, is_grown: bool) -> CRF:
     """Return the field for an extractor's regions, given whether they mark whole objects."""
     fine = CRF(num_segments=400, superpixels="slic", eta=0.1)

@@ -75,21 +75,19 @@ class Localizer(NamedTuple):
         if len(self.models) == 1:
             chances = chances[:, classifier.classes_ == classifier.pos_label_]
         fades = np.minimum(2 * chances / np.minimum(self.base_rates, 0.5), 1)
-        return _plain([own * fade for own, fade in zip(self._by_class(bags), fades, strict=True)])
+        by_model = (one.predict_instance_proba(bags) for one in self.models)
+        by_bag = zip(fades, *by_model, strict=True)
+        return _plain([np.column_stack(own) * fade for fade, *own in by_bag])
 
     def given_labels(self, lessons: Sequence[Lesson]) -> list[NDArray]:
         """Return those of training images' regions, whose classes and some labels are known."""
-        chances = self._by_class([one.descriptors for one in lessons])
-        return _plain(
-            [
-                np.where(np.isnan(one.known)[:, None], own, one.known[:, None]) * one.shown
-                for one, own in zip(lessons, chances, strict=True)
-            ]
-        )
-
-    def _by_class(self, bags: Sequence[NDArray]) -> list[NDArray]:
-        by_model = (one.predict_instance_proba(bags) for one in self.models)
-        return list(map(np.column_stack, zip(*by_model, strict=True)))
+        found = [np.nan_to_num(one.known)[:, None] * one.shown for one in lessons]
+        for column, model in enumerate(self.models):
+            rows = [row for row, one in enumerate(lessons) if one.shown[column]]
+            chances = model.predict_instance_proba([lessons[row].descriptors for row in rows])
+            for row, own in zip(rows, chances, strict=True):
+                np.copyto(found[row][:, column], own, where=np.isnan(lessons[row].known))
+        return _plain(found)
 
 
 def _plain(by_class: list[NDArray]) -> list[NDArray]:

@@ -1,7 +1,6 @@
 """The front door for photographs: from images with labels to a classifier and pixel maps."""
 
 import os
-import warnings
 from collections.abc import Iterable
 from types import NoneType
 from typing import Any, Self
@@ -21,7 +20,7 @@ from bkm_jax.vision import localization
 from bkm_jax.vision import region_labels as annotations
 from bkm_jax.vision.boxes import find_boxes
 from bkm_jax.vision.crf import CRF
-from bkm_jax.vision.defaults import default_crf, default_model, fixed_settings, new_extractor
+from bkm_jax.vision.defaults import default_crf, default_model, new_extractor, resumed_settings
 from bkm_jax.vision.described import Described, given_features, image_of, is_described
 from bkm_jax.vision.detectors import HarrisLaplace, KadirBrady, LaplacianOfGaussian
 from bkm_jax.vision.dinov2 import DinoV2
@@ -170,7 +169,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         sources = list(map(image_of, items))
         known = annotations.region_labels(sources, regions, positive, mask_list, flags)
         known, boxed = annotations.with_boxes(known, regions, box_list)
-        used = _images_with_regions(regions, labels, positive)
+        used = annotations.images_with_regions(regions, labels, positive)
         lessons = [Lesson(regions[i], bags[i], shown[i], known[i], boxed[i]) for i in used]
         known, localizer = [one.known for one in lessons], None
         try:
@@ -189,7 +188,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
             # After Ctrl-C the model has the draws so far, and so should we.
             if hasattr(model, "instance_proba_"):
                 self.model_, self.localizer_, self.features_ = model, localizer, extractor
-                self.crf_ = self.crf or default_crf(extractor, localizer is not None)
+                self.crf_ = self._first_crf()
                 self.classes_, self.regions_ = model.classes_, list(regions)
                 chances = localizer.given_labels(lessons) if localizer else model.instance_proba_
                 ends = np.cumsum([found.size for found in regions])[:-1]
@@ -228,7 +227,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
             if mask is not None:
                 image, regions, probabilities = self._evidence(source, None, of_one=True)
                 examples.append((image, regions, probabilities, load_mask(mask, image.shape)))
-        self.crf_ = localization.fit_crf(examples, self.crf_)
+        self.crf_ = localization.fit_crf(examples, self._first_crf())
         return self
 
     def predict(self, images: Iterable[_Item]) -> NDArray:
@@ -273,6 +272,9 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         found = self._map(image, crf, self._evidence(image, label, of_one=True))
         return find_boxes(found, threshold)
 
+    def _first_crf(self) -> CRF:
+        return self.crf or default_crf(self.features_, self.localizer_ is not None)
+
     def _map(
         self, item: _Item, crf: bool | CRF, evidence: tuple[NDArray, Regions, NDArray]
     ) -> NDArray[np.float32]:
@@ -293,11 +295,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
             raise TypeError(f"model must be a BayesianKernelMachine or None, got {self.model!r}.")
         names = "inference", "pos_label", "random_state"
         overrides = {name: getattr(self, name) for name in names}
-        # A checkpoint goes on with the fixed settings that it began with.
-        if stored := stored_arguments(checkpoint):
-            for name, value in fixed_settings(self.features).items():
-                if stored.get(name) == repr(value) and repr(getattr(model, name)) == repr("auto"):
-                    overrides[name] = value
+        overrides |= resumed_settings(self.features, model, stored_arguments(checkpoint))
         return model.set_params(**{k: v for k, v in overrides.items() if v is not None})
 
     def _describe(
@@ -355,23 +353,3 @@ def _inclusion(model: BayesianKernelMachine) -> NDArray:
     if not hasattr(model, "estimators_"):
         return model.inclusion_proba_
     return np.column_stack([one.inclusion_proba_ for one in model.estimators_])
-
-
-def _images_with_regions(regions: Iterable[Regions], labels: NDArray, positive: NDArray) -> NDArray:
-    """Return the indices of the training images that have regions: the rest teach nothing."""
-    empty = np.array([found.size == 0 for found in regions])
-    names = labels if positive.all() else np.where(positive, "positive", "negative")
-    for name in np.unique(names)[::-1]:
-        if empty[names == name].all():
-            raise ValueError(
-                f"No {name} image has any regions: they are blank or tiny. Add larger images "
-                "with some detail."
-            )
-    if (empty & positive).any():
-        lost = np.flatnonzero(empty & positive).tolist()
-        warnings.warn(
-            f"{len(lost)} positive image(s) are blank or tiny, have no regions and are left out "
-            f"of training; the first are at indices {lost[:5]}.",
-            stacklevel=3,
-        )
-    return np.flatnonzero(~empty)

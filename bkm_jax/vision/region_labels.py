@@ -1,5 +1,6 @@
 """Turn what a user knows about training images into supervision for their regions (§6.3)."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -134,6 +135,26 @@ def with_boxes(
         labels.append(np.where(is_open & ~inside, 0, own))
         boxed.append(np.where(is_open, inside, own))
     return labels, boxed
+
+
+def images_with_regions(regions: Sequence[Regions], labels: NDArray, positive: NDArray) -> NDArray:
+    """Return the indices of the training images that have regions: the rest teach nothing."""
+    empty = np.array([found.size == 0 for found in regions])
+    names = labels if positive.all() else np.where(positive, "positive", "negative")
+    for name in np.unique(names)[::-1]:
+        if empty[names == name].all():
+            raise ValueError(
+                f"No {name} image has any regions: they are blank or tiny. Add larger images "
+                "with some detail."
+            )
+    if (empty & positive).any():
+        lost = np.flatnonzero(empty & positive).tolist()
+        warnings.warn(
+            f"{len(lost)} positive image(s) are blank or tiny, have no regions and are left out "
+            f"of training; the first are at indices {lost[:5]}.",
+            stacklevel=3,
+        )
+    return np.flatnonzero(~empty)
 
 
 def by_class(known: list[NDArray], shown: NDArray[np.bool_]) -> list[NDArray]:

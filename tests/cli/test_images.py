@@ -14,8 +14,11 @@ from skimage import data
 
 import bkm_jax
 from bkm_jax.cli import demo
+from bkm_jax.cli.data import Dataset
 from bkm_jax.cli.demo import compose_scenes
 from bkm_jax.cli.main import main
+from bkm_jax.cli.options import ModelOptions
+from bkm_jax.cli.settings import new_model
 from bkm_jax.io import DataFileError
 from bkm_jax.vision import ObjectRecognizer
 
@@ -207,3 +210,9 @@ def test_a_batch_of_awkward_names_is_localized(bkm, folder, tmp_path):
     result = bkm("localize", folder / "model.bkm", tmp_path / "in", "-o", tmp_path / "out")
     assert result.code == 0 and len(list((tmp_path / "out").rglob("*_mask.png"))) == len(names)
     assert bkm("predict", folder / "model.bkm", tmp_path / "in").out.count("\n") == 1 + len(names)
+
+
+def test_a_share_alone_is_held_as_loosely_as_suits_the_features():
+    images = Dataset(Path("photos"), True, [], [])
+    model = new_model(images, ModelOptions(features="dinov2", fraction=0.4)).model
+    assert model.supervision == bkm_jax.GroupStatistics(fraction=0.4, confidence=30)

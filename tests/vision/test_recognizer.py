@@ -188,10 +188,17 @@ def test_learning_the_crf_lowers_the_loss_on_other_images(fitted):
         maps = np.stack([recognizer.localize(image) for image in others[1::2]])
         return -np.log(np.where(masks[1::2], maps, 1 - maps) + 1e-4).mean()
 
-    plain = copy.copy(fitted)
+    plain = copy.copy(fitted).set_params(crf=CRF())
     plain.crf_ = CRF()
     learned = copy.copy(plain).fit_crf(IMAGES[1:10:2], MASKS[1:10:2])
     assert loss(learned) < loss(plain)
+
+
+def test_the_crf_is_learned_afresh_from_the_one_that_is_set(fitted):
+    recognizer = copy.copy(fitted).set_params(crf=CRF(superpixels="slic", num_segments=60))
+    first = recognizer.fit_crf(IMAGES[1:2], MASKS[1:2]).crf_
+    assert first.num_segments == 60 and first.eta != CRF().eta
+    assert recognizer.fit_crf(IMAGES[1:2], MASKS[1:2]).crf_ == first
 
 
 @dataclass
