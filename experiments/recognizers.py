@@ -19,8 +19,6 @@ from experiments.image_tasks import Split, read_split, true_boxes
 from experiments.peers.translation import TranslationModel
 from experiments.runner import Runner
 
-#: The paper's four kinds of regions under its settings, its baseline, and then ours.
-METHODS = (*DETECTORS, "translation", "default", "dinov2")
 #: Ways to localise. The last learns the default's weights from a few training masks.
 FIELDS = "regions alone", "paper's CRF", "default CRF", "learned CRF"
 
@@ -61,7 +59,8 @@ def splits(runner: Runner, task: str, quick_images: int = _QUICK_IMAGES) -> Iter
 class Trial:
     """One method on one task. Each result is computed when first asked for, and then cached.
 
-    `num_sweeps` is for the paper's methods, and `inference` for ours.
+    The paper's methods are its four kinds of regions, which take `num_sweeps`, and its baseline,
+    "translation". Ours are "default" and "dinov2", which take `inference`.
     """
 
     runner: Runner

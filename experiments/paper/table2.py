@@ -8,7 +8,7 @@ Training uses no masks, and one chain of 300 sweeps.
 import pandas as pd
 
 from experiments.image_tasks import CALTECH_UIUC, GRAZ, TASKS
-from experiments.recognizers import METHODS, Trial
+from experiments.recognizers import Trial
 from experiments.runner import make_parser, parse_with_parts, start
 
 # As printed. The last three rows are for Graz-01's bicycles and people, and the INRIA cars.
@@ -27,6 +27,7 @@ PRINTED = pd.DataFrame(
     index=TASKS,
     columns=["harris_laplace", "kadir_brady", "log", "combo", "translation"],
 )
+METHODS = tuple(PRINTED)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -39,8 +40,7 @@ def main(arguments: list[str] | None = None) -> None:
     accuracy = pd.DataFrame(index=pd.Index(tasks, name="task"))
     for method in options.parts:
         accuracy[method] = table["accuracy"].xs(method, level="method")
-        if method in PRINTED:
-            accuracy[f"{method} (paper)"] = PRINTED[method]
+        accuracy[f"{method} (paper)"] = PRINTED[method]
     accuracy.loc["Caltech and UIUC"] = accuracy.reindex(CALTECH_UIUC).mean()
     for task in tasks if "combo" in options.parts else ():
         by_mean = Trial(runner, task, "combo").accuracy_by_mean()

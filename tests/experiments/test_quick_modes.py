@@ -38,7 +38,7 @@ def ranks_the_points(table):
 
 PAPER = {
     "fig3": ranks_the_points,
-    "table2": lambda table: table.loc["graz_bikes", "dinov2"] > 0.7,
+    "table2": lambda table: table.loc["graz_bikes", "combo"] > 0.7,
     "fig11": lambda table: table["auc"].mean() > 0.5,
     "fig12": lambda table: table.loc["combo"].mean() > table.drop("combo").mean(axis=1),
     "fig16": lambda table: table.groupby("known")["test_auc"].mean().diff().iloc[-1] > 0.05,
@@ -66,8 +66,6 @@ def assert_holds(claim, table):
 def test_the_papers_results(name, cache, request):
     if name != "fig3":
         request.getfixturevalue("data_dir")
-    if name == "table2":
-        require_dinov2()
     import_module(f"experiments.paper.{name}").main(["--quick", "--cache", str(cache)])
     assert_holds(PAPER[name], table_of(cache, name))
     assert (cache / "quick" / f"{name}.png").exists() == name.startswith("fig")
