@@ -10,7 +10,7 @@ from scipy import sparse
 
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.streamed import Streamed, float_type
-from bkm_jax.io.bag_sequence import LEFT_OUT, Bags, column_names
+from bkm_jax.io.bag_sequence import LEFT_OUT, Bags, column_names, group_rows
 from bkm_jax.io.slide import SlideFiles
 
 _FORMS = (
@@ -76,6 +76,17 @@ def list_bags(data: Any) -> list[Any]:
     if not (bags := list(data.named_bags() if isinstance(data, Bags) else data)):
         raise ValueError(f"There are no bags. {_FORMS}")
     return bags
+
+
+def stack_rows(tables: list[Any]) -> Any:
+    """Join arrays, DataFrames or sparse matrices, of which any sparse one makes the whole so."""
+    if any(map(sparse.issparse, tables)):
+        whole = sparse.vstack(list(map(sparse.csr_array, tables)), format="csr")
+        whole.sum_duplicates()
+        return whole
+    if all(isinstance(table, pd.DataFrame | pd.Series) for table in tables):
+        return pd.concat(tables, ignore_index=True)
+    return np.concatenate(tables) if len(tables) > 1 else tables[0]
 
 
 def _without_ids(table: Any, bag_ids: Any) -> tuple[Any, Any]:
@@ -177,12 +188,7 @@ def _stack(arrays: list[Any], places: list[str], width: int | None) -> BagArray:
     if width is None:
         raise ValueError(f"There are no instances. {_FORMS}")
     filled = [array for array in arrays if array.shape[0]] or [np.zeros((0, width))]
-    if any(map(sparse.issparse, filled)):
-        features = sparse.vstack(list(map(sparse.csr_array, filled)), format="csr")
-        features.sum_duplicates()
-    else:
-        features = np.concatenate(filled) if len(filled) > 1 else filled[0]
-    return BagArray(features, np.array([array.shape[0] for array in arrays]))
+    return BagArray(stack_rows(filled), np.array([array.shape[0] for array in arrays]))
 
 
 def _grouped(features: Any, bag_ids: Any) -> BagArray:
@@ -191,12 +197,8 @@ def _grouped(features: Any, bag_ids: Any) -> BagArray:
             f"bag_ids must have one id for each of the table's {features.shape[0]} rows (at least "
             f"one); got shape {np.shape(bag_ids)}."
         )
-    column = pd.Series(bag_ids)
-    codes, ids = pd.factorize(column)
-    if codes.min() < 0:
-        raise ValueError(f"Row {codes.argmin()} has no bag id. Fill it in or drop the row.")
-    rows = np.argsort(codes, kind="stable")
-    return BagArray(features[rows], np.bincount(codes), ids=ids.rename(column.name), rows=rows)
+    ids, codes, rows = group_rows(pd.Series(bag_ids))
+    return BagArray(features[rows], np.bincount(codes), ids=ids, rows=rows)
 
 
 def _checked(bags: BagArray, data: Any) -> BagArray:

@@ -4,12 +4,11 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
-from bkm_jax.data.bags import list_bags
+from bkm_jax.data.bags import list_bags, stack_rows
 from bkm_jax.io.bag_sequence import Bags, column_names
 
 
@@ -68,12 +67,7 @@ def _joined(data: Any) -> tuple[np.ndarray, Any]:
     """Return the bags' sizes, and their instances in the form that the bags have."""
     bags = [bag if hasattr(bag, "shape") else np.asarray(bag) for bag in list_bags(data)]
     sizes = np.array([bag.shape[0] for bag in bags])
-    filled = [bag for bag in bags if bag.shape[0]] or bags
-    if any(map(sparse.issparse, filled)):
-        return sizes, sparse.vstack(list(map(sparse.csr_array, filled)), format="csr")
-    if all(isinstance(bag, pd.DataFrame | pd.Series) for bag in filled):
-        return sizes, pd.concat(filled, ignore_index=True)
-    return sizes, np.concatenate(filled)
+    return sizes, stack_rows([bag for bag in bags if bag.shape[0]] or bags)
 
 
 def _labelled(data: Any, y: Any) -> tuple[np.ndarray, Any, Any]:

@@ -102,10 +102,8 @@ class Bags:
         if not isinstance(table, pd.DataFrame) or table.empty:
             raise ValueError("from_frame needs a pandas DataFrame with at least one row.")
         labels = list(label) if pd.api.types.is_list_like(label) else [label]
-        codes, ids = pd.factorize(_column(table, bag))
-        if codes.min() < 0:
-            raise ValueError(f"Row {codes.argmin()} has no bag id. Fill it in or drop the row.")
-        order, ends = np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))
+        ids, codes, order = group_rows(_column(table, bag))
+        ends = np.cumsum(np.bincount(codes))
         starts = np.r_[0, ends[:-1]]
 
         def per_bag(name: Hashable) -> np.ndarray:
@@ -201,6 +199,14 @@ class Bags:
     def _by_bag(self) -> dict[str, Any]:
         names = (one.name for one in fields(self) if one.name not in _OF_ALL_BAGS)
         return {name: values for name in names if (values := getattr(self, name)) is not None}
+
+
+def group_rows(bag_ids: pd.Series) -> tuple[pd.Index, np.ndarray, np.ndarray]:
+    """Return the ids as they first appear, each row's number among them, and the rows by bag."""
+    codes, ids = pd.factorize(bag_ids)
+    if codes.min() < 0:
+        raise ValueError(f"Row {codes.argmin()} has no bag id. Fill it in or drop the row.")
+    return ids.rename(bag_ids.name), codes, np.argsort(codes, kind="stable")
 
 
 def column_names(table: Any) -> list[str] | None:
