@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test test-all test-lowest test-newest gpu-check lint docs notebooks
+.PHONY: install demo test test-medium test-all test-lowest test-newest gpu-check lint docs notebooks
 
 install: $(READY)
 
@@ -12,7 +12,10 @@ demo: $(READY)
 	$(BIN)/bkm demo -o output/demo.png
 
 test: $(READY)
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not medium and not slow'
+
+test-medium: $(READY)
+	$(PYTEST) -m 'medium and not slow'
 
 test-all: $(READY) $(VENV)/cuda
 	$(PYTEST)

@@ -38,9 +38,15 @@ settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(items):
-    """Start the longest files first, so that the workers finish together."""
-    longest = "test_quick_modes", "test_distributed", "test_notebooks", "test_checkpoint"
-    items.sort(key=lambda item: item.path.stem not in longest)
+    """Keep real data and the longest files out of the quick tier.
+
+    Those files start first, so that the workers finish together.
+    """
+    longest = "test_quick_modes", "test_distributed", "test_notebooks"
+    for item in items:
+        if item.path.stem in longest or "data_dir" in item.fixturenames:
+            item.add_marker(pytest.mark.medium)
+    items.sort(key=lambda item: item.path.stem not in (*longest, "test_checkpoint"))
 
 
 @pytest.fixture(scope="session")
