@@ -65,10 +65,11 @@ def _bag_table(model: Any, data: Dataset) -> dict[str, Any]:
         low, high = model.predict_interval(data.items).T
         return {"bag": data.ids, "prediction": mean, "std": spread, "low": low, "high": high}
     if has_several(model):
-        bags = model._extract(data.items)[1] if data.is_images else data.items
-        predictions = _by_class("prediction", model, machine_of(model).predict(bags))
-        chances = _by_class("probability", model, machine_of(model).predict_proba(bags))
-        return {"image" if data.is_images else "bag": data.ids} | predictions | chances
+        chances = model.predict_proba(data.items)
+        is_exclusive = machine_of(model)._joint.is_exclusive
+        labels = model.classes_[chances.argmax(axis=1)] if is_exclusive else 1 * (chances > 0.5)
+        columns = _by_class("prediction", model, labels) | _by_class("probability", model, chances)
+        return {"image" if data.is_images else "bag": data.ids} | columns
     probability, column = positive_probability(model, data), _positive_column(model)
     return {
         "image" if data.is_images else "bag": data.ids,

@@ -53,9 +53,10 @@ SCHEMA = {
     "ObjectRecognizer": """
         features model inference crf working_pixels pos_label cache_dir n_jobs random_state
         progress_bar model_ features_ crf_ classes_ regions_ instance_proba_ inclusion_proba_
-        localizer_
+        localizer_ overview_=_overview?
     """,
     "Localizer": "models shares base_rates",
+    "Overview": "centres width coefficients intercepts",
     "SiftFeatures": "detectors descriptor regions_per_image spread root thresholds placed",
     "Sift": "upright support",
     "HarrisLaplace": "min_radius threshold alpha",

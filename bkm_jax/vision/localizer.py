@@ -67,13 +67,8 @@ class Localizer(NamedTuple):
         models, shares = zip(*fits, strict=True)
         return cls(list(models), np.array(shares), shown.mean(axis=0))
 
-    def probabilities(
-        self, classifier: BayesianKernelMachine, bags: Sequence[NDArray]
-    ) -> list[NDArray]:
-        """Return those of each bag's regions, faded where the `classifier` doubts the image."""
-        chances = classifier.predict_proba(bags)
-        if len(self.models) == 1:
-            chances = chances[:, classifier.classes_ == classifier.pos_label_]
+    def probabilities(self, bags: Sequence[NDArray], chances: NDArray) -> list[NDArray]:
+        """Return those of each bag's regions, faded where its `chances` of a class are low."""
         fades = np.minimum(2 * chances / np.minimum(self.base_rates, 0.5), 1)
         by_model = (one.predict_instance_proba(bags) for one in self.models)
         by_bag = zip(fades, *by_model, strict=True)

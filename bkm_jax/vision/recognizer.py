@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
+from scipy.special import expit
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
@@ -35,6 +36,7 @@ from bkm_jax.vision.images import (
     load_mask,
 )
 from bkm_jax.vision.localizer import Lesson, Localizer
+from bkm_jax.vision.overview import REGION_CENTRES, Overview
 from bkm_jax.vision.regions import Regions
 from bkm_jax.vision.sift import Sift
 from bkm_jax.vision.sift_features import HISTOGRAMS, SiftFeatures
@@ -47,8 +49,9 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
 
     Each image becomes a bag of regions, which a `BayesianKernelMachine` classifies. Unless its
     `supervision` is set, the object is then grown from its most telling regions, and a second
-    model learns that extent. A conditional random field spreads the regions' probabilities over
-    the pixels. With more than two classes, each has its own probabilities and map, on a last axis.
+    model learns that extent; and with SIFT, a model of whole images has an equal say in their
+    labels. A conditional random field spreads the regions' probabilities over the pixels. With
+    more than two classes, each has its own probabilities and map, on a last axis.
 
     Parameters
     ----------
@@ -92,6 +95,8 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
     inclusion_proba_ : list of ndarray
         The probability that each of them serves as a kernel centre: the prototypes.
     """
+
+    _overview: Overview | None = None
 
     def __init__(
         self,
@@ -155,6 +160,9 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         model = self._new_model(checkpoint)
         # A width that the user has set is one for plain descriptors.
         extractor = new_extractor(self.features, placed=isinstance(model.kernel_width, str))
+        wants_overview = model.supervision == "auto" and isinstance(extractor, SiftFeatures)
+        if wants_overview and model.num_active is None and model.prior is None:
+            model.set_params(num_active=REGION_CENTRES)
         if not isinstance(self.crf, CRF | None):
             raise TypeError(f"crf must be a CRF, such as CRF(), or None; got {self.crf!r}.")
         shown = annotations.classes_shown(labels, model.pos_label)
@@ -171,24 +179,27 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         known, boxed = annotations.with_boxes(known, regions, box_list)
         used = annotations.images_with_regions(regions, labels, positive)
         lessons = [Lesson(regions[i], bags[i], shown[i], known[i], boxed[i]) for i in used]
-        known, localizer = [one.known for one in lessons], None
+        known, localizer, overview = [one.known for one in lessons], None, None
+        taught = [bags[index] for index in used], labels[used]
+        groups = None if groups is None else groups[used]
         try:
             model.fit(
-                [bags[index] for index in used],
-                labels[used],
+                *taught,
                 instance_labels=annotations.by_class(known, shown[used]),
-                groups=None if groups is None else groups[used],
+                groups=groups,
                 checkpoint=checkpoint,
                 **annotations.capped_constraints(model.supervision, known),
             )
             if model.supervision == "auto" and any(np.isnan(one).any() for one in known):
                 looks = HISTOGRAMS if isinstance(extractor, SiftFeatures) else slice(None)
                 localizer = Localizer.fit(model, lessons, looks)
+            if wants_overview:
+                overview = Overview.fit(model, *taught, groups)
         finally:
             # After Ctrl-C the model has the draws so far, and so should we.
             if hasattr(model, "instance_proba_"):
                 self.model_, self.localizer_, self.features_ = model, localizer, extractor
-                self.crf_ = self._first_crf()
+                self._overview, self.crf_ = overview, self._first_crf()
                 self.classes_, self.regions_ = model.classes_, list(regions)
                 chances = localizer.given_labels(lessons) if localizer else model.instance_proba_
                 ends = np.cumsum([found.size for found in regions])[:-1]
@@ -232,18 +243,16 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
 
     def predict(self, images: Iterable[_Item]) -> NDArray:
         """Return each image's label."""
-        _, bags = self._extract(images)
-        return self.model_.predict(bags)
+        chances = self.predict_proba(images)
+        return self.classes_[chances.argmax(axis=1)]
 
     def predict_proba(self, images: Iterable[_Item]) -> NDArray:
         """Return the probability of each class, (images, classes), in the order of `classes_`."""
-        _, bags = self._extract(images)
-        return self.model_.predict_proba(bags)
+        return self._chances(self._extract(images)[1])
 
     def decision_function(self, images: Iterable[_Item]) -> NDArray:
         """Return one score an image, higher for ``classes_[1]``; or one for each of several."""
-        _, bags = self._extract(images)
-        return self.model_.decision_function(bags)
+        return self._log_odds(self._extract(images)[1])
 
     def predict_regions(self, images: Iterable[_Item]) -> list[tuple[Regions, NDArray]]:
         """Return each image's regions, in its own pixels, and the probability of the object."""
@@ -316,10 +325,22 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         found = self._describe(self.features_, as_image_list(images))
         return [regions for regions, _ in found], [descriptors for _, descriptors in found]
 
+    def _log_odds(self, bags: list[NDArray]) -> NDArray:
+        own = self.model_.decision_function(bags)
+        return own if self._overview is None else self._overview.averaged_with(own, bags)
+
+    def _chances(self, bags: list[NDArray]) -> NDArray:
+        scores = self._log_odds(bags)
+        chances = expit(np.column_stack([-scores, scores]) if scores.ndim == 1 else scores)
+        return chances / chances.sum(axis=1, keepdims=True)
+
     def _of_regions(self, bags: list[NDArray]) -> list[NDArray]:
         if self.localizer_ is None:
             return self.model_.predict_instance_proba(bags)
-        return self.localizer_.probabilities(self.model_, bags)
+        chances = self._chances(bags)
+        if len(self.localizer_.models) == 1:
+            chances = chances[:, self.classes_ == self.pos_label_]
+        return self.localizer_.probabilities(bags, chances)
 
     def _evidence(self, item: _Item, label: Any, of_one: bool) -> tuple[NDArray, Regions, NDArray]:
         """Return the image at the working scale, its regions there, and their probabilities."""
@@ -328,9 +349,10 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         if probabilities.ndim == 1 and label not in (None, self.pos_label_):
             raise ValueError(f"Of two classes only {self.pos_label_!r} has a map. Drop label.")
         if probabilities.ndim == 2 and of_one:
-            label = self.model_.predict(bags).tolist()[0] if label is None else label
-            check_choice("label", label, self.classes_.tolist())
-            probabilities = probabilities[:, self.classes_.tolist().index(label)]
+            classes = self.classes_.tolist()
+            label = classes[self._chances(bags).argmax()] if label is None else label
+            check_choice("label", label, classes)
+            probabilities = probabilities[:, classes.index(label)]
         image = load_image(source := image_of(item), self.working_pixels)
         return image, regions.rescale(image_shape(source), image.shape), probabilities
 
@@ -343,6 +365,7 @@ RECOGNIZER_TYPES = MODEL_TYPES | {
     "LaplacianOfGaussian": LaplacianOfGaussian,
     "Localizer": Localizer,
     "ObjectRecognizer": ObjectRecognizer,
+    "Overview": Overview,
     "Regions": Regions,
     "Sift": Sift,
     "SiftFeatures": SiftFeatures,

@@ -12,7 +12,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import cross_val_score
 
-from bkm_jax import BayesianKernelMachine, Constraints
+from bkm_jax import BayesianKernelMachine, Constraints, load
 from bkm_jax.data.bags import as_bags
 from bkm_jax.data.gathering import gather
 from bkm_jax.vision import CRF, DinoV2, ObjectRecognizer, Regions, default_model
@@ -83,6 +83,18 @@ def test_it_classifies_new_scenes_from_image_labels_alone(fitted):
     assert fitted.score(NEW_IMAGES, NEW_LABELS) >= 0.9
     assert fitted.pos_label_ == 1 and "left-out AUC" in str(fitted.summary())
     assert {"supervision", "kernel_width"} <= set(fitted.model_.chosen_)
+
+
+def test_an_overview_has_its_say_in_a_saved_recognizer_too(fitted, tmp_path):
+    bags = fitted._extract(NEW_IMAGES)[1]
+    scores, regions_alone = (
+        fitted.decision_function(NEW_IMAGES),
+        fitted.model_.decision_function(bags),
+    )
+    assert roc_auc_score(NEW_LABELS, 2 * scores - regions_alone) > 0.95
+    assert not np.allclose(scores, regions_alone, atol=0.1)
+    fitted.save(tmp_path / "model.bkm")
+    np.testing.assert_allclose(load(tmp_path / "model.bkm").decision_function(NEW_IMAGES), scores)
 
 
 @pytest.mark.parametrize("crf", [True, False, CRF(superpixels="slic")])
