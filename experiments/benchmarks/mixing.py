@@ -9,7 +9,7 @@ that a run does not measure stay as they are.
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -91,16 +91,23 @@ class Bench:
         }
 
 
+def _chosen(sets: dict[str, Any], only: list[str] | None) -> dict[str, Any]:
+    if unknown := set(only or ()) - set(sets):
+        raise SystemExit(f"Unknown sets {sorted(unknown)} for this part; choose from {list(sets)}.")
+    return {name: sets[name] for name in only or sets}
+
+
 def rates(runner: Runner, only: list[str] | None) -> pd.DataFrame:
     """Compare the default sweep with the paper's five kernels, and with NUTS."""
 
-    def measure(make: Callable[[], Workload], length: int) -> dict[str, Result]:
-        bench = Bench(make())
-        return {
-            "default": bench.chains(Schedule(40, length)),
-            "hamiltonian=False": bench.chains(Schedule(max(length // 4, 40), length), False),
-            "NUTS": bench.nuts(Schedule(length // 2, length // 2)),
-        }
+    bench = cache(lambda make: Bench(make()))
+
+    def measure(sampler: str, make: Callable[[], Workload], length: int) -> Result:
+        if sampler == "NUTS":
+            return bench(make).nuts(Schedule(length // 2, length // 2))
+        hamiltonian = sampler == "default"
+        num_warmup = 40 if hamiltonian else max(length // 4, 40)
+        return bench(make).chains(Schedule(num_warmup, length), hamiltonian)
 
     sets: dict[str, tuple[Callable[[], Workload], int]] = (
         {"synthetic": (partial(synthetic, 4), 16)}
@@ -108,10 +115,9 @@ def rates(runner: Runner, only: list[str] | None) -> pd.DataFrame:
         else {"birds": (partial(all_folds_but_one, "birds"), 1000), "SIFT": (paper_sized_bags, 200)}
     )
     rows = {
-        (name, sampler): result
-        for name, job in sets.items()
-        if name in (only or sets)
-        for sampler, result in runner.step(f"mixing/{name}", partial(measure, *job)).items()
+        (name, sampler): runner.step(f"mixing/{name}/{sampler}", partial(measure, sampler, *job))
+        for name, job in _chosen(sets, only).items()
+        for sampler in ("default", "hamiltonian=False", "NUTS")
     }
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis(["set", "sampler"])
 
@@ -152,8 +158,7 @@ def convergence(runner: Runner, only: list[str] | None) -> pd.DataFrame:
     sets |= {} if runner.quick else {"SIFT": paper_sized_bags}
     rows = {
         name: runner.step(f"convergence/{name}", partial(default_fit, make))
-        for name, make in sets.items()
-        if name in (only or sets)
+        for name, make in _chosen(sets, only).items()
     }
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("set")
 

@@ -16,6 +16,9 @@ from bkm_jax.sampler import Problem, State
 from bkm_jax.sampler.labels import sum_out
 from bkm_jax.sampler.layout import Layout
 
+# At most 255 gradients a draw. NumPyro's own limit of 1,023 can take hours on 85,000 instances.
+MAX_TREE_DEPTH = 8
+
 
 @jax.custom_jvp
 def _log_likelihood(response: Array, layout: Layout) -> Array:
@@ -46,8 +49,8 @@ def sample(
         return point @ point / 2 - _log_likelihood(response, layout)
 
     first = jnp.append(factor.T @ state.coefficients[active], state.intercept / scale)
-    chain = MCMC(NUTS(potential_fn=energy), num_warmup=num_warmup, num_samples=num_samples)
-    chain.progress_bar = False
+    kernel = NUTS(potential_fn=energy, max_tree_depth=MAX_TREE_DEPTH)
+    chain = MCMC(kernel, num_warmup=num_warmup, num_samples=num_samples, progress_bar=False)
     chain.warmup(jax.random.key(0), init_params=first)
     start = time.perf_counter()
     chain.run(jax.random.key(1))
