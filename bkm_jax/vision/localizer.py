@@ -12,14 +12,17 @@ from bkm_jax.estimator.machine import BayesianKernelMachine
 from bkm_jax.model.supervision import Constraints
 from bkm_jax.vision.growth import Example, grow
 from bkm_jax.vision.regions import Regions
+from bkm_jax.vision.sift_features import HISTOGRAMS
 
 # An object is grown in at most so many images, and learned from about so many regions of them.
 _MOST_IMAGES, _MOST_REGIONS = 128, 8000
 # For each of those, so many regions of other images. More would teach the model to doubt every
 # part that the object shares with something else, and the image's own probability sees to that.
 _OTHERS = 0.5
-# Its seeds are learned from so many images with it, and as many without.
-_SEED_IMAGES, _CENTRES = 48, 64
+# A search for its seeds' model sees so many images with it, and as many without.
+_SEARCHED_IMAGES, _CENTRES = 48, 64
+# Left to search, SIFT's models take a kernel several times as wide, which marks whole scenes.
+_SIFT_WIDTH = 0.25
 
 
 class Lesson(NamedTuple):
@@ -46,13 +49,9 @@ class Localizer(NamedTuple):
 
     @classmethod
     def fit(
-        cls, classifier: BayesianKernelMachine, lessons: Sequence[Lesson], looks: slice
+        cls, classifier: BayesianKernelMachine, lessons: Sequence[Lesson], is_sift: bool
     ) -> "Localizer":
-        """Guess each class's regions and learn them, with the kernel of the `classifier`.
-
-        Guesses go by the descriptors' columns in `looks`. Any that give a region's position would
-        make one half of every image the guess on which neighbours agree most.
-        """
+        """Guess each class's regions and learn them, with the kernel of the `classifier`."""
         kept = "kernel", "kernel_width", "standardize", "random_state"
         template = BayesianKernelMachine(
             Constraints(),
@@ -62,6 +61,11 @@ class Localizer(NamedTuple):
             progress_bar=False,
             **{name: getattr(classifier, name) for name in kept},
         )
+        kernel = template.kernel, template.kernel_width, template.standardize
+        if is_sift and kernel == ("gaussian", "auto", False):
+            template.set_params(kernel_width=_SIFT_WIDTH)
+        # Guesses ignore a region's position, or neighbours would agree most on half of each image.
+        looks = HISTOGRAMS if is_sift else slice(None)
         shown = np.array([one.shown for one in lessons])
         fits = [_fit_class(template, lessons, looks, at) for at in range(shown.shape[1])]
         models, shares = zip(*fits, strict=True)
@@ -121,7 +125,8 @@ def _seeded(
     template: BayesianKernelMachine, own: list[Lesson], others: list[Lesson], looks: slice
 ) -> list[Example]:
     """Score the regions under "at least one", which marks little, but seldom the surroundings."""
-    positives, negatives = own[:_SEED_IMAGES], others[:_SEED_IMAGES]
+    count = _SEARCHED_IMAGES if isinstance(template.kernel_width, str) else None
+    positives, negatives = own[:count], others[:count]
     bags = [one.descriptors for one in positives + negatives]
     model = copy(template).fit(bags, 1 * (np.arange(len(bags)) < len(positives)))
     chances = model.predict_instance_proba([one.descriptors for one in own])

@@ -39,7 +39,7 @@ from bkm_jax.vision.localizer import Lesson, Localizer
 from bkm_jax.vision.overview import REGION_CENTRES, Overview
 from bkm_jax.vision.regions import Regions
 from bkm_jax.vision.sift import Sift
-from bkm_jax.vision.sift_features import HISTOGRAMS, SiftFeatures
+from bkm_jax.vision.sift_features import SiftFeatures
 
 _Item = ImageSource | Described
 
@@ -191,8 +191,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
                 **annotations.capped_constraints(model.supervision, known),
             )
             if model.supervision == "auto" and any(np.isnan(one).any() for one in known):
-                looks = HISTOGRAMS if isinstance(extractor, SiftFeatures) else slice(None)
-                localizer = Localizer.fit(model, lessons, looks)
+                localizer = Localizer.fit(model, lessons, isinstance(extractor, SiftFeatures))
             if wants_overview:
                 overview = Overview.fit(model, *taught, groups)
         finally:

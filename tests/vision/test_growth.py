@@ -5,6 +5,7 @@ import pytest
 
 import bkm_jax
 from bkm_jax import Constraints
+from bkm_jax.cli.demo import compose_scenes
 from bkm_jax.vision import ObjectRecognizer, Regions, default_model
 from bkm_jax.vision.growth import Example, grow
 
@@ -117,3 +118,11 @@ def test_a_single_region_or_identical_ones_can_be_grown():
 def test_mistakes_with_boxes_are_explained(boxes, message):
     with pytest.raises(ValueError, match=message):
         make().fit(fields(4, [0, 1])[0], [0, 1], boxes=boxes)
+
+
+@pytest.mark.parametrize(("given", "used"), [("auto", 0.25), (0.7, 0.7)])
+def test_sift_regions_are_learned_under_a_narrow_kernel_unless_one_is_set(given, used):
+    scenes, labels, _ = compose_scenes(8, range(60), seed=0)
+    model = default_model("log", kernel_width=given, num_active=16, progress_bar=False)
+    recognizer = ObjectRecognizer("log", model=model, inference="laplace").fit(scenes, labels)
+    assert recognizer.localizer_.models[0].kernel_width_ == used
