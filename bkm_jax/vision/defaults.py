@@ -59,12 +59,17 @@ def resumed_settings(
     }
 
 
+def is_combination(extractor: FeatureExtractor | None) -> bool:
+    """Return whether it is SIFT on three or more detectors, whose regions crowd an image."""
+    return isinstance(extractor, SiftFeatures) and len(extractor.detectors) > 2
+
+
 def default_crf(extractor: FeatureExtractor | None, is_grown: bool) -> CRF:
     """Return the field for an extractor's regions, given whether they mark whole objects."""
     fine = CRF(num_segments=400, superpixels="slic", eta=0.1)
     if isinstance(extractor, DinoV2):
         return replace(fine, evidence="mean")
-    if isinstance(extractor, SiftFeatures) and is_grown and len(extractor.detectors) > 2:
+    if is_grown and is_combination(extractor):
         # The bias makes up for the background region that "density" adds, which would outweigh
         # the few regions of one detector.
         return replace(fine, evidence="density", eta=0.15, region_weight=0.15, bias=0.33)

@@ -10,9 +10,11 @@ from scipy.special import logit
 
 from bkm_jax.estimator.machine import BayesianKernelMachine
 from bkm_jax.model.supervision import Constraints
+from bkm_jax.vision.defaults import is_combination
+from bkm_jax.vision.features import FeatureExtractor
 from bkm_jax.vision.growth import Example, grow
 from bkm_jax.vision.regions import Regions
-from bkm_jax.vision.sift_features import HISTOGRAMS
+from bkm_jax.vision.sift_features import HISTOGRAMS, SiftFeatures
 
 # An object is grown in at most so many images, and learned from about so many regions of them.
 _MOST_IMAGES, _MOST_REGIONS = 128, 8000
@@ -21,8 +23,9 @@ _MOST_IMAGES, _MOST_REGIONS = 128, 8000
 _OTHERS = 0.5
 # A search for its seeds' model sees so many images with it, and as many without.
 _SEARCHED_IMAGES, _CENTRES = 48, 64
-# Left to search, SIFT's models take a kernel several times as wide, which marks whole scenes.
-_SIFT_WIDTH = 0.25
+# Left to search, the combination's models take a far wider kernel, which marks whole scenes.
+# With one detector this width does no better than the search.
+_COMBINATION_WIDTH = 0.25
 
 
 class Lesson(NamedTuple):
@@ -49,7 +52,10 @@ class Localizer(NamedTuple):
 
     @classmethod
     def fit(
-        cls, classifier: BayesianKernelMachine, lessons: Sequence[Lesson], is_sift: bool
+        cls,
+        classifier: BayesianKernelMachine,
+        lessons: Sequence[Lesson],
+        extractor: FeatureExtractor | None,
     ) -> "Localizer":
         """Guess each class's regions and learn them, with the kernel of the `classifier`."""
         kept = "kernel", "kernel_width", "standardize", "random_state"
@@ -62,10 +68,10 @@ class Localizer(NamedTuple):
             **{name: getattr(classifier, name) for name in kept},
         )
         kernel = template.kernel, template.kernel_width, template.standardize
-        if is_sift and kernel == ("gaussian", "auto", False):
-            template.set_params(kernel_width=_SIFT_WIDTH)
+        if is_combination(extractor) and kernel == ("gaussian", "auto", False):
+            template.set_params(kernel_width=_COMBINATION_WIDTH)
         # Guesses ignore a region's position, or neighbours would agree most on half of each image.
-        looks = HISTOGRAMS if is_sift else slice(None)
+        looks = HISTOGRAMS if isinstance(extractor, SiftFeatures) else slice(None)
         shown = np.array([one.shown for one in lessons])
         fits = [_fit_class(template, lessons, looks, at) for at in range(shown.shape[1])]
         models, shares = zip(*fits, strict=True)

@@ -191,7 +191,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
                 **annotations.capped_constraints(model.supervision, known),
             )
             if model.supervision == "auto" and any(np.isnan(one).any() for one in known):
-                localizer = Localizer.fit(model, lessons, isinstance(extractor, SiftFeatures))
+                localizer = Localizer.fit(model, lessons, extractor)
             if wants_overview:
                 overview = Overview.fit(model, *taught, groups)
         finally:

@@ -120,9 +120,12 @@ def test_mistakes_with_boxes_are_explained(boxes, message):
         make().fit(fields(4, [0, 1])[0], [0, 1], boxes=boxes)
 
 
-@pytest.mark.parametrize(("given", "used"), [("auto", 0.25), (0.7, 0.7)])
-def test_sift_regions_are_learned_under_a_narrow_kernel_unless_one_is_set(given, used):
+@pytest.mark.parametrize(
+    ("features", "given", "used"),
+    [("combo", "auto", 0.25), ("combo", 0.7, 0.7), ("log", "auto", "auto")],
+)
+def test_only_the_combination_gets_a_narrow_kernel_unless_one_is_set(features, given, used):
     scenes, labels, _ = compose_scenes(8, range(60), seed=0)
-    model = default_model("log", kernel_width=given, num_active=16, progress_bar=False)
-    recognizer = ObjectRecognizer("log", model=model, inference="laplace").fit(scenes, labels)
-    assert recognizer.localizer_.models[0].kernel_width_ == used
+    model = default_model(features, kernel_width=given, num_active=16, progress_bar=False)
+    recognizer = ObjectRecognizer(features, model=model, inference="laplace").fit(scenes, labels)
+    assert recognizer.localizer_.models[0].kernel_width == used
