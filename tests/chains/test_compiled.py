@@ -104,6 +104,7 @@ pickle.dump(model.fit(bags, y).posterior_, open(sys.argv[1] + sys.argv[2], "wb")
 """
 
 
+@pytest.mark.medium
 def test_the_next_process_compiles_no_sweep_and_gets_the_same_draws(quick, make_bags, tmp_path):
     job, (bags, y, _) = tmp_path / "job", make_bags()
     job.write_bytes(pickle.dumps((quick(), bags, y)))
