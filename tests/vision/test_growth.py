@@ -128,4 +128,7 @@ def test_only_the_combination_gets_a_narrow_kernel_unless_one_is_set(features, g
     scenes, labels, _ = compose_scenes(8, range(60), seed=0)
     model = default_model(features, kernel_width=given, num_active=16, progress_bar=False)
     recognizer = ObjectRecognizer(features, model=model, inference="laplace").fit(scenes, labels)
-    assert recognizer.localizer_.models[0].kernel_width == used
+    [localizer] = recognizer.localizer_.models
+    assert localizer.kernel_width == used
+    if used != "auto":
+        assert localizer.kernel_width_ == used
