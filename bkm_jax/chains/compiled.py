@@ -4,6 +4,7 @@ JAX's own cache needs a global setting, and traces a program before it can look 
 here is found by the package's source and the arguments' shapes alone.
 """
 
+import copyreg
 import hashlib
 import os
 import pickle
@@ -20,6 +21,7 @@ import jax.numpy as jnp
 import jaxlib
 import numpy as np
 import numpyro
+from jax.experimental.layout import Layout
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
 from bkm_jax.folders import code_cache
@@ -30,6 +32,10 @@ from bkm_jax.sampler.problem import Problem
 # Beyond this many files, of a few megabytes each, those unused for longest are removed.
 _MAX_FILES = 128
 _CHECKSUM = 32
+
+# From JAX 0.11, an array's type holds this marker and compares it by identity. If pickle copied
+# it, a loaded program's results would be of types that no other program takes.
+copyreg.pickle(type(Layout.AUTO), lambda _: (getattr, (Layout, "AUTO")))
 
 
 class Program:

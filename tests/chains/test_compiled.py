@@ -47,6 +47,12 @@ def test_a_program_is_compiled_once_for_each_shape_and_setting(folder):
     assert len(list(folder.iterdir())) == 3 and dict(jax.config.values) == settings
 
 
+def test_the_results_of_a_loaded_program_have_ordinary_types(folder):
+    matrix = jnp.eye(2)
+    for _ in "compiled", "loaded":
+        assert jax.typeof(Program(root, ())(matrix)) == jax.typeof(matrix)
+
+
 @pytest.mark.parametrize(
     "damage",
     [
