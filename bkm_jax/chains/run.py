@@ -20,7 +20,7 @@ from bkm_jax.chains.schedule import Schedule
 from bkm_jax.model.products import has_accelerator, one_blas_thread
 from bkm_jax.sampler import regression, sweep
 from bkm_jax.sampler.problem import Problem
-from bkm_jax.sampler.shapes import round_up
+from bkm_jax.sampler.shapes import grown_pool, round_up
 from bkm_jax.sampler.state import State
 from bkm_jax.sampler.sweep import NUM_SETTLING, fill_pool
 
@@ -128,13 +128,13 @@ class Run:
         return Progress(self.devices.get(self._carry)[0], self.num_done, self.record())
 
     def _grow_pool(self, problem: Problem) -> None:
-        """Enlarge the pool by half if any chain has left too few slots for a refill."""
+        """Enlarge the pool if any chain has left too few slots for a refill."""
         state, sizes = self._carry
         index, active = self.devices.collect((state.pool.instances, state.pool.active))
         size, total = problem.pool_size, self.num_instances
         if size >= total or size - active.sum(axis=1).max() >= problem.refill_size // 2:
             return
-        extra = round_up(size + size // 2, steps=2) - size
+        extra = grown_pool(size) - size
         added = np.full((len(index), extra), -1, np.int32)
         for chain, seed in enumerate(self.seeds):
             others = np.setdiff1d(np.arange(total), index[chain])

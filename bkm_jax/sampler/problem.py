@@ -65,7 +65,7 @@ class Effort(NamedTuple):
         if pool_size is None:
             pool_size = -(-(target + refill_size + target // 10) // 16) * 16
         # After the Hamiltonian move more cycles or refills buy less than they cost. Without it
-        # more cycles pay, but with a large pool two keep a sweep within 3 times its bare products.
+        # more cycles pay, but a large pool has only two, which keep the cost of a sweep down.
         counts = (1, 1) if hamiltonian else (2, 2) if target >= 200 else (1, 4)
         return cls(
             pool_size, min(refill_size, pool_size), *counts, parameter_expansion, hamiltonian

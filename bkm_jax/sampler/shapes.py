@@ -5,6 +5,8 @@ import math
 import numpy as np
 
 _MAX_TILE = 2048
+# Every slot of a pool costs a sweep time, used or not, so a large pool grows in small steps.
+_MOST_ADDED = 64
 
 
 def round_up(size: int, minimum: int = 1, steps: int = 1) -> int:
@@ -12,6 +14,11 @@ def round_up(size: int, minimum: int = 1, steps: int = 1) -> int:
     size = max(int(size), minimum)
     spacing = max(2 ** (size - 1).bit_length() // (2 * steps), 1)
     return -(-size // spacing) * spacing
+
+
+def grown_pool(size: int) -> int:
+    """Return the size to which warm-up enlarges a pool that is nearly full."""
+    return round_up(size + min(size // 2, _MOST_ADDED), steps=2)
 
 
 def tiling(num_rows: int) -> tuple[int, int]:

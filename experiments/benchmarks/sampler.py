@@ -20,6 +20,7 @@ from bkm_jax import BayesianKernelMachine, Constraints, Prior
 from bkm_jax.chains.run import Run
 from bkm_jax.chains.schedule import Schedule
 from bkm_jax.sampler import Problem
+from bkm_jax.sampler.shapes import grown_pool
 from experiments.benchmarks.measure import Result, alone, peak_gb, report, seconds
 from experiments.benchmarks.workload import BAG_SIZE, paper_sized_bags, synthetic_bags
 from experiments.peers import authors_program
@@ -66,8 +67,7 @@ def sweep(authors: Path | None) -> Result:
         return replace(model.make_problem(bags, labels), pool_size=pool_size)
 
     (run, one), (_, four) = sweeps(problem(200, 320), 1), sweeps(problem(200, 320), 4)
-    # Warm-up would enlarge the pool to this.
-    grown_run, grown = sweeps(problem(260, 512), 1)
+    grown_run, grown = sweeps(problem(260, grown_pool(320)), 1)
     _, default = sweeps(problem(200, 320, hamiltonian=True), 1)
     features = np.concatenate(bags)
     new, old = np.split(np.random.default_rng(0).random((460, len(features)), np.float32), [200])
@@ -76,6 +76,10 @@ def sweep(authors: Path | None) -> Result:
     def products(centres: Any, features: Any, new: Any, old: Any) -> Any:
         with jax.default_matmul_precision("highest"):
             return centres @ features.T, new @ old.T
+
+    def quickest(function: Callable[[], object]) -> float:
+        # After another library has run, the first product can take twice as long.
+        return min(seconds(function) for _ in range(3))
 
     timers: dict[str, Callable[[], float]] = {
         "one_chain": lambda: next(one),
@@ -86,17 +90,17 @@ def sweep(authors: Path | None) -> Result:
     for count in 200, 260:
         arrays = centres, features, new, old[:count]
         timers[f"products_jax_{count}"] = partial(
-            seconds, partial(jax.jit(products), *jax.device_put(arrays))
+            quickest, partial(jax.jit(products), *jax.device_put(arrays))
         )
-        timers[f"products_numpy_{count}"] = partial(seconds, partial(products, *arrays))
+        timers[f"products_numpy_{count}"] = partial(quickest, partial(products, *arrays))
     rounds = [{name: timer() for name, timer in timers.items()} for _ in range(9)][1:]
     result: Result = {name: np.median([times[name] for times in rounds]) for name in timers}
     record = run.record()
     result |= {key: record[key].mean() for key in ("num_active", "num_proposed", "num_flips")}
     result["grown_num_active"] = grown_run.record()["num_active"].mean()
     for name, count in ("one_chain", 200), ("grown_pool", 260):
-        bare = min(result[f"products_{library}_{count}"] for library in ("jax", "numpy"))
-        result[f"{name}_to_products"] = result[name] / bare
+        for library in "jax", "numpy":
+            result[f"{name}_to_{library}"] = result[name] / result[f"products_{library}_{count}"]
     if authors:
         result["authors"] = authors_program.time_sweep(authors, bags, labels)
         result["speed_up"] = result["authors"]["seconds"] / result["one_chain"]
