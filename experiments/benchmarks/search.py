@@ -14,6 +14,7 @@ import pickle
 import runpy
 import subprocess
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -46,19 +47,25 @@ def _laplace(bags: list[np.ndarray], y: np.ndarray) -> None:
     model.fit(bags, y).predict_proba(bags[:1])
 
 
+def _medians(*jobs: Callable[[], object]) -> list[float]:
+    """Time the jobs in turn, three times over, so that a busy spell falls on all alike."""
+    return np.median([[seconds(job) for job in jobs] for _ in range(3)], axis=0).tolist()
+
+
 def sketch(path: Path) -> Result:
     """Fit on all folds but one, and predict one bag."""
     fit_predict, result = runpy.run_path(str(path))["fit_predict"], {}
+
+    def peer(*arrays: np.ndarray) -> None:
+        # Its many small factorisations are quicker on one thread than on several.
+        with one_blas_thread():
+            fit_predict(*arrays)
+
     for name in "birds", "slides":
         bags, y, *_ = all_folds_but_one(name)
         starts = np.cumsum([0, *map(len, bags[:-1])])
-        peer = partial(
-            fit_predict, np.concatenate(bags), starts, y.astype(int), bags[0], starts[:1]
-        )
-        # Its many small factorisations are quicker on one thread than on several.
-        with one_blas_thread():
-            theirs = seconds(peer)
-        ours = seconds(partial(_laplace, bags, y))
+        arrays = np.concatenate(bags), starts, y.astype(int), bags[0], starts[:1]
+        theirs, ours = _medians(partial(peer, *arrays), partial(_laplace, bags, y))
         result[name] = {"seconds": ours, "sketch_seconds": theirs, "ratio": ours / theirs}
     return result
 
@@ -66,7 +73,8 @@ def sketch(path: Path) -> Result:
 def growth() -> Result:
     """Fit with `inference="laplace"` on more and more synthetic bags."""
     sizes = 12_000, 40_000, 120_000
-    return {str(n): seconds(partial(_laplace, *synthetic_bags(n // BAG_SIZE))) for n in sizes}
+    times = _medians(*(partial(_laplace, *synthetic_bags(n // BAG_SIZE)) for n in sizes))
+    return dict(zip(map(str, sizes), times, strict=True))
 
 
 def release(checkout: Path, names: list[str]) -> Result:
