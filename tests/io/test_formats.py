@@ -70,6 +70,8 @@ def test_authors_captions(save):
         (SPARSE.replace("2:-4", "2:inf"), "line 3, column 'column2'"),
         (SPARSE.replace("2:-4", "0:1"), "line 3: a feature's index"),
         (SPARSE.replace("2:-4", "1:1"), "line 3: a feature's index"),
+        (SPARSE.replace("2:-4", "1:1 2:-4"), "line 3: a feature's index"),
+        (SPARSE.replace("2:-4", "2:-4 0:1"), "line 3: a feature's index"),
         (SPARSE.replace("2:-4", "99999999999:1"), "line 3: unpacked"),
         (SPARSE.replace("1:0:1", "1:0:-1"), "line 3, column 'label'"),
         (AUTHORS.replace("3 -4", "3 four"), "line 8, column 'column2'"),
