@@ -88,12 +88,12 @@ def test_instance_probabilities_under_at_least_one():
 PRIOR = Prior(mu=100, nu=100 * 30, epsilon=0.5)
 
 
-def mode_of(bags, y, rule, centres, **labels):
+def mode_of(bags, y, rule, centres, prior=PRIOR, **labels):
     training = gather(as_bags(bags), y, None, **labels)
     columns = np.exp(-cdist(training.bags.features, centres, "sqeuclidean") / 4)
     basis = Basis(Blocks.of([columns.astype(np.float32)]), len(columns))
     likelihood = Likelihood(training, rule)
-    return find_mode(basis, basis.design(PRIOR.epsilon), [likelihood], PRIOR, True), columns
+    return find_mode(basis, basis.design(prior.epsilon), [likelihood], prior, True), columns
 
 
 @pytest.mark.parametrize("rule", [Constraints(), NoisyThreshold(0.2), Constraints(8)], ids=str)
@@ -141,6 +141,26 @@ def test_the_evidence_is_near_the_prior_mean_of_the_likelihood():
     [design] = mode.design
     expected = logsumexp(log_ndtr(signs * (draws @ design.T)).sum(axis=1), b=1 / len(draws))
     assert mode.evidence == pytest.approx(expected, abs=0.2)
+
+
+def test_draws_have_the_inverse_of_the_curvature_as_their_covariance(make_bags):
+    bags, y, _ = make_bags()
+    mode, _ = mode_of(bags, y, Constraints(), np.concatenate(bags[:2])[::2])
+    draws = mode.draw([mode.parts[0].likelihood], 40_000, np.random.default_rng(0))
+    whitened = (draws - mode.weights) @ np.linalg.cholesky(mode.curvature.matrix)
+    # An entry's standard error is at most √(2 / 40,000).
+    np.testing.assert_allclose(whitened.T @ whitened / 40_000, np.eye(9), atol=4 * 0.007)
+
+
+def test_under_a_vague_prior_the_scale_goes_to_where_the_evidence_is_highest():
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(300, 1, 2))
+    data = points, points[:, 0, 0] + rng.normal(size=300) > 0, Constraints(), points[:40, 0]
+    scales = np.geomspace(0.1, 1000, 60)
+    evidence = [mode_of(*data, replace(PRIOR, nu=100 * scale))[0].evidence for scale in scales]
+    log_prior = stats.invgamma.logpdf(scales, 0.5, scale=0.5) + np.log(scales)
+    vague, _ = mode_of(*data, replace(PRIOR, mu=1, nu=1))
+    assert vague.delta2 == pytest.approx(scales[np.argmax(evidence + log_prior)], rel=0.25)
 
 
 @pytest.mark.parametrize("name", ["gaussian", "laplacian", "cauchy", "polynomial", "linear"])
