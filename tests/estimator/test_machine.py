@@ -102,7 +102,10 @@ def test_seed_clone_and_pickle(fitted, make_bags):
         fitted.predict([np.ones((2, 3))])
 
 
-def test_grid_search_on_ragged_bags_compiles_nothing_new(quick, fitted, make_bags):
+def test_grid_search_on_ragged_bags_compiles_nothing_new(quick, make_bags):
+    # "At least one" has a closed form and a program of its own, so this fit asks for two as well.
+    bags, y, _ = make_bags()
+    quick().fit(bags, y, min_positive=y * 2)
     bags, y, _ = make_bags(num_bags=50)
     bags = [np.concatenate([bag, -np.ones((index % 3, 2))]) for index, bag in enumerate(bags)]
     run_chunk = ONE_DEVICE.compile(chains._run_chunk, donate=(0,))
