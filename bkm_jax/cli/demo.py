@@ -9,7 +9,7 @@ from skimage import data
 
 from bkm_jax.cli.outputs import check_output
 from bkm_jax.io.atomic import atomic_write
-from bkm_jax.vision import ObjectRecognizer, default_model
+from bkm_jax.vision import ObjectRecognizer
 from bkm_jax.vision.metrics import pixel_roc
 from bkm_jax.vision.plots import plot_localization, plot_regions
 
@@ -53,8 +53,7 @@ def run_demo(output: Path) -> None:
     # No face is in both sets.
     train, train_labels, _ = compose_scenes(160, range(60), seed=0)
     test, labels, masks = compose_scenes(80, range(60, 100), seed=1)
-    model = default_model("log", num_chains=1, num_warmup=80, num_samples=120)
-    recognizer = ObjectRecognizer("log", model=model, working_pixels=None)
+    recognizer = ObjectRecognizer(inference="laplace", working_pixels=None)
     recognizer.fit(train, train_labels)
     probabilities = recognizer.predict_proba(test)[:, 1]
     maps = [recognizer.localize(scene) for scene in test[:20]]
