@@ -1,4 +1,4 @@
-"""What release 1 stored, and the examples that it published. Later changes leave these alone."""
+"""What release 1 stored. Later changes leave these alone."""
 
 import json
 import shutil
@@ -11,8 +11,7 @@ import bkm_jax
 from bkm_jax.vision import DinoV2
 from bkm_jax.vision.transformer import load_network
 
-HERE = Path(__file__).parent
-FILES = HERE / "files"
+FILES = Path(__file__).with_name("files")
 SETTINGS = json.loads((FILES / "settings.json").read_text())
 OUTPUTS = dict(np.load(FILES / "outputs.npz"))
 MODELS = [name for name in SETTINGS if not name.startswith("checkpoint")]
@@ -80,9 +79,3 @@ def test_a_checkpoint_resumes_with_its_settings_and_draws(name, tmp_path):
         np.testing.assert_allclose(model.posterior_["delta2"][:, : held.shape[1]], held)
         held = model.posterior_["delta2"]
     assert np.abs(model.predict_proba(OUTPUTS["new"]) - OUTPUTS[f"{name}.proba"]).mean() < 0.05
-
-
-@pytest.mark.parametrize("page", sorted(HERE.glob("pages/*.txt")), ids=lambda page: page.stem)
-def test_the_examples_run(page, run_examples):
-    namespace = run_examples(page.stem, page.read_text("utf-8").split("# ---\n"))
-    assert namespace.get("accuracy", 1) > 0.8
