@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from bkm_jax.io import Bags, read_bags
     from bkm_jax.loading import load
     from bkm_jax.model.prior import Prior
-    from bkm_jax.model.supervision import Constraints, GroupStatistics, NoisyThreshold
+    from bkm_jax.model.supervision import Constraints, GroupStatistics, NoisyThreshold, Pooled
     from bkm_jax.posterior.diagnostics import ConvergenceWarning
     from bkm_jax.sampler import init, step
 
@@ -24,6 +24,7 @@ __all__ = [
     "GroupStatistics",
     "InstanceTransformer",
     "NoisyThreshold",
+    "Pooled",
     "Prior",
     "init",
     "load",
@@ -42,6 +43,7 @@ _HOMES = {
     "GroupStatistics": "model.supervision",
     "InstanceTransformer": "estimator.transformer",
     "NoisyThreshold": "model.supervision",
+    "Pooled": "model.supervision",
     "Prior": "model.prior",
     "init": "sampler",
     "load": "loading",

@@ -26,7 +26,7 @@ def plot_trace(model: Any, name: str = "log_likelihood", *, ax: Axes | None = No
     model : BayesianKernelMachine
         A fitted model.
     name : str
-        A key of `model.posterior_` with one number a draw, such as "num_active" or "delta2".
+        A key of `model.posterior_` with one number a draw, such as "intercept".
     ax : Axes, optional
     """
     if not hasattr(model, "posterior_"):
@@ -84,7 +84,7 @@ def plot_decision_surface(
     ticks = np.linspace(points.min(axis=0) - margin, points.max(axis=0) + margin, _GRID_SIZE)
     grid = np.meshgrid(*ticks.T)
     means, spreads = model.predict_instance_proba(
-        [np.stack(grid, axis=-1).reshape(-1, 2)], return_std=True
+        [np.stack(grid, axis=-1).reshape(-1, 2)], return_std=True, context=False
     )
     mean, spread = means[0].reshape(grid[0].shape), spreads[0].reshape(grid[0].shape)
 

@@ -3,9 +3,11 @@
     python -m experiments.labels [tasks] [cost] [suggestions] [shares] [--inference laplace]
 
 Each trains on the odd stored folds and tests on the even ones, with no argument but `inference`.
+A set with a published split uses that.
 """
 
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,6 +25,7 @@ TASKS = {
     "birds": "labels",
     "colon_nuclei": "numbers",
     "reviews": "numbers",
+    "factor_xa_atoms": "numbers",
 }
 NUM_SUGGESTED = 50
 
@@ -42,6 +45,9 @@ def read_halves(runner: Runner, name: str, kind: str = "binary") -> Halves:
         known = None if own is None else np.split(np.where(own < 0, np.nan, own), cuts)
         bags = Bags(np.split(stored["X"], cuts), labels, instance_labels=known)
         folds = stored["bag_fold"]
+        if "bag_published_test" in stored:
+            is_test = stored["bag_published_test"] == 1
+            return Halves(bags[~is_test], bags[is_test])
     is_used = folds < (2 if runner.quick else 10)
     return Halves(bags[is_used & (folds % 2 == 1)], bags[is_used & (folds % 2 == 0)])
 
@@ -57,13 +63,15 @@ def tasks(runner: Runner, inferences: list[str], only: list[str] | None) -> pd.D
         train, test = read_halves(runner, name, kind := TASKS[name])
         make: Any = BayesianKernelRegressor if kind == "numbers" else BayesianKernelMachine
         begin = time.process_time()
-        model = make(inference=inference, progress_bar=False).fit(train)
-        found = {"cpu_seconds": time.process_time() - begin}
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            model = make(inference=inference, progress_bar=False).fit(train)
+        found = {"cpu_seconds": time.process_time() - begin, "warned": float(bool(caught))}
         if kind == "labels":
             return {"score": roc_auc_score(test.labels, model.predict_proba(test))} | found
         if kind == "numbers":
             low, high = model.predict_interval(test).T
             found["coverage"] = np.mean((low <= test.labels) & (test.labels <= high))
+            found["rmse"] = np.sqrt(np.mean((model.predict(test) - test.labels) ** 2))
         return {"score": model.score(test)} | found
 
     rows = {
@@ -152,7 +160,7 @@ def shares(runner: Runner) -> pd.DataFrame:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--inference", nargs="+", choices=["laplace", "gibbs"], help="for tasks")
+    parser.add_argument("--inference", nargs="+", choices=["laplace", "auto"], help="for tasks")
     parser.add_argument("--sets", nargs="+", choices=list(TASKS), help="only these")
     parts: dict[str, Callable[[Runner], pd.DataFrame]] = {
         "tasks": lambda runner: tasks(runner, inferences, options.sets),
@@ -162,7 +170,7 @@ def main(arguments: list[str] | None = None) -> None:
     }
     options = parse_with_parts(parser, parts, arguments)
     runner = start(options)
-    inferences = options.inference or ["laplace", "gibbs"][: 1 if runner.quick else 2]
+    inferences = options.inference or ["laplace", "auto"][: 1 if runner.quick else 2]
     for name in options.parts:
         table = parts[name](runner)
         if name in ("tasks", "suggestions"):

@@ -101,14 +101,17 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def parse_with_parts(
-    parser: argparse.ArgumentParser, parts: Collection[str], arguments: list[str] | None = None
+    parser: argparse.ArgumentParser,
+    parts: Collection[str],
+    arguments: list[str] | None = None,
+    usual: list[str] | None = None,
 ) -> argparse.Namespace:
-    """Parse a command line that may name some of `parts`; none stands for all."""
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
+    """Parse a command line that may name some of `parts`; none stands for the `usual`, or all."""
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}")
     options = parser.parse_args(arguments)
     if unknown := set(options.parts) - set(parts):
         parser.error(f"unknown parts {sorted(unknown)}; choose from {list(parts)}")
-    options.parts = options.parts or list(parts)
+    options.parts = options.parts or usual or list(parts)
     return options
 
 

@@ -68,26 +68,18 @@ def picture(runner: Runner, folder: Path) -> None:
 
 
 def scale(runner: Runner, folder: Path) -> pd.DataFrame:
-    """Run `bkm fit` and `bkm predict --instances`, each in a process of its own."""
+    """Run `bkm fit` under both kinds of inference, and `bkm predict`, each in its own process."""
     rows = {}
     with TemporaryDirectory() as scratch:
         large = write_copies(folder, Path(scratch, "cohort"), 2 if runner.quick else 10)
-        models = {folder: Path(scratch, "small.bkm"), large: Path(scratch, "large.bkm")}
-        for cohort, model in models.items():
-            fit = (
-                "fit",
-                cohort,
-                "--labels",
-                "labels.csv",
-                "--inference",
-                "laplace",
-                "-q",
-                "-o",
-                model,
-            )
-            predict = "predict", models[folder], cohort, "--instances", "-o", f"{model}.csv"
-            for command in fit, predict:
-                rows[command[0], len(read_bags(cohort))] = alone(_measured, *map(str, command))
+        for cohort in folder, large:
+            model, count = Path(scratch, "model.bkm"), len(read_bags(cohort))
+            fit = "fit", cohort, "--labels", "labels.csv", "-q", "-o", model, "--inference"
+            commands = {f"fit, {kind}": (*fit, kind) for kind in ("laplace", "auto")}
+            commands["predict"] = "predict", model, cohort, "--instances", "-o", f"{model}.csv"
+            for name, command in commands.items():
+                rows[name, count] = alone(_measured, *map(str, command))
+                print(name, count, rows[name, count], flush=True)
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis(["command", "slides"])
 
 

@@ -13,12 +13,14 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from bkm_jax.chains.run import Progress, Run
-from bkm_jax.chains.schedule import Schedule
+from bkm_jax.chains.schedule import Record, Schedule
 from bkm_jax.data.training import Training
 from bkm_jax.model.kernels import Kernel
-from bkm_jax.posterior.mixture import POSTERIOR_TYPES, Posterior
+from bkm_jax.model.prior import Prior
+from bkm_jax.pooled.moves import PooledState
 from bkm_jax.sampler.state import Pool, State
 from bkm_jax.storage.archive import read_archive, write_archive
+from bkm_jax.storage.records import POSTERIOR_TYPES
 
 # These change how a fit runs or how far, but not its draws.
 _FREE = ("num_samples", "progress_bar", "max_memory", "inference")
@@ -34,12 +36,15 @@ class Plan(NamedTuple):
     """The data and the arguments that it was made for."""
     seed: int
     num_parallel: int
-    posterior: Posterior | None
+    modes: Any
+    """The model at its mode."""
     fixed: dict[str, Any] | None = None
-    """In place of the posterior, in a plan from format 1: the settings that it chose."""
+    """In place of that, in a plan from format 1: the settings that it chose."""
 
 
-_TYPES = POSTERIOR_TYPES | {"Plan": Plan, "Pool": Pool, "Progress": Progress, "State": State}
+_TYPES = POSTERIOR_TYPES | {
+    kind.__name__: kind for kind in (Plan, Pool, PooledState, Progress, State)
+}
 
 
 @contextmanager
@@ -65,8 +70,15 @@ def claim(folder: str | os.PathLike[str] | None) -> Iterator[None]:
 
 def stored_arguments(folder: str | os.PathLike[str] | None) -> dict[str, str]:
     """Return, as text, the arguments that a checkpoint was made with; or none if there is none."""
-    plan = None if folder is None else _read(Path(folder), "plan")
+    plans = [] if folder is None else sorted(Path(folder).glob("class-*/plan.bkm"))
+    plan = None if folder is None else _read(plans[0].parent if plans else Path(folder), "plan")
     return plan.identity if plan else {}
+
+
+def stored_model(folder: str | os.PathLike[str]) -> str | None:
+    """Return the name of the model that a checkpoint holds. Before format 3 it was the paper's."""
+    stored = stored_arguments(folder)
+    return stored.get("model", "paper").strip("'") if stored else None
 
 
 class Checkpoint:
@@ -76,13 +88,17 @@ class Checkpoint:
     """
 
     def __init__(
-        self, folder: str | os.PathLike[str], training: Training, parameters: dict[str, Any]
+        self,
+        folder: str | os.PathLike[str],
+        training: Training,
+        digest: str,
+        parameters: dict[str, Any],
     ) -> None:
         self.folder = Path(folder)
         for unfinished in ".plan.bkm.*.tmp", ".chains-*.bkm.*.tmp":
             for path in self.folder.glob(unfinished):
                 path.unlink(missing_ok=True)
-        self.identity = {"data": training.digest()} | {
+        self.identity = {"data": digest} | {
             name: _describe(value, training)
             for name, value in parameters.items()
             if name not in _FREE
@@ -96,8 +112,8 @@ class Checkpoint:
             if any(self.folder.glob("chains-*.bkm")):
                 raise ValueError(f"{self.folder} has chains but no plan.bkm. Use an empty folder.")
             return None
-        for name, old in stored.identity.items():
-            if (new := self.identity[name]) != old:
+        for name, old in ({"model": self.identity["model"]} | stored.identity).items():
+            if (new := self.identity.get(name, old)) != old:
                 change = "other bags or labels" if name == "data" else f"{name}={old}, not {new}"
                 raise ValueError(
                     f"The checkpoint in {self.folder} was made with {change}. Use the same data "
@@ -121,6 +137,11 @@ class Checkpoint:
             )
         return progress
 
+    def read_record(self) -> Record:
+        """Return the draws of the first batch of chains, if it has any."""
+        progress: Progress | None = _read(self.folder, "chains-0")
+        return progress.record if progress else {}
+
     def write_chains(self, batch: int, run: Run, force: bool) -> None:
         """Save the chains if it is time to."""
         start = time.monotonic()
@@ -140,6 +161,8 @@ def _read(folder: Path, name: str) -> Any:
 
 def _describe(value: Any, training: Training) -> str:
     """Describe a setting in a way that is the same in another process."""
+    if isinstance(value, Prior) and value == Prior():
+        return "None"
     if callable(value):
         # A kernel function is known by what it does.
         rows = training.bags.features[:8].astype(np.float32)

@@ -26,7 +26,7 @@ from jax.experimental.serialize_executable import deserialize_and_load, serializ
 
 from bkm_jax.folders import code_cache
 from bkm_jax.io.atomic import atomic_write
-from bkm_jax.model.products import has_accelerator
+from bkm_jax.model.xla import has_accelerator
 from bkm_jax.sampler.problem import Problem
 
 # Beyond this many files, of a few megabytes each, those unused for longest are removed.

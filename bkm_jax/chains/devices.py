@@ -12,7 +12,7 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from bkm_jax.chains.compiled import Program
-from bkm_jax.sampler.shapes import pad, round_up
+from bkm_jax.model.shapes import pad, round_up
 
 AXIS = "devices"
 

@@ -13,7 +13,7 @@ from jax import Array
 from jax.extend.random import define_prng_impl
 from jax.typing import ArrayLike
 
-from bkm_jax.model.products import once
+from bkm_jax.model.xla import once
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 

@@ -1,11 +1,23 @@
 """Estimates the chains' memory before anything large is allocated."""
 
+from typing import NamedTuple
+
 import jax
 
 from bkm_jax.data.memory import host_memory, require_memory
-from bkm_jax.model.products import has_accelerator
+from bkm_jax.model.shapes import padded_rows
+from bkm_jax.model.xla import has_accelerator
 from bkm_jax.sampler.problem import Effort
-from bkm_jax.sampler.shapes import padded_rows
+
+
+class Need(NamedTuple):
+    """The memory that chains take on one device, in bytes."""
+
+    shared: int
+    each: int
+    """What each running chain adds."""
+    task: str
+    remedy: str
 
 
 def device_memory() -> int:
@@ -16,11 +28,8 @@ def device_memory() -> int:
     return host_memory()
 
 
-def estimate(shape: tuple[int, ...], effort: Effort, num_draws: int) -> tuple[int, int]:
-    """Return the bytes that all chains share, and those that each running chain adds.
-
-    `shape` has the instances, the numbers stored for each and, if it is another, their width.
-    """
+def gibbs_need(shape: tuple[int, ...], effort: Effort, num_draws: int) -> Need:
+    """`shape` has the instances, the numbers stored for each and, if it is another, their width."""
     rows = padded_rows(shape[0])
     pool = min(effort.pool_size, rows)
     # Scaled features on the host and on the device, the layout, and the draws with a copy.
@@ -29,23 +38,31 @@ def estimate(shape: tuple[int, ...], effort: Effort, num_draws: int) -> tuple[in
     # Outside a CPU the new columns of all rows exist at once, beside those they replace, and a
     # quarter of both in float64.
     each = rows * ((15 if has_accelerator() else 5) * pool + 400) + 100 * pool**2
-    # Centres are dense even if the features are sparse.
-    return shared, each + 8 * pool * shape[-1]
-
-
-def chains_at_a_time(
-    shape: tuple[int, ...], effort: Effort, num_chains: int, num_samples: int, limit: float | None
-) -> int:
-    """Return the most chains that fit side by side, among the divisors of `num_chains`."""
-    free = device_memory() if limit is None else limit
-    shared, each = estimate(shape, effort, num_chains * num_samples)
-    require_memory(
-        shared + each,
+    return Need(
+        shared,
+        # Centres are dense even if the features are sparse.
+        each + 8 * pool * shape[-1],
         f"One chain on {shape[0]:,} instances of {shape[-1]:,} features, with a pool of "
-        f"{effort.pool_size:,} centres and {num_chains * num_samples:,} draws kept,",
+        f"{effort.pool_size:,} centres and {num_draws:,} draws kept,",
         "Use inference='laplace', which needs far less; lower num_active, pool_size or "
         "num_samples; or split the data over machines with distribute='bags'.",
-        free,
     )
-    most = min(num_chains, int((free - shared) // each))
+
+
+def pooled_need(num_instances: int, num_functions: int, num_outputs: int) -> Need:
+    """The basis functions' values, and a few float32 arrays over instances for each chain."""
+    return Need(
+        num_instances * (5 * num_functions + 32),
+        num_instances * 24 * num_outputs,
+        f"One chain on {num_instances:,} instances",
+        "Use inference='laplace', which needs less; lower num_active; or split the data over "
+        "machines with distribute='bags'.",
+    )
+
+
+def chains_at_a_time(need: Need, num_chains: int, limit: float | None) -> int:
+    """Return the most chains that fit side by side, among the divisors of `num_chains`."""
+    free = device_memory() if limit is None else limit
+    require_memory(need.shared + need.each, need.task, need.remedy, free)
+    most = min(num_chains, int((free - need.shared) // need.each))
     return max(count for count in range(1, most + 1) if num_chains % count == 0)

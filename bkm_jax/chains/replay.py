@@ -11,7 +11,7 @@ from bkm_jax.chains.devices import ONE_DEVICE
 from bkm_jax.chains.run import numerics
 from bkm_jax.data.training import Training
 from bkm_jax.posterior.export import BagDraws
-from bkm_jax.posterior.mixture import Component
+from bkm_jax.posterior.paper import PaperPosterior
 from bkm_jax.sampler.labels import sum_out
 from bkm_jax.sampler.layout import Layout, make_layout
 
@@ -30,31 +30,31 @@ class Replay(NamedTuple):
     bags: BagDraws
 
 
-def replay(lead: Component, num_chains: int, training: Training, hurry: bool) -> Replay:
+def replay(model: PaperPosterior, num_chains: int, training: Training, hurry: bool) -> Replay:
     """Sum out the labels under each draw, or under evenly spaced ones if there are very many."""
-    bags, settings = training.bags, lead.settings
+    bags, settings = training.bags, model.settings
     cells = max(bags.num_instances / _INSTANCE_CELLS, len(bags) / _BAG_CELLS)
     most = max(1 / cells, _LEAST_DRAWS) / (8 if hurry else 1)
-    stride = int(np.ceil(len(lead.draws) / most))
-    chosen = np.arange(len(lead.draws)).reshape(num_chains, -1)[:, ::stride]
+    stride = int(np.ceil(len(model.draws) / most))
+    chosen = np.arange(len(model.draws)).reshape(num_chains, -1)[:, ::stride]
     evidence, features = training.evidence(settings.supervision), settings.rank(bags.features)
     layout, size = make_layout(evidence), bags.num_instances
     group = int(np.clip(_GROUP_CELLS // len(layout.known), 8, 256))
 
-    some = lead.draws.take(chosen.ravel()[:: max(chosen.size // 32, 1)])
-    shares = lead.pooling.weights(some.mean(settings, features), bags)
+    some = model.draws.take(chosen.ravel()[:: max(chosen.size // 32, 1)])
+    shares = model.pooling.weights(some.mean(settings, features), bags)
     is_share, rng = np.isfinite(training.proportions), np.random.default_rng(0)
     positive, log_likelihood, predicted = np.zeros(size), [], []
     for members in np.split(chosen.ravel(), range(group, chosen.size, group)):
         f, count = np.zeros((group, len(layout.known)), np.float32), len(members)
-        for rows, values in lead.draws.take(members).responses(settings, features):
+        for rows, values in model.draws.take(members).responses(settings, features):
             f[:count, :size][:, rows] = values
         with numerics():
             total, by_bag = ONE_DEVICE.compile(_sum_out_each)(f, np.int32(count), layout)
             positive += np.asarray(total)[:size]
             log_likelihood.append(np.asarray(by_bag)[:count, : len(bags)])
         for chance in ndtr(f[:count, :size]):
-            odds = lead.pooling.log_odds(bags.sum(shares * chance), bags.sizes)
+            odds = model.pooling.log_odds(bags.sum(shares * chance), bags.sizes)
             label = rng.random(len(bags)) < expit(odds)
             if is_share.any():
                 share = bags.sum(rng.random(size) < chance) / np.maximum(bags.sizes, 1)

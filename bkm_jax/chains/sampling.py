@@ -7,40 +7,16 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from bkm_jax.chains import memory
 from bkm_jax.chains.checkpoint import Checkpoint
-from bkm_jax.chains.run import Run
-from bkm_jax.chains.schedule import Schedule
-from bkm_jax.chains.sites import Site
-from bkm_jax.sampler.problem import Effort, Problem
-
-Record = dict[str, np.ndarray]
-"""(chains, draws, ...) arrays."""
-
-
-def count_parallel(
-    site: Site, effort: Effort, num_chains: int, num_samples: int, max_memory: float | None
-) -> int:
-    """Return how many chains to run at a time, over all devices."""
-    teams = site.devices.num_teams
-    if num_chains % teams:
-        raise ValueError(
-            f"{num_chains} chains cannot be split evenly over {teams} devices. Make num_chains a "
-            "multiple of that."
-        )
-    (rows, width), stored = site.training.bags.features.shape, site.training.bags.stored_width
-    shape = rows if teams > 1 else -(-rows // site.devices.num_local), stored, width
-    counts = num_chains // teams, num_samples, max_memory
-    return teams * min(site.everyone(lambda: memory.chains_at_a_time(shape, effort, *counts)))
+from bkm_jax.chains.run import Progress, Run
+from bkm_jax.chains.schedule import Record, Schedule
 
 
 def run_chains(
-    site: Site,
-    problems: list[Problem],
+    new_run: Callable[[np.ndarray, Progress | None], Run],
     seeds: np.ndarray,
     stages: list[Schedule],
     is_enough: Callable[[Record], bool],
-    grow: bool,
     show: Callable[[int, int], object],
     checkpoint: Checkpoint | None,
 ) -> tuple[Record | None, bool]:
@@ -53,7 +29,7 @@ def run_chains(
     num_batches, num_each = seeds.shape[:2]
 
     def go_through(run: Run, schedule: Schedule) -> None:
-        length, chunks = schedule.num_sweeps, run.advance(schedule, grow)
+        length, chunks = schedule.num_sweeps, run.advance(schedule)
         while not interrupted.is_set() and next(chunks, 0):
             show((batch * length + run.num_done) * num_each, num_batches * length * num_each)
             if checkpoint:
@@ -64,7 +40,7 @@ def run_chains(
     with _deferred_interrupt() as interrupted:
         for batch, own_seeds in enumerate(seeds):
             resume = checkpoint.read_chains(batch, stages[-1]) if checkpoint else None
-            run = Run(own_seeds, problems, site.devices, resume)
+            run = new_run(own_seeds, resume)
             for schedule in [one for one in stages if one.num_sweeps >= run.num_done]:
                 go_through(run, schedule)
                 if interrupted.is_set() or schedule == stages[-1] or is_enough(run.record()):
@@ -81,15 +57,14 @@ def run_chains(
 
 
 def _merge(records: list[Record]) -> Record:
-    slots = max(one["centres"].shape[2] for one in records)
+    def joined(parts: list[np.ndarray]) -> np.ndarray:
+        """A pool that grew less than the others is filled up with inactive slots."""
+        most = np.max([part.shape for part in parts], axis=0)
+        paddings = ([(0, extra) for extra in most - part.shape] for part in parts)
+        pairs = zip(parts, paddings, strict=True)
+        return np.concatenate([np.pad(*pair, constant_values=-1) for pair in pairs])
 
-    def widened(values: np.ndarray) -> np.ndarray:
-        """Fill up a pool that grew less than the others with inactive slots."""
-        if values.ndim == 2:
-            return values
-        return np.pad(values, ((0, 0), (0, 0), (0, slots - values.shape[2])), constant_values=-1)
-
-    return {key: np.concatenate([widened(one[key]) for one in records]) for key in records[0]}
+    return {key: joined([record[key] for record in records]) for key in records[0]}
 
 
 @contextmanager

@@ -101,7 +101,8 @@ def _outcomes(model: Any, data: Dataset, whole: Dataset | None) -> dict[str, np.
     """
     if is_regressor(model):
         truth, (low, high) = data.get("labels"), model.predict_interval(data.items).T
-        return {"value": truth, "mean": (low + high) / 2, "is_in": (low <= truth) & (truth <= high)}
+        mean = model.predict(data.items)
+        return {"value": truth, "mean": mean, "is_in": (low <= truth) & (truth <= high)}
     if has_several(model):
         return _several_outcomes(model, data, whole)
     outcomes = {}
@@ -124,7 +125,7 @@ def _outcomes(model: Any, data: Dataset, whole: Dataset | None) -> dict[str, np.
 def _several_outcomes(model: Any, data: Dataset, whole: Dataset | None) -> dict[str, np.ndarray]:
     labels, classes = data.require_labels(), model.classes_.astype(str)
     chances = pd.DataFrame(model.predict_proba(data.items), columns=classes)
-    if (labels.ndim == 1) != machine_of(model)._joint.is_exclusive:
+    if (labels.ndim == 1) != machine_of(model)._posterior.is_exclusive:
         remedy = "label_column" if labels.ndim == 2 else f"--label-columns {','.join(classes)}"
         raise ValueError(f"{data.path} has another kind of labels than the model. Give {remedy}.")
     if isinstance(labels, pd.DataFrame):

@@ -63,14 +63,16 @@ class ModelOptions:
     threshold: Annotated[
         float | None, Option(help="Or: the share of positives above which a bag tends to be one.")
     ] = None
-    inference: Annotated[str | None, Option(help="gibbs, or laplace for no chains.")] = None
+    inference: Annotated[
+        str | None, Option(help="auto, gibbs for the paper's model, or laplace for no chains.")
+    ] = None
     kernel: Annotated[str | None, Option(help="gaussian, laplacian, polynomial, ...")] = None
     kernel_width: Annotated[str | None, Option(help="A number, auto or per_feature.")] = None
     standardize: Annotated[bool | None, Option(help="Whether to z-score the features.")] = None
     rank: Annotated[bool, Option("--rank", help="Or: replace them by their ranks.")] = False
     pooling: Annotated[str | None, Option(help="max, softmax (or min), mean, sum or auto.")] = None
     noise: Annotated[float | None, Option(help="For numbers: their error, if known.")] = None
-    num_active: Annotated[int | None, Option(help="The expected number of centres.")] = None
+    num_active: Annotated[int | None, Option(help="The number of kernel centres.")] = None
     hamiltonian: Annotated[
         bool | None, Option(help="Whether to add the move that makes chains converge.")
     ] = None

@@ -66,7 +66,7 @@ def _bag_table(model: Any, data: Dataset) -> dict[str, Any]:
         return {"bag": data.ids, "prediction": mean, "std": spread, "low": low, "high": high}
     if has_several(model):
         chances = model.predict_proba(data.items)
-        is_exclusive = machine_of(model)._joint.is_exclusive
+        is_exclusive = machine_of(model)._posterior.is_exclusive
         labels = model.classes_[chances.argmax(axis=1)] if is_exclusive else 1 * (chances > 0.5)
         columns = _by_class("prediction", model, labels) | _by_class("probability", model, chances)
         return {"image" if data.is_images else "bag": data.ids} | columns

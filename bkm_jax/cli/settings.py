@@ -56,14 +56,13 @@ def new_model(data: Dataset, options: ModelOptions, like: Any = None) -> Any:
         return _configure(clone(like) if like else kind(), data, options)
 
     from bkm_jax.vision import ObjectRecognizer, default_model
-    from bkm_jax.vision.defaults import fixed_settings
 
     recognizer = clone(like) if like else ObjectRecognizer()
     features = options.features or recognizer.features
     machine = clone(like.model_) if like and not options.features else default_model(features)
     return recognizer.set_params(
         features=features,
-        model=_configure(machine, data, options, fixed_settings(features)["supervision"]),
+        model=_configure(machine, data, options),
         inference=None,
         pos_label=None,
         random_state=None,
@@ -72,8 +71,7 @@ def new_model(data: Dataset, options: ModelOptions, like: Any = None) -> Any:
     )
 
 
-def _configure(model: Any, data: Dataset, options: ModelOptions, usual: Any = None) -> Any:
-    """Apply the options. Those that give part of a supervision may take the rest from `usual`."""
+def _configure(model: Any, data: Dataset, options: ModelOptions) -> Any:
     for name in _FOR_CLASSES if is_regressor(model) else ["noise"]:
         if getattr(options, name) is not None:
             use = "classes" if is_regressor(model) else "numbers, from target_column"
@@ -116,7 +114,7 @@ def _configure(model: Any, data: Dataset, options: ModelOptions, usual: Any = No
         check_fraction("--threshold", options.threshold)
         changes["supervision"] = NoisyThreshold(options.threshold)
     for kind, values in rules:
-        rule = usual if model.supervision == "auto" else model.supervision
+        rule = model.supervision
         # A new n₊ replaces the old one, in whichever form that was given.
         is_new = not isinstance(rule, kind) or any("positive" in k for k in values)
         old = {} if is_new else vars(rule)

@@ -2,8 +2,9 @@
 
 import warnings
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -105,6 +106,17 @@ class BagArray:
             features = self.features[np.repeat(chosen, self.sizes)]
         sizes, ids = self.sizes[chosen], self.index[chosen]
         return replace(self, features=features, sizes=sizes, ids=ids, rows=None, read_places=dict)
+
+    def stretches(self, most_instances: int, most_bags: int) -> Iterator["BagArray"]:
+        """Yield consecutive bags, in memory and in parts of about the given size.
+
+        A larger bag is not cut.
+        """
+        starts, numbers = self.starts, np.arange(len(self))
+        is_first = np.diff(starts // most_instances + numbers // most_bags, prepend=-1) > 0
+        for first, end in pairwise([*numbers[is_first], len(self)]):
+            sizes = self.sizes[first:end]
+            yield BagArray(self.features[starts[first] : starts[first] + sizes.sum()], sizes)
 
     def loaded(self) -> "BagArray":
         """Return the bags with their features in memory."""

@@ -24,7 +24,7 @@ class Classes(NamedTuple):
     """One bool a bag."""
 
 
-class Several(NamedTuple):
+class SeveralLabels(NamedTuple):
     """More classes than two, or several labels a bag."""
 
     classes: np.ndarray
@@ -35,8 +35,8 @@ class Several(NamedTuple):
 
 def split_classes(
     y: np.ndarray | None, names: np.ndarray | None, pos_label: Any, num_classes: int
-) -> Several | None:
-    """Return the classes that each need a model, or None if one serves.
+) -> SeveralLabels | None:
+    """Return the classes that each need an output, or None if one serves.
 
     Two classes with no plain positive are such if the data is known to have `num_classes` more.
     """
@@ -51,7 +51,7 @@ def split_classes(
                 f"With several labels a bag, y holds 0 and 1, but bag {bag} has "
                 f"{values[bag, column]!r} for {names.tolist()[column]!r}. Use MultiLabelBinarizer."
             )
-        found = Several(names, values == 1, False)
+        found = SeveralLabels(names, values == 1, False)
     else:
         classes = _distinct(y)
         is_clear = len(classes) != 2 or _negates(*classes) or _negates(*classes[::-1])
@@ -64,7 +64,7 @@ def split_classes(
                 "which look continuous. For numbers use BayesianKernelRegressor; for shares of "
                 "positives, fit(bags, proportions=...)."
             )
-        found = Several(classes, y[:, None] == classes[None, :], True)
+        found = SeveralLabels(classes, y[:, None] == classes[None, :], True)
     if pos_label is not None:
         raise ValueError(
             f"pos_label is for two classes, but there are {len(found.classes)}. Drop it, or pass "

@@ -66,7 +66,7 @@ class Streamed:
         require_memory(
             math.prod(self.shape) * self.dtype.itemsize,
             f"Holding all {len(self):,} patches of {len(self.files):,} slides",
-            "Fit with inference='laplace', which reads them as it goes, or take fewer slides.",
+            "The pooled model and inference='laplace' read them as they go. Or take fewer slides.",
         )
         found, end = np.empty(self.shape, self.dtype), 0
         for block in self.blocks():

@@ -1,8 +1,8 @@
 """The training bags with all that is known of them, and its form as evidence for the sampler."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from scipy import sparse
 
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.classes import class_weights
+from bkm_jax.data.streamed import in_blocks
 from bkm_jax.model.supervision import (
     UNKNOWN,
     Constraints,
@@ -43,7 +44,7 @@ class Training:
     min_negative: np.ndarray
     groups: np.ndarray
     weights: np.ndarray
-    """How much each bag counts in the search. The sampler takes no notice of them."""
+    """How much each bag counts. The paper's sampler takes no notice of them."""
     values: np.ndarray
     """The numbers that a regressor is to predict."""
     first: np.ndarray
@@ -78,6 +79,13 @@ class Training:
             share = (num_instances - sizes[chosen].sum()) / (len(strata) - done)
             chosen[members[: max(np.sum(np.cumsum(sizes[members]) <= share), min_bags)]] = True
         return self.select(chosen)
+
+    def stands_for(self) -> np.ndarray:
+        """Return how many bags of the whole each bag here stands for, by its class."""
+        is_filled = self.bags.sizes > 0
+        counts = np.array([np.sum(self.label[is_filled] == label) for label in (0, 1)])
+        ratios = np.maximum(self.class_counts, 1) / np.maximum(counts, 1)
+        return np.append(ratios, 1)[np.nan_to_num(self.label, nan=2).astype(int)]
 
     def numbers(self) -> np.ndarray:
         """Return each instance's number in the whole."""
@@ -122,11 +130,12 @@ class Training:
     def digest(self) -> str:
         """Return a hash of the features and of all that is known about them."""
         digest = hashlib.sha256(repr(self.classes.tolist()).encode())
-        labels, features = [getattr(self, name) for name in _LABELS], [self.bags.features]
+        labels = [getattr(self, name) for name in _LABELS]
         labels += [self.weights] * self.has_weights + [self.values] * self.has_values
-        if sparse.issparse(matrix := features[0]):
-            features = [matrix.data, matrix.indices, matrix.indptr]
-        for array in *features, self.bags.sizes, self.known, *labels:
+        features = in_blocks(matrix := self.bags.features)
+        if sparse.issparse(matrix):
+            features = iter([matrix.data, matrix.indices, matrix.indptr])
+        for array in chain(features, [self.bags.sizes, self.known], labels):
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
 
@@ -194,12 +203,6 @@ class Training:
             f"{rule.min_negative} negative instances, but it has {has}. Lower min_positive or "
             "min_negative, use min_positive_fraction, or give fit one value for each bag."
         )
-
-
-def select_all(alike: Sequence[Training], chosen: np.ndarray) -> list[Training]:
-    """Keep the marked bags of several labellings of the same bags, with one copy of them."""
-    first = alike[0].select(chosen)
-    return [first, *(replace(one.select(chosen), bags=first.bags) for one in alike[1:])]
 
 
 def join(parts: list[Training]) -> Training:

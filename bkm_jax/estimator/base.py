@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator
-from operator import attrgetter
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,56 +12,51 @@ from sklearn.utils.validation import check_is_fitted
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.bags import as_bags
 from bkm_jax.data.encoding import Encoding
-from bkm_jax.estimator.fitting import Fit, Result
+from bkm_jax.data.training import Training
 from bkm_jax.estimator.in_parts import parts
-from bkm_jax.estimator.intake import Intake, Roll
+from bkm_jax.fit.intake import Intake, Roll
+from bkm_jax.fit.path import Result
 from bkm_jax.io.bag_sequence import Bags
+from bkm_jax.model.request import CHOOSABLE
 from bkm_jax.posterior import diagnostics, export
-from bkm_jax.posterior.joint import Joint
-from bkm_jax.posterior.mixture import POSTERIOR_TYPES, Posterior
-from bkm_jax.search.request import CHOOSABLE
 from bkm_jax.storage.archive import own_kernels, write_archive
+from bkm_jax.storage.records import POSTERIOR_TYPES
 
-FITTED_TYPES = POSTERIOR_TYPES | {
-    "BagDraws": export.BagDraws,
-    "Encoding": Encoding,
-    "Joint": Joint,
-    "Roll": Roll,
-}
+FITTED_TYPES = POSTERIOR_TYPES | {"Roll": Roll}
 """The classes within a stored model, by the names of their records."""
 
 
-def of_lead(path: str) -> Any:
-    """Return a fitted attribute that describes the leading model."""
-    return property(lambda self: attrgetter(path)(self._mixture.components[0]))
+def fitted_setting(name: str) -> Any:
+    """Return a fitted attribute that can be passed back to the estimator as the argument `name`."""
+    return property(lambda self: self._posterior.setting(name))
 
 
 class BagModel(BaseEstimator):
-    """An average of a few kernel machines, fitted to bags."""
+    """A posterior over kernel machines, fitted to bags."""
 
-    # With metadata routing on, groups reach the search without being asked for.
+    # With metadata routing on, groups reach the refits without being asked for.
     __metadata_request__fit: ClassVar = {"groups": True}
 
     kernel: Any
     inference: str
     n_features_in_: int
     posterior_: dict[str, np.ndarray]
-    _mixture: Posterior
+    _posterior: Any
     _roll: Roll
     # A model stored in format 1 has none of these.
     _encoding = Encoding()
     _predictions: diagnostics.Rows | None = None
     _bag_draws: export.BagDraws | None = None
 
-    standardize_ = of_lead("settings.standardize")
-    kernel_width_ = of_lead("settings.kernel_width")
-    prior_ = of_lead("settings.prior")
-    pooling_ = of_lead("pooling.method")
+    standardize_ = fitted_setting("standardize")
+    kernel_width_ = fitted_setting("kernel_width")
+    prior_ = fitted_setting("prior")
+    pooling_ = fitted_setting("pooling")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted model to one file, for `bkm_jax.load`."""
         check_is_fitted(self)
-        used = (one._mixture.components[0].settings.kernel.function for one in self._members())
+        used = (one._posterior.kernel.function for one in self._members())
         own = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("bkm_jax."))
         types = FITTED_TYPES | {own.__name__: type(self)}
         write_archive(path, "model", self, types, own_kernels(self.kernel, *used))
@@ -74,12 +68,12 @@ class BagModel(BaseEstimator):
         training bags and instances: they have the worst R-hat, the median ESS and the average
         mean and sd.
 
-        The heading, which is also in `attrs`, lists the models that were kept, and scores the
-        search on left-out bags. Warns with `ConvergenceWarning` if the chains disagree.
+        The heading, which is also in `attrs`, names the model and gives the scores of refits on
+        the bags that they left out. Warns with `ConvergenceWarning` if the chains disagree.
         """
         check_is_fitted(self)
         summary = diagnostics.summarize(
-            self._mixture, self.posterior_, self._predictions, self.chosen_
+            self._posterior, self.posterior_, self._predictions, self.chosen_
         )
         self._warn_of_disagreement(summary)
         return summary
@@ -94,7 +88,7 @@ class BagModel(BaseEstimator):
         return tags
 
     def _members(self) -> list[Any]:
-        """Return the models that have a `_mixture`."""
+        """Return the estimators of one output each."""
         return [self]
 
     def _check_bags(self, bags: Any, bag_ids: Any) -> BagArray:
@@ -129,7 +123,7 @@ class BagModel(BaseEstimator):
         """Forget any earlier fit, and note the form of this one's input."""
         # Meta-estimators keep private attributes of their own here while a fit runs.
         earlier = [name for name in vars(self) if name.endswith("_") and name[0] != "_"]
-        for name in *earlier, "_mixture", "_predictions", "_bag_draws", "_roll", "_joint":
+        for name in *earlier, "_posterior", "_predictions", "_bag_draws", "_roll":
             self.__dict__.pop(name, None)
         bags = intake.inputs.bags
         self.n_features_in_, self._encoding = bags.features.shape[1], intake.encoding
@@ -137,26 +131,24 @@ class BagModel(BaseEstimator):
             self.feature_names_in_ = np.array(bags.feature_names, object)
         self.chosen_ = tuple(filter(intake.request.is_open, CHOOSABLE))
 
-    def _keep(self, result: Result, fit: Fit) -> None:
-        self._keep_input(intake := fit.intake)
-        self._mixture, self.posterior_ = result.mixture, result.traces
+    def _keep(self, result: Result, intake: Intake, training: Training) -> None:
+        self._keep_input(intake)
+        self._posterior, self.posterior_ = result.posterior, result.traces
         self._predictions, self._bag_draws = result.predictions, result.bag_draws
-        centres = result.mixture.components[0].draws.instances
-        self._roll = intake.roll(fit.site.training.first, centres)
+        self._roll = intake.roll(training.first, result.posterior.centre_instances)
 
     def _warn_of_chains(self) -> None:
-        if self.inference == "gibbs":
+        if self._posterior.is_sampled:
             diagnostics.warn_of_trouble(self.posterior_)
             self._warn_of_disagreement(diagnostics.diagnose(self.posterior_, self._predictions))
 
     def _warn_of_disagreement(self, table: diagnostics.Summary) -> None:
-        shape = self.posterior_["num_active"].shape
+        shape = self.posterior_["intercept"].shape
         diagnostics.warn_of_disagreement(table, shape, getattr(self, "hamiltonian", True))
 
     def _explanation(self, bags: BagArray, **columns: np.ndarray) -> pd.DataFrame:
         """Put each instance's name before some columns, and its nearest centre after them."""
-        lead, owners = self._mixture.components[0], bags.owners()
-        nearest = lead.draws.nearest(lead.settings, lead.settings.rank(bags.features))
+        nearest, owners = self._posterior.nearest_centre(bags.features), bags.owners()
         position = np.arange(bags.num_instances) - bags.starts[owners]
         prototype = {
             "prototype_bag": np.append(self._roll.centre_bags, [None])[nearest],  # type: ignore[arg-type]

@@ -2,79 +2,89 @@
 
 import os
 import warnings
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import jax
 import numpy as np
 from scipy.special import expit
 from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 
-from bkm_jax.data.classes import Several, split_classes
-from bkm_jax.estimator.base import FITTED_TYPES, of_lead
-from bkm_jax.estimator.fitting import Fit, Result
-from bkm_jax.estimator.intake import Intake
+from bkm_jax.data.classes import SeveralLabels, split_classes
+from bkm_jax.data.training import Training
+from bkm_jax.estimator.base import FITTED_TYPES, fitted_setting
 from bkm_jax.estimator.predictor import BagPredictor
-from bkm_jax.estimator.several import fit_each
+from bkm_jax.fit.classes import fit_several, two_classes
+from bkm_jax.fit.intake import Intake
+from bkm_jax.fit.path import Result
 from bkm_jax.model.kernels import PairFunction
 from bkm_jax.model.prior import Prior
-from bkm_jax.model.supervision import Constraints, Supervision
+from bkm_jax.model.supervision import Constraints, Pooled, Supervision
 from bkm_jax.posterior import diagnostics, export
-from bkm_jax.posterior.mixture import SWAPPED
-from bkm_jax.sampler.problem import Problem
-from bkm_jax.sampler.state import Draw
+from bkm_jax.posterior.classifier import SWAPPED
+
+if TYPE_CHECKING:
+    from bkm_jax.sampler import Draw, PooledDraw
 
 
 class BayesianKernelMachine(BagPredictor):
-    """A classifier of instances, learned from labels on bags (Carbonetto et al.).
+    """A classifier of instances, learned from labels on bags.
 
-    An instance x is positive with probability Φ(f(x)), where f(x) = Σ_k γ_k β_k ψ(x, x_k) + b
-    sums kernels at a few training instances. A Gibbs sampler draws those centres, their
-    coefficients and the unknown instance labels. Settings left at "auto" are searched for on
-    left-out training bags, and predictions average the best few; `summary` lists them.
+    Both of its models have a function f of the instances that is a weighted sum of kernels, and
+    every answer comes from the draws of one posterior.
+
+    - **The pooled model** is the default. A bag's log odds are its instances' values of f, pooled
+      with a learned sharpness between a mean and a maximum, plus terms for the whole bag.
+      Hamiltonian chains sample it, and no setting has to be chosen.
+    - **The paper's model** (Carbonetto et al.) makes an instance positive with probability Φ(f).
+      A Gibbs sampler draws the kernels' centres, their coefficients and the instances' labels.
+      Settings left at "auto" are chosen by the evidence. It is fitted whenever an argument below
+      that is marked † is given, or `fit` gets proportions or counts.
 
     Parameters
     ----------
     supervision
-        What a bag's label says of its instances: `Constraints`, `GroupStatistics`,
-        `NoisyThreshold` or "auto".
+        What a bag's label says of its instances: `Pooled()`; † `Constraints`, `GroupStatistics` or
+        `NoisyThreshold`; or "auto".
     kernel
         "gaussian", "laplacian", "cauchy", "polynomial", "linear", or a JAX function of two
         feature vectors.
     kernel_width
-        σ in exp(−d²/σ), after any standardising: a number, one for each feature, "auto", or
-        "per_feature" to learn one for each. The last two also choose the prior's ε and ν, if open.
+        σ in exp(−d²/σ), after any standardising: a number, one for each feature, "per_feature" to
+        learn one for each, or "auto". With "auto" the pooled model sums three widths.
     prior
-        A `Prior`. Whatever it leaves open is scaled to the data.
+        † A `Prior`. Whatever it leaves open is chosen from the data, so `Prior()` asks for the
+        paper's model and nothing more.
     num_active
-        The number of centres that the prior expects. By default from 60 to 200, by N.
+        The number of kernel centres: 384 by default in the pooled model. In the paper's it is
+        the number that the prior expects, by default from 60 to 200.
     standardize
         Whether to scale each feature to mean 0 and variance 1; "rank" to replace it by its rank
-        among the training values; or "auto".
+        among the training values; or "auto", with which the pooled model weighs all three.
     fit_intercept
-        Without the intercept b, an instance far from all centres has probability 0.5.
+        † With False, an instance far from all centres has probability 0.5.
     pooling
-        How instances make a bag's probability: "max", "softmax", "mean", "sum" or "auto".
+        How instances make a bag's probability: "max", "mean", † "softmax", † "sum" or "auto".
     pos_label
         The class of the bags that hold a positive instance, where the labels leave it unclear.
     class_weight
         "balanced", or a dict from class to weight. It multiplies `sample_weight`.
     inference
-        "gibbs" samples the leading model exactly. "laplace" runs no chains, and draws from a
-        Gaussian around each model's mode: far quicker, with rougher spreads and intervals.
+        "auto" runs the chains of whichever model is asked for, and † "gibbs" those of the paper's.
+        "laplace" runs none, and draws from a Gaussian around the mode of the model that "auto"
+        would fit: quicker, with rougher spreads and intervals.
     num_chains, num_warmup, num_samples, thinning
-        Each chain discards `num_warmup` sweeps, then keeps `num_samples`, one in every
-        `thinning`. By default that doubles from 125 until the chains agree and the bag
-        probabilities have a median ESS of 400, or a chain has spent 2,000 sweeps (fewer above
-        8,192 instances, down to 250). "laplace" takes `num_chains` times `num_samples`
-        independent draws, by default 50 a chain.
+        Each chain discards `num_warmup` sweeps, then keeps `num_samples`, one in every `thinning`.
+        By default there are 16 Hamiltonian chains (8 for over two classes) or 4 Gibbs chains,
+        which run until they agree and the bag probabilities have a median ESS of 400, or until a
+        budget is spent. "laplace" takes `num_chains` times `num_samples` independent draws, by
+        default 4 times 50.
     pool_size
-        The most centres a draw can have. By default it follows `num_active`, and grows in warm-up.
+        † The most centres a draw can have. By default it follows `num_active`, and grows.
     parameter_expansion
-        Whether to take the step of §4.2, which speeds mixing.
+        † False leaves out the step of the paper's §4.2, which speeds mixing.
     hamiltonian
-        Whether each sweep also moves β with the instance labels summed out. Without that the
-        paper's five kernels remain, and the chains seldom converge on real data.
+        † False leaves the paper's five Gibbs kernels alone, with no move of β that sums out the
+        instance labels. The chains then seldom converge on real data.
     distribute
         "chains" splits the chains over all of JAX's devices. "bags" splits the data instead:
         each process passes `fit` only its own bags.
@@ -91,18 +101,22 @@ class BayesianKernelMachine(BagPredictor):
     classes_, pos_label_
         The classes, sorted, or the columns of several labels; and of two, the positive one.
     estimators_
-        With several classes, each one's model against the rest, or None if all bags or none had
-        it. The attributes from `inclusion_proba_` to `prior_` are then theirs alone.
+        With several classes, an estimator of each against the rest, or None if all bags or none
+        had it. They hold `inclusion_proba_` and `posterior_`. Under the pooled model they are
+        views of one posterior.
     instance_proba_
         One array a training bag: each instance's probability of being positive, given the labels.
     inclusion_proba_
-        For all training instances, bag after bag: the probability of being a centre.
+        For all training instances, bag after bag: how much each serves as a prototype. In the
+        pooled model that is its share in the pooled value of a positive bag, and in the paper's
+        its probability of being a centre.
     posterior_
         A dict of (chain, draw) arrays, which ArviZ takes as it is.
     supervision_, kernel_width_, standardize_, pooling_, prior_
-        The settings of the leading model, which the two attributes above describe too.
+        The arguments that ask for the fitted model again. What the pooled model samples stays
+        "auto", and its `prior_` is None.
     chosen_
-        The names of those that the fit chose.
+        The names of those that were left to the fit.
 
     Examples
     --------
@@ -111,11 +125,11 @@ class BayesianKernelMachine(BagPredictor):
     2
     """
 
-    supervision_ = of_lead("settings.supervision")
+    supervision_ = fitted_setting("supervision")
 
     def __init__(
         self,
-        supervision: Supervision | str = "auto",
+        supervision: Supervision | Pooled | str = "auto",
         *,
         kernel: str | PairFunction = "gaussian",
         kernel_width: Any = "auto",
@@ -126,8 +140,8 @@ class BayesianKernelMachine(BagPredictor):
         pooling: str = "auto",
         pos_label: Any = None,
         class_weight: dict[Any, float] | str | None = None,
-        inference: str = "gibbs",
-        num_chains: int = 4,
+        inference: str = "auto",
+        num_chains: int | None = None,
         num_warmup: int | None = None,
         num_samples: int | None = None,
         thinning: int = 1,
@@ -200,7 +214,7 @@ class BayesianKernelMachine(BagPredictor):
         sample_weight: Any = None,
         bag_ids: Any = None,
         checkpoint: str | os.PathLike[str] | None = None,
-        draws: Draw | None = None,
+        draws: "Draw | PooledDraw | None" = None,
     ) -> Self:
         """Draw from the posterior. After Ctrl-C the model keeps the draws made so far.
 
@@ -221,10 +235,10 @@ class BayesianKernelMachine(BagPredictor):
         min_positive, min_negative
             One number a bag, in place of those in `Constraints`.
         groups
-            One id a bag, such as its patient. A group is left out whole when settings are chosen.
+            One id a bag, such as its patient. The refits leave a group out whole.
         sample_weight
-            One number a bag. Zero drops the bag. Other weights act on the search, the modes and
-            the calibration, but not on the chains.
+            One number a bag. Only their ratios matter, and zero drops the bag. Gibbs chains cannot
+            take them: there they act on the search, the mode and the calibration alone.
         bag_ids
             Each row's bag, or the name of the column that holds it. The other arguments may
             then have one value a row, or be a Series indexed by bag id.
@@ -239,6 +253,8 @@ class BayesianKernelMachine(BagPredictor):
             self.get_params(deep=False),
             bags,
             y,
+            checkpoint,
+            own_chains=draws is not None,
             bag_ids=bag_ids,
             instance_labels=instance_labels,
             proportions=proportions,
@@ -255,12 +271,12 @@ class BayesianKernelMachine(BagPredictor):
         if several:
             interrupted = self._fit_several(intake, several, checkpoint)
         else:
-            fit = Fit.of(intake)
-            found, interrupted = (
-                fit.run(checkpoint) if draws is None else fit.adopt(draws, checkpoint)
+            fit = two_classes(intake)
+            results, interrupted = (
+                fit.run(checkpoint) if draws is None else (fit.adopt(draws, checkpoint), False)
             )
-            if found is not None:
-                self._keep(found, fit)
+            if results:
+                self._keep(results[0], intake, fit.training)
         if interrupted:
             raise KeyboardInterrupt
         self._warn_of_direction()
@@ -268,13 +284,18 @@ class BayesianKernelMachine(BagPredictor):
             one._warn_of_chains()
         return self
 
-    def make_problem(self, bags: Any, y: Any = None, **labels: Any) -> Problem:
+    def make_problem(self, bags: Any, y: Any = None, **labels: Any) -> Any:
         """Return the input of `init` and `step`, for a chain of your own.
 
-        It takes the data as `fit` does, and chooses any setting left at "auto" as `fit` would.
+        That is the paper's `Problem`, or a `PooledProblem` if the supervision is `Pooled()`. It
+        takes the data as `fit` does, and chooses any setting left at "auto" as `fit` would.
         """
-        given = self.get_params(deep=False) | {"distribute": None, "inference": "gibbs"}
-        return jax.device_put(Fit.of(Intake(given, bags, y, **labels)).problem())
+        import jax
+
+        given = self.get_params(deep=False) | {"distribute": None}
+        given["inference"] = "auto" if self.inference == "laplace" else self.inference
+        intake = Intake(given, bags, y, own_chains=True, **labels)
+        return jax.device_put(two_classes(intake).problem())
 
     def summary(self) -> diagnostics.Summary:
         """Return a DataFrame of R-hat and effective sample sizes, headed by the settings used.
@@ -282,11 +303,12 @@ class BayesianKernelMachine(BagPredictor):
         The rows `bag_probability` and `instance_probability` stand for up to 256 training bags
         and instances: they have the worst R-hat, the median ESS and the average mean and sd.
 
-        The heading, which is also in `attrs`, lists the models that were kept, and scores the
-        search on left-out bags. Warns with `ConvergenceWarning` if the chains disagree. Several
+        The heading, which is also in `attrs`, names the model and gives the scores of refits on
+        the bags that they left out. Warns with `ConvergenceWarning` if the chains disagree. Several
         classes have a line of heading and a block of rows each.
         """
-        if self._joint is None:
+        check_is_fitted(self)
+        if not self._has_several:
             return super().summary()
         named = zip(self.classes_.tolist(), self.estimators_, strict=True)
         return diagnostics.summarize_each({name: one.summary() for name, one in named if one})
@@ -297,11 +319,11 @@ class BayesianKernelMachine(BagPredictor):
         The variable `y` has each training bag's log-likelihood, its observed value and simulated
         ones: its proportion if it was given one, and otherwise 1 if it is positive. Very many
         draws of very large data are thinned. A model with `inference="laplace"`, or one stored
-        in format 1, has only the groups `posterior` and `sample_stats`.
+        in format 1, has only the traces.
         """
         check_is_fitted(self)
-        if self._joint:
-            raise ValueError("Each class has chains of its own. Use estimators_[k].to_arviz().")
+        if self._has_several:
+            raise ValueError("Each class has traces of its own. Use estimators_[k].to_arviz().")
         return export.to_arviz(self.posterior_, self._bag_draws)
 
     def __sklearn_tags__(self) -> Any:
@@ -309,9 +331,9 @@ class BayesianKernelMachine(BagPredictor):
         tags.classifier_tags.multi_label = True
         return tags
 
-    def _keep(self, result: Result, fit: Fit) -> None:
-        super()._keep(result, fit)
-        training, inputs = fit.site.training, fit.intake.inputs
+    def _keep(self, result: Result, intake: Intake, training: Training) -> None:
+        super()._keep(result, intake, training)
+        inputs = intake.inputs
         self.classes_, self._positive_index = training.classes, training.positive_index
         # Bags of weight zero keep their places, and have the probabilities of new bags.
         sizes = np.zeros(len(inputs.is_kept), int)
@@ -319,31 +341,35 @@ class BayesianKernelMachine(BagPredictor):
         is_kept, (chance, inclusion) = np.repeat(inputs.is_kept, sizes), np.zeros((2, sizes.sum()))
         chance[is_kept], inclusion[is_kept] = result.instance_proba, result.inclusion_proba
         if not is_kept.all():
-            chance[~is_kept] = result.mixture.instance_mean(self._encoding(inputs.dropped))
+            chance[~is_kept] = result.posterior.instance_mean(self._encoding(inputs.dropped))[:, 0]
         self.instance_proba_ = np.split(chance, np.cumsum(sizes)[:-1])
         self.inclusion_proba_ = inclusion
 
-    def _fit_several(self, intake: Intake, several: Several, checkpoint: Any) -> bool:
-        """Fit and keep a model for each class. Return whether Ctrl-C came."""
-        results, joint, interrupted = fit_each(intake, several, checkpoint)
+    def _fit_several(self, intake: Intake, several: SeveralLabels, checkpoint: Any) -> bool:
+        """Fit, and keep an estimator for each class. Return whether Ctrl-C came."""
+        posterior, results, interrupted = fit_several(intake, several, checkpoint)
+        if posterior is None:
+            return interrupted
         self._keep_input(intake)
-        self.classes_, self._joint = several.classes, joint
+        self.classes_, self._posterior = several.classes, posterior
         self.estimators_ = [None] * len(several.classes)
-        for index, (result, fit) in results.items():
+        for index, (result, training) in zip(
+            np.flatnonzero(posterior.is_modelled), results, strict=True
+        ):
             self.estimators_[index] = clone(self).set_params(class_weight=None, kernel=self.kernel)
-            self.estimators_[index]._keep(result, fit)
+            self.estimators_[index]._keep(result, intake, training)
         like = self._members()[0].instance_proba_
         columns = [
             np.concatenate(one.instance_proba_)
             if one
             else np.full(sum(map(len, like)), expit(rate))
-            for one, rate in zip(self.estimators_, joint.base_rates, strict=True)
+            for one, rate in zip(self.estimators_, posterior.base_rates, strict=True)
         ]
         self.instance_proba_ = np.split(np.column_stack(columns), np.cumsum([*map(len, like[:-1])]))
         return interrupted
 
     def _warn_of_direction(self) -> None:
-        if self._joint is None and SWAPPED in self._mixture.left_out:
+        if not self._has_several and SWAPPED in self._posterior.left_out:
             other = self.classes_.tolist()[1 - self._positive_index]
             warnings.warn(
                 f"The bags of class {other!r} seem to be those with the telling instances, but "

@@ -1,6 +1,5 @@
 """What a fitted classifier can say about bags."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,7 @@ from bkm_jax.data.memory import host_memory, require_memory
 from bkm_jax.estimator.base import BagModel
 from bkm_jax.estimator.in_parts import in_parts
 from bkm_jax.model.checks import check_choice, check_count, check_fraction
-from bkm_jax.posterior.joint import Joint
-from bkm_jax.posterior.mixture import Posterior
+from bkm_jax.posterior.several import Several
 from bkm_jax.posterior.suggestions import most_doubtful
 
 
@@ -32,28 +30,28 @@ class BagPredictor(ClassifierMixin, BagModel):
     instance_proba_: list[np.ndarray]
     estimators_: list[Any]
     _positive_index: int
-    _joint: Joint | None = None
-    """Set only for several classes."""
+
+    @property
+    def _has_several(self) -> bool:
+        return isinstance(self._posterior, Several)
 
     def predict(self, bags: Any, *, bag_ids: Any = None) -> np.ndarray:
         """Return each bag's most probable class, or for several labels a row of 0 and 1."""
         scores = self.decision_function(bags, bag_ids=bag_ids)
-        if self._joint is None:
+        if not self._has_several:
             return self.classes_[(scores > 0).astype(int)]
-        return (
-            self.classes_[scores.argmax(axis=1)] if self._joint.is_exclusive else 1 * (scores > 0)
-        )
+        is_exclusive = self._posterior.is_exclusive
+        return self.classes_[scores.argmax(axis=1)] if is_exclusive else 1 * (scores > 0)
 
     def predict_proba(self, bags: Any, *, bag_ids: Any = None) -> np.ndarray:
         """Return each bag's probability of each class in `classes_`, shaped (bags, classes)."""
         log_odds = self.decision_function(bags, bag_ids=bag_ids)
-        return expit(log_odds if self._joint else np.column_stack([-log_odds, log_odds]))
+        return expit(log_odds if self._has_several else np.column_stack([-log_odds, log_odds]))
 
     @in_parts
     def decision_function(self, bags: Any, *, bag_ids: Any = None) -> np.ndarray:
         """Return each bag's log odds of `classes_[1]`, or of each of several classes."""
-        log_odds = self._log_odds(self._check_bags(bags, bag_ids))
-        return self._joint.log_odds(log_odds) if self._joint else log_odds
+        return self._of_classes(self._posterior.log_odds(self._check_bags(bags, bag_ids)))
 
     def score(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, bag_ids: Any = None
@@ -63,18 +61,23 @@ class BagPredictor(ClassifierMixin, BagModel):
 
     @in_parts
     def predict_instance_proba(
-        self, bags: Any, return_std: bool = False, *, bag_ids: Any = None
+        self, bags: Any, return_std: bool = False, *, context: bool = True, bag_ids: Any = None
     ) -> Any:
-        """Return each instance's probability of being positive (eq. 12), as one array a bag.
+        """Return each instance's probability of being positive, as one array a bag.
 
-        With `return_std`, return a second such list: the posterior standard deviations.
+        Parameters
+        ----------
+        return_std
+            Whether to return a second such list: the posterior standard deviations.
+        context
+            Whether an instance of the pooled model draws on its bag's own probability. Under the
+            paper's model (eq. 12) each is always judged alone.
         """
         checked = self._check_bags(bags, bag_ids)
-        mean = checked.split(self._by_class(lambda one: one.instance_mean(checked), expit))
         if not return_std:
-            return mean
-        spread = self._by_class(lambda one: one.instance_spread(checked), np.zeros_like)
-        return mean, checked.split(spread)
+            return checked.split(self._squeezed(self._posterior.instance_mean(checked, context)))
+        both = self._squeezed(self._posterior.instance_moments(checked, context))
+        return tuple(map(checked.split, both))
 
     @in_parts
     def predict_interval(
@@ -95,22 +98,18 @@ class BagPredictor(ClassifierMixin, BagModel):
         check_choice("of", of, ("probability", "share"))
         checked, tails = self._check_bags(bags, bag_ids), [(1 - level) / 2, (1 + level) / 2]
         if of == "share":
-            sizes = np.maximum(checked.sizes, 1)[:, None]
-            ends = self._by_class(lambda one: one.count_interval(checked, tails) / sizes, expit)
-            return ends.mT if self._joint else ends
-        ends = self._by_class(lambda one: one.log_odds_interval(checked, tails))
-        if self._joint is None:
-            return expit(ends if self._positive_index else -ends[:, ::-1])
-        middle = self._log_odds(checked)
-        return expit(
-            np.stack([self._joint.log_odds(middle, ends[:, at] - middle) for at in (0, 1)], 2)
-        )
+            counts = self._posterior.count_interval(checked, tails).mT
+            ends = self._squeezed(counts / np.maximum(checked.sizes, 1)[:, None, None])
+        else:
+            log_odds = self._posterior.log_odds_interval(checked, tails).mT
+            ends = np.sort(expit(self._of_classes(log_odds)), axis=1)
+        return ends.mT if self._has_several else ends
 
     def predict_draws(self, bags: Any, of: str = "bag", *, bag_ids: Any = None) -> np.ndarray:
         """Return the probabilities under each draw, shaped (chain, draw, bag or instance).
 
-        They are those of the leading model alone, whose chains were run. The other methods
-        average it with the runners-up. Several classes have as many as the shortest chains.
+        Their means are `predict_proba` and `predict_instance_proba`. Several classes of the paper's
+        model have as many draws as the shortest chains.
 
         Parameters
         ----------
@@ -120,7 +119,7 @@ class BagPredictor(ClassifierMixin, BagModel):
         """
         check_choice("of", of, ("bag", "instance"))
         checked = self._check_bags(bags, bag_ids)
-        shapes = np.array([one.posterior_["num_active"].shape for one in self._members()])
+        shapes = np.array([one.posterior_["intercept"].shape for one in self._members()])
         width, total = len(checked) if of == "bag" else checked.num_instances, shapes.prod(1).sum()
         require_memory(
             (32 if of == "bag" else 4) * width * total,
@@ -128,23 +127,12 @@ class BagPredictor(ClassifierMixin, BagModel):
             "Pass fewer bags at a time.",
             host_memory(),
         )
-        chains, count = shapes.min(axis=0)
-        lengths = {
-            id(one._mixture): n for one, n in zip(self._members(), shapes[:, 1], strict=True)
-        }
-
-        def draws(one: Posterior) -> np.ndarray:
-            lead = one.components[0]
-            found = (
-                lead.bag_draws(checked) if of == "bag" else lead.instance_draws(checked.features)
-            )
-            return found.reshape(-1, lengths[id(one)], width)[:chains, :count]
-
-        if of == "instance":
-            return self._by_class(draws, expit)
-        if self._joint:
-            return expit(self._joint.log_odds(self._by_class(draws)))
-        return expit(draws(self._mixture) * (1 if self._positive_index else -1))
+        if of == "bag":
+            draws = expit(self._of_classes(self._posterior.log_odds_draws(checked)))
+        else:
+            blocks = self._posterior.instance_draws(checked)
+            draws = self._squeezed(np.hstack([block for _, block in blocks]))
+        return draws.reshape(*shapes.min(axis=0), *draws.shape[1:])
 
     @in_parts
     def explain(self, bags: Any, *, label: Any = None, bag_ids: Any = None) -> pd.DataFrame:
@@ -162,18 +150,18 @@ class BagPredictor(ClassifierMixin, BagModel):
             `probability` and `std` are as from `predict_instance_proba`. `log_odds_drop` is how
             far the bag's log odds of being positive would fall without the instance.
             `prototype_bag` and `prototype_position` name the nearest training instance among
-            the leading model's centres. With several classes, `class` names the one explained,
-            whose log odds are those against the rest.
+            those that stand for the kernel's centres. With several classes, `class` names the one
+            explained, whose log odds are those against the rest.
         """
         checked = self._check_bags(bags, bag_ids)
-        if self._joint is None:
+        if not self._has_several:
             if label is not None:
                 raise ValueError("label is for several classes. With two, drop it.")
             return self._explain(checked)
         names = self.classes_.tolist()
         modelled = [index for index, one in enumerate(self.estimators_) if one is not None]
         if label is None:
-            log_odds = self._joint.log_odds(self._log_odds(checked))
+            log_odds = self._posterior.log_odds(checked)
             chosen = np.array(modelled)[log_odds[:, modelled].argmax(axis=1)]
         else:
             check_choice("label", label, [names[index] for index in modelled])
@@ -204,33 +192,22 @@ class BagPredictor(ClassifierMixin, BagModel):
         rows, columns = most_doubtful(chance * np.outer(roll.is_kept[owners], is_open), owners, n)
         position = rows - (np.cumsum(sizes) - sizes)[owners[rows]]
         table = {"bag": roll.ids[owners[rows]], "position": position}
-        table |= {"class": self.classes_[columns]} if self._joint else {}
+        table |= {"class": self.classes_[columns]} if self._has_several else {}
         table |= {"probability": chance[rows, columns], "label": np.full(len(rows), np.nan)}
         return pd.DataFrame(table).infer_objects()
 
     def _members(self) -> list[Any]:
-        return [one for one in self.estimators_ if one is not None] if self._joint else [self]
+        return [one for one in self.estimators_ if one is not None] if self._has_several else [self]
 
-    def _log_odds(self, bags: BagArray) -> np.ndarray:
-        log_odds = self._by_class(lambda one: one.log_odds(bags))
-        return log_odds if self._joint or self._positive_index else -log_odds
+    def _squeezed(self, values: np.ndarray) -> np.ndarray:
+        """Drop the last axis, which is over the outputs, if there are only two classes."""
+        return values if self._has_several else values[..., 0]
 
-    def _by_class(
-        self, compute: Callable[[Posterior], np.ndarray], of_rate: Callable[..., Any] = np.asarray
-    ) -> np.ndarray:
-        """Stack each class's result on a last axis. One with no model takes its base rate's."""
-        if self._joint is None:
-            return compute(self._mixture)
-        found = [None if one is None else compute(one._mixture) for one in self.estimators_]
-        like = next(one for one in found if one is not None)
-        constants = (np.full_like(like, one) for one in of_rate(self._joint.base_rates))
-        return np.stack([c if f is None else f for f, c in zip(found, constants, strict=True)], -1)
+    def _of_classes(self, log_odds: np.ndarray) -> np.ndarray:
+        """Do the same, and turn the log odds of the positive class into those of `classes_[1]`."""
+        return self._squeezed(log_odds if self._has_several or self._positive_index else -log_odds)
 
     def _explain(self, bags: BagArray) -> pd.DataFrame:
-        mixture = self._mixture
-        return self._explanation(
-            bags,
-            probability=mixture.instance_mean(bags),
-            std=mixture.instance_spread(bags),
-            log_odds_drop=mixture.falls(bags),
-        )
+        mean, spread = self._posterior.instance_moments(bags)[..., 0]
+        drop = self._posterior.log_odds_drop(bags)[:, 0]
+        return self._explanation(bags, probability=mean, std=spread, log_odds_drop=drop)

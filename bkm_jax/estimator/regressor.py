@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted
@@ -13,49 +12,45 @@ from sklearn.utils.validation import check_is_fitted
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.estimator.base import BagModel
 from bkm_jax.estimator.in_parts import in_parts
-from bkm_jax.estimator.intake import Intake
-from bkm_jax.estimator.value_fitting import ValueFit
+from bkm_jax.fit.intake import Intake
+from bkm_jax.fit.numbers import fit_numbers
 from bkm_jax.model.checks import check_fraction
 from bkm_jax.model.kernels import PairFunction
 from bkm_jax.model.prior import Prior
-from bkm_jax.posterior import export, values
-from bkm_jax.search.values import NOISE
-
-# The classifier's arguments that have no meaning here.
-_UNUSED = {
-    "supervision": None,
-    "pos_label": None,
-    "class_weight": None,
-    "parameter_expansion": False,
-    "hamiltonian": True,
-    "distribute": None,
-}
+from bkm_jax.posterior import export
 
 
 class BayesianKernelRegressor(RegressorMixin, BagModel):
     """A value for each instance, learned from a number for each bag.
 
-    An instance's value is the sparse sum of kernels of `BayesianKernelMachine`. A bag's number is
-    those values pooled, plus Gaussian noise. The pooling, the scaling, the width and the prior
-    are chosen on left-out bags, and predictions average the best few models of that pooling.
+    It is the pooled model of `BayesianKernelMachine`. A bag's number is its instances' values,
+    pooled, plus terms for the whole bag and heavy-tailed noise that may depend on its size.
 
     Parameters
     ----------
     pooling
-        "mean", "sum", "max", "min" or "auto".
+        "mean", "sum", "max" or "min". With "auto" the evidence picks one of those, and the
+        sharpness of a maximum or a minimum is sampled.
     noise
         The noise's standard deviation, if you know it. By default it is learned.
-    kernel, kernel_width, prior, num_active, standardize, fit_intercept, inference
-        As for `BayesianKernelMachine`, but with no `kernel_width="per_feature"`. The prior is for
-        numbers that have been scaled to a mean of 0 and a standard deviation of 1.
-    num_chains, num_warmup, num_samples, thinning, pool_size, max_memory, random_state, progress_bar
+    inference
+        "auto" runs Hamiltonian chains, and "gibbs" is taken for that. "laplace" runs none.
+    fit_intercept
+        With False, a typical bag's number is held at the mean of the training numbers.
+    prior, pool_size
+        These are for the paper's model, and must be None.
+    kernel, kernel_width, num_active, standardize
+        As for `BayesianKernelMachine`, but with no `kernel_width="per_feature"`.
+    num_chains, num_warmup, num_samples, thinning, max_memory, random_state, progress_bar
         Likewise.
 
     Attributes
     ----------
     noise_
-        The standard deviation of a bag's number around its pooled value, from left-out bags.
-    pooling_, kernel_width_, standardize_, prior_, chosen_, posterior_
+        The standard deviation of a bag's number around its expected one, in a bag of typical size.
+    pooling_
+        The kind of pooling that was given or picked.
+    kernel_width_, standardize_, prior_, chosen_, posterior_
         As for `BayesianKernelMachine`.
 
     Examples
@@ -75,8 +70,8 @@ class BayesianKernelRegressor(RegressorMixin, BagModel):
         num_active: int | None = None,
         standardize: bool | str = "auto",
         fit_intercept: bool = True,
-        inference: str = "gibbs",
-        num_chains: int = 4,
+        inference: str = "auto",
+        num_chains: int | None = None,
         num_warmup: int | None = None,
         num_samples: int | None = None,
         thinning: int = 1,
@@ -105,7 +100,7 @@ class BayesianKernelRegressor(RegressorMixin, BagModel):
 
     @property
     def noise_(self) -> float:
-        return self._mixture.left_out[NOISE]
+        return self._posterior.noise
 
     def fit(
         self,
@@ -122,12 +117,10 @@ class BayesianKernelRegressor(RegressorMixin, BagModel):
         The other arguments are those of `BayesianKernelMachine.fit`.
         """
         others = {"bag_ids": bag_ids, "groups": groups, "sample_weight": sample_weight}
-        intake = Intake(_UNUSED | self.get_params(deep=False), bags, y, **others)
-        labels = {name: one for name, one in intake.inputs.labels.items() if name in others}
-        fit = ValueFit(intake, intake.inputs.y, labels)
-        result, interrupted = fit.run(checkpoint)
-        if result is not None:
-            self._keep(result, fit)
+        intake = Intake(self.get_params(deep=False), bags, y, checkpoint, **others)
+        results, training, interrupted = fit_numbers(intake, checkpoint)
+        if results:
+            self._keep(results[0], intake, training)
         if interrupted:
             raise KeyboardInterrupt
         self._warn_of_chains()
@@ -138,18 +131,17 @@ class BayesianKernelRegressor(RegressorMixin, BagModel):
         """Return each bag's expected number.
 
         With `return_std`, also return the standard deviation of a new measurement of it, which
-        counts the model's doubt and `noise_`.
+        counts the model's doubt and the noise.
         """
-        checked = self._check_bags(bags, bag_ids)
-        mean, variance = values.bag_moments(self._mixture, checked)
-        return (mean, np.sqrt(variance + self.noise_**2)) if return_std else mean
+        mean, spread = self._posterior.bag_moments(self._check_bags(bags, bag_ids))
+        return (mean, spread) if return_std else mean
 
+    @in_parts
     def predict_interval(self, bags: Any, level: float = 0.9, *, bag_ids: Any = None) -> np.ndarray:
         """Return (bags, 2): a central interval that holds a new measurement with that chance."""
         check_fraction("level", level)
-        mean, spread = self.predict(bags, return_std=True, bag_ids=bag_ids)
-        reach = ndtri((1 + level) / 2) * spread
-        return np.column_stack([mean - reach, mean + reach])
+        tails = [(1 - level) / 2, (1 + level) / 2]
+        return self._posterior.interval(self._check_bags(bags, bag_ids), tails)
 
     @in_parts
     def predict_instances(self, bags: Any, return_std: bool = False, *, bag_ids: Any = None) -> Any:
@@ -158,19 +150,18 @@ class BayesianKernelRegressor(RegressorMixin, BagModel):
         With `return_std`, return a second such list: the posterior standard deviations.
         """
         checked = self._check_bags(bags, bag_ids)
-        mean, spread = map(checked.split, values.instance_moments(self._mixture, checked))
+        mean, spread = map(checked.split, self._posterior.value_moments(checked))
         return (mean, spread) if return_std else mean
 
     @in_parts
     def explain(self, bags: Any, *, bag_ids: Any = None) -> pd.DataFrame:
         """Return a row for each instance, as `BayesianKernelMachine.explain` does.
 
-        `value` and `std` are as from `predict_instances`, and `drop` is how far the bag's pooled
-        value would fall without the instance.
+        `value` and `std` are as from `predict_instances`, and `drop` is how far the bag's expected
+        number would fall without the instance.
         """
         checked = self._check_bags(bags, bag_ids)
-        mean, spread = values.instance_moments(self._mixture, checked)
-        drop = values.falls(self._mixture, mean, checked)
+        (mean, spread), drop = self._posterior.value_moments(checked), self._posterior.drop(checked)
         return self._explanation(checked, value=mean, std=spread, drop=drop)
 
     def score(
@@ -180,9 +171,9 @@ class BayesianKernelRegressor(RegressorMixin, BagModel):
         return self._score(r2_score, X, bag_ids, y, sample_weight)
 
     def to_arviz(self) -> Any:
-        """Return the traces, as the groups `posterior` and `sample_stats`."""
+        """Return the draws for ArviZ, as `BayesianKernelMachine.to_arviz` does."""
         check_is_fitted(self)
-        return export.to_arviz(self.posterior_, None)
+        return export.to_arviz(self.posterior_, self._bag_draws)
 
     def _check_bags(self, bags: Any, bag_ids: Any) -> BagArray:
         checked = super()._check_bags(bags, bag_ids)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import erfinv
 
-from bkm_jax.model.products import once
+from bkm_jax.model.xla import once
 
 # Each try succeeds at least 19 times in 20, so all fail less often than once in 10²⁰.
 _TRIES = 16

@@ -1,22 +1,22 @@
 """Kernel functions ψ, evaluated a block at a time.
 
 Features reach these already divided by the root of the kernel width σ, so all have unit width.
+JAX is imported only where it is used, since a prediction with a named kernel needs none of it.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from bkm_jax.model.products import matmul, squared_norms
-from bkm_jax.model.sparse_rows import SparseRows
 
-PairFunction = Callable[[Array, Array], Array]
+if TYPE_CHECKING:
+    from jax import Array
+
+PairFunction = Callable[["Array", "Array"], "Array"]
 
 # The rows that a user's function is compiled for.
 _BLOCK = 256
@@ -67,8 +67,26 @@ class Kernel:
         """Whether moving all features by the same amount is known to change nothing."""
         return self.function in list(_STATIONARY)
 
-    def __call__(self, centres: Array, points: Any, norms: Array | None = None) -> Array:
+    @property
+    def has_width(self) -> bool:
+        """Whether a factor on σ changes its shape. That on a user's function is never tried."""
+        return not callable(self.function) and self.function != "linear"
+
+    @staticmethod
+    def overflow() -> ValueError:
+        """Return the error for values that are not finite."""
+        return ValueError(
+            "The kernel gives NaN or inf on these features. Set standardize=True, or use a larger "
+            "kernel_width or a bounded kernel."
+        )
+
+    def __call__(self, centres: "Array", points: Any, norms: "Array | None" = None) -> "Array":
         """Return ψ(point, centre), shaped (centres, points). `norms` are the points', squared."""
+        import jax
+        import jax.numpy as jnp
+
+        from bkm_jax.model.sparse_rows import SparseRows
+
         if callable(self.function):
             over_points = jax.vmap(self.function, in_axes=(0, None))
             with jax.default_matmul_precision("highest"):
@@ -93,7 +111,7 @@ class Kernel:
         """Return what `profile` takes, shaped (points, centres), in NumPy. It serves all widths."""
         if callable(self.function):
             padded = np.resize(points, (-(-len(points) // _BLOCK), _BLOCK, points.shape[1]))
-            blocks = [np.asarray(_compiled(self, centres, block)).T for block in padded]
+            blocks = [np.asarray(_compiled()(self, centres, block)).T for block in padded]
             return np.concatenate(blocks)[: len(points)]
         pairs = matmul(points, centres.T)
         if self.stationary:
@@ -110,6 +128,8 @@ class Kernel:
         return _NAMED[self.function](np, pairs * np.float32(1 / factor))
 
 
-@partial(jax.jit, static_argnums=0)
-def _compiled(kernel: Kernel, centres: Array, points: Array) -> Array:
-    return kernel(centres, points)
+@cache
+def _compiled() -> Callable[..., Any]:
+    import jax
+
+    return jax.jit(Kernel.__call__, static_argnums=0)

@@ -1,43 +1,49 @@
-"""Large matrix products for code that is driven from NumPy, and so compiles nothing on a CPU."""
+"""Matrix products and threads, for code that runs in NumPy."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls, for `one_blas_thread` to find)
+from joblib import cpu_count
 from scipy import sparse
 from threadpoolctl import ThreadpoolController
 
+Item = TypeVar("Item")
 Value = TypeVar("Value")
 
-
-def has_accelerator() -> bool:
-    """Whether JAX's default device is other than the CPU."""
-    return jax.default_backend() != "cpu"
-
-
-def once(values: Value) -> Value:
-    """Have XLA work out some arrays once. It would compile their formula into each of its uses."""
-    return jax.lax.optimization_barrier(values)
+# More threads than this wait for one another on Python's lock.
+_MOST_THREADS = 4
 
 
 def squared_norms(rows: Any) -> np.ndarray:
-    """Return each row's, of a dense or a sparse matrix."""
+    """Return the squared norm of each row of a dense or a sparse matrix."""
     return (rows * rows).sum(axis=1) if sparse.issparse(rows) else np.einsum("pd,pd->p", rows, rows)
 
 
 def matmul(left: Any, right: Any) -> np.ndarray:
-    """Return the product of two float32 matrices, made on JAX's accelerator if they are dense."""
-    if sparse.issparse(left):
-        return (left @ right).toarray()
-    if has_accelerator():
-        # GPUs would otherwise round the factors to ten bits.
-        return np.array(jnp.matmul(left, right, precision="highest"))
-    return left @ right
+    """Return the product of two dense or sparse matrices, as a dense one."""
+    product = left @ right
+    return product.toarray() if sparse.issparse(product) else product
+
+
+@cache
+def count_threads() -> int:
+    """Return how many threads `in_threads` uses."""
+    return min(cpu_count(), _MOST_THREADS)
+
+
+def in_threads(function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
+    """Apply a function to each item, a few at a time, with NumPy's present handling of errors."""
+    items, function = list(items), np.errstate(**np.geterr())(function)
+    with one_blas_thread():
+        if min(len(items), count_threads()) < 2:
+            return list(map(function, items))
+        with ThreadPoolExecutor(count_threads()) as pool:
+            return list(pool.map(function, items))
 
 
 @contextmanager

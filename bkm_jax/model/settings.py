@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
+from sklearn.utils.sparsefuncs import mean_variance_axis
 
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.prior import Prior
@@ -14,6 +13,16 @@ from bkm_jax.model.prior import Prior
 _NUM_LEVELS = 32
 _SAMPLE = 4096
 _BLOCK = 1024
+
+
+def moments(features: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return each feature's mean and variance (exactly 0 if constant), without copying them all."""
+    if sparse.issparse(features):
+        mean, variance = mean_variance_axis(features.astype(float), axis=0)
+        return mean, np.where(variance > 1e-20 * mean**2, variance, 0)
+    mean, blocks = features.mean(axis=0, dtype=np.float64), range(0, len(features), _BLOCK)
+    squares = sum(np.sum((features[at : at + _BLOCK] - mean) ** 2, axis=0) for at in blocks)
+    return mean, np.where(features.max(axis=0) > features.min(axis=0), squares / len(features), 0)
 
 
 class Scaling(NamedTuple):
@@ -70,8 +79,6 @@ class Ranks(NamedTuple):
         return cls(knots, levels)
 
     def __call__(self, features: Any) -> Any:
-        if isinstance(features, jax.Array):
-            return jax.vmap(jnp.interp, (1, 0, 0), 1)(features, self.knots, self.levels)
         ranks = np.empty(features.shape, np.float32)
         for start in range(0, len(features), _SAMPLE):
             columns = np.ascontiguousarray(features[start : start + _SAMPLE].T, float)
@@ -81,10 +88,10 @@ class Ranks(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
-    """A model with nothing left to choose. The search and the sampler both work from one."""
+    """The paper's model, with nothing left to choose."""
 
     supervision: Any
-    """A `Supervision`, or for a regressor a `Measurement`."""
+    """A `Supervision`, or in a regressor stored by release 2 a `Measurement`."""
     standardize: bool | str
     kernel_width: Any
     prior: Prior

@@ -1,7 +1,7 @@
 """What a bag's label says about its instances (paper §3).
 
-Every kind of supervision comes down to `Evidence`: labels known for some instances, and a
-log-weight on the count of positives in each bag. The sampler sees nothing else.
+In the paper's model every kind of supervision comes down to `Evidence`: labels known for some
+instances, and a log-weight on the count of positives in each bag. The sampler sees nothing else.
 """
 
 from dataclasses import dataclass
@@ -133,6 +133,22 @@ class NoisyThreshold:
 
 
 Supervision = Constraints | GroupStatistics | NoisyThreshold
+"""The supervisions of the paper's model."""
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """A bag's label depends on its instances' values f through a pooling that is learned.
+
+    The bag's score is (s / r) · log mean exp(r · f), plus terms for the whole bag. The sharpness
+    r runs from a mean to a maximum, and is sampled with the scale s. This is the default model,
+    so naming it serves only to insist on it, or to get its problem from `make_problem`.
+
+    Examples
+    --------
+    >>> Pooled() == Pooled()
+    True
+    """
 
 
 def _share_of(fraction: float | None, size: Any) -> Any:

@@ -9,7 +9,7 @@ from jax.scipy.special import log_ndtr, ndtr, ndtri
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, Normal, constraints
 
-from bkm_jax.model.products import once
+from bkm_jax.model.xla import once
 
 _TAIL = 5.0
 

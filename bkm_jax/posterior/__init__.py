@@ -1,1 +1,1 @@
-"""What a fit leaves: weighted components with their draws, and the predictions they make."""
+"""What a fit leaves: draws, and the predictions, explanations and diagnostics that they give."""

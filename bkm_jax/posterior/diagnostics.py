@@ -6,18 +6,20 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
 from sklearn import exceptions
 
 from bkm_jax.data.bag_array import BagArray
-from bkm_jax.model.measurement import Measurement
+from bkm_jax.model.supervision import Pooled, Supervision
+from bkm_jax.posterior.classifier import Blocks, Posterior
+from bkm_jax.posterior.export import SAMPLE_STATS
 from bkm_jax.posterior.mixing import r_hat_and_ess
-from bkm_jax.posterior.mixture import Component, Posterior
 
-_WATCHED = ("log_likelihood", "log_delta2", "num_active", "intercept", "noise")
 _MAX_R_HAT = 1.1
 _MAX_BAG_R_HAT, _ENOUGH_ESS = 1.05, 400
-_NUM_WATCHED = 256
+# Predictions are diagnosed for so many bags and instances over all outputs, and at least so many.
+_NUM_WATCHED, _FEWEST_WATCHED = 256, 16
+# Those instances come from at least so many bags.
+_FEWEST_BAGS = 4
 
 Rows = dict[str, dict[str, float]]
 
@@ -40,8 +42,8 @@ class Summary(pd.DataFrame):
         return settings + self.to_html(float_format="{:.3f}".format)
 
 
-def posterior_from(record: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Return the scalar traces of the chains' records."""
+def traces_of(record: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return the scalar traces of the Gibbs chains' records."""
     traces = {name: values for name, values in record.items() if values.ndim == 2}
     flags = {
         name: values.astype(np.int8) for name, values in traces.items() if values.dtype == bool
@@ -51,32 +53,15 @@ def posterior_from(record: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def summarize(
-    mixture: Posterior,
-    posterior: dict[str, np.ndarray],
+    posterior: Posterior,
+    traces: dict[str, np.ndarray],
     predictions: Rows | None,
     chosen: tuple[str, ...],
 ) -> Summary:
-    """Return the diagnostics, headed by the leading model's settings and the models kept."""
-    lead = mixture.components[0]
-    summary = diagnose(posterior, predictions, is_chain := lead.draws.delta2 is None)
-    for name, value in _settings(lead).items():
-        summary.attrs[name] = f"{value}{' (chosen)' if name in chosen else ''}"
-    prior = {name: value for name, value in vars(lead.settings.prior).items() if value is not None}
-    summary.attrs["prior"] = ", ".join(f"{name}={value:.4g}" for name, value in prior.items())
-    chains, draws = posterior["num_active"].shape
-    around = f"{chains * draws} from Laplace's approximation"
-    summary.attrs["draws"] = f"{chains} chains of {draws}" if is_chain else around
-    summary.attrs |= {f"left-out {name}": round(x, 3) for name, x in mixture.left_out.items()}
-    if mixture.num_candidates > 1:
-        summary.attrs["search"] = (
-            f"{len(mixture.components)} kept of {mixture.num_candidates} candidates"
-        )
-        for number, one in enumerate(mixture.components, 1):
-            settings = ", ".join(f"{k}={v}" for k, v in _settings(one).items())
-            summary.attrs[f"candidate {number}"] = (
-                f"weight {one.weight:.3f}, for instances {one.instance_weight:.3f}; {settings}, "
-                f"epsilon={one.settings.prior.epsilon:.3g}, nu={one.settings.prior.nu:.3g}"
-            )
+    """Return the diagnostics, headed by the model, its settings and its left-out scores."""
+    summary = diagnose(traces, predictions, posterior.is_sampled)
+    summary.attrs = posterior.heading(chosen, traces["intercept"].shape)
+    summary.attrs |= {f"left-out {name}": round(x, 3) for name, x in posterior.left_out.items()}
     return summary
 
 
@@ -90,48 +75,57 @@ def summarize_each(summaries: dict[Any, Summary]) -> Summary:
     return joined
 
 
-def _settings(one: Component) -> dict[str, Any]:
-    width, sized = np.asarray(one.settings.kernel_width), bool(one.pooling.size_slope)
-    rule = one.settings.supervision
-    return ({} if isinstance(rule, Measurement) else {"supervision": rule}) | {
-        "standardize": one.settings.standardize,
-        "kernel_width": np.array2string(width, formatter={"all": "{:.4g}".format}, threshold=8),
-        "pooling": one.pooling.method + ", with the bag's size" * sized,
-    }
+def describe_settings(posterior: Posterior) -> dict[str, Any]:
+    """Return the supervision, if the model has one, the standardising and the kernel's width."""
+    rule, width = posterior.setting("supervision"), posterior.setting("kernel_width")
+    if not isinstance(width, str):
+        width = np.array2string(np.asarray(width), formatter={"all": "{:.4g}".format}, threshold=8)
+    found = {"supervision": rule} if isinstance(rule, Supervision | Pooled) else {}
+    return found | {"standardize": posterior.setting("standardize"), "kernel_width": width}
 
 
 def diagnose(
-    posterior: dict[str, np.ndarray], predictions: Rows | None = None, is_chain: bool = True
+    traces: dict[str, np.ndarray], predictions: Rows | None = None, is_chain: bool = True
 ) -> Summary:
-    """Tabulate the mean, spread, effective sample size and R-hat of the main traces."""
-    traces = {name: posterior[name].astype(float) for name in _WATCHED if name in posterior}
-    if not traces["intercept"].any():
-        del traces["intercept"]
-    rows = {name: _describe(trace[..., None]) for name, trace in traces.items()}
+    """Tabulate the mean, spread, effective sample size and R-hat of the model's own traces."""
+    names = [
+        name for name in traces if name not in (*SAMPLE_STATS, "delta2") and traces[name].any()
+    ]
+    rows = {name: _describe(traces[name].astype(float)[..., None]) for name in names}
     summary = Summary(pd.DataFrame.from_dict(rows | (predictions or {}), orient="index"))
     if not is_chain:
         # Independent draws each count in full, and have no R-hat.
-        summary["ess_bulk"], summary["r_hat"] = posterior["num_active"].size, np.nan
+        summary["ess_bulk"], summary["r_hat"] = traces["intercept"].size, np.nan
     return summary
 
 
 def watch(
-    lead: Component,
-    num_chains: int,
+    kind: str,
+    of_bags: Callable[[BagArray], np.ndarray],
+    of_instances: Callable[[BagArray], Blocks],
+    shape: tuple[int, int],
     bags: BagArray,
-    kind: str = "probability",
-    of_bags: Callable[..., np.ndarray] = lambda lead, bags: expit(lead.bag_draws(bags)),
-    of_instances: Callable[..., np.ndarray] = Component.instance_draws,
-) -> Rows:
-    """Return the last two rows of the summary, for a sample of these bags and their instances."""
-    rng = np.random.default_rng(0)
+) -> list[Rows]:
+    """Return the last two rows of each output's summary, for some of the bags and their instances.
+
+    The functions give draws of a `kind` of prediction. `shape` is the chains and the outputs.
+    """
+    rng, count = np.random.default_rng(0), max(_NUM_WATCHED // shape[1], _FEWEST_WATCHED)
     bags = bags.select(bags.sizes > 0)
-    bags = bags.select(rng.permutation(len(bags)) < _NUM_WATCHED)
-    instances = bags.features[rng.permutation(bags.num_instances)[:_NUM_WATCHED]]
-    values = {f"bag_{kind}": of_bags(lead, bags), f"instance_{kind}": of_instances(lead, instances)}
-    return {
-        name: _describe(one.reshape(num_chains, -1, one.shape[1])) for name, one in values.items()
-    }
+    bags = bags.select(rng.permutation(len(bags)) < count).loaded()
+    order = rng.permutation(len(bags))
+    enough = max(np.searchsorted(np.cumsum(bags.sizes[order]), 2 * count) + 1, _FEWEST_BAGS)
+    few = bags.select(np.isin(np.arange(len(bags)), order[:enough]))
+    is_watched = rng.permutation(few.num_instances) < count
+    instances = np.hstack([block[:, is_watched[rows]] for rows, block in of_instances(few)])
+    values = {f"bag_{kind}": of_bags(bags), f"instance_{kind}": instances}
+    return [
+        {
+            name: _describe(draws[..., output].reshape(shape[0], -1, draws.shape[1]))
+            for name, draws in values.items()
+        }
+        for output in range(shape[1])
+    ]
 
 
 def _describe(traces: np.ndarray) -> dict[str, float]:
@@ -152,12 +146,16 @@ def share_of_goal(summary: Summary, num_batches: float = 1) -> float:
     the draws grow.
     """
     excess = (summary["r_hat"].to_numpy() ** 2 - 1) / (_limits(summary) ** 2 - 1)
-    ess = num_batches * summary["ess_bulk"].iloc[-2]
+    ess = num_batches * np.min(summary["ess_bulk"].to_numpy()[_is_of_bags(summary)], initial=np.inf)
     return min(ess / _ENOUGH_ESS, 1 / np.fmax.reduce(excess, initial=1e-9))
 
 
+def _is_of_bags(summary: Summary) -> np.ndarray:
+    return summary.index.isin(["bag_probability", "bag_value"])
+
+
 def _limits(summary: Summary) -> np.ndarray:
-    return np.where(summary.index.str.startswith("bag_"), _MAX_BAG_R_HAT, _MAX_R_HAT)
+    return np.where(_is_of_bags(summary), _MAX_BAG_R_HAT, _MAX_R_HAT)
 
 
 def warn_of_disagreement(summary: Summary, shape: tuple[int, ...], hamiltonian: bool) -> None:
@@ -167,7 +165,7 @@ def warn_of_disagreement(summary: Summary, shape: tuple[int, ...], hamiltonian: 
     figures = [f"{value:.2f} for {name!r}" for name, value in high.items()]
     text = "The chains disagree" + " (there is one, and its halves do)" * (shape[0] == 1)
     text += f": R-hat is {', '.join(figures)}, so spreads and intervals are rough. "
-    if summary.index[-2].startswith("bag_"):
+    if _is_of_bags(summary).any():
         (bag_ess, bag_r_hat), (ess, r_hat) = summary.to_numpy()[-2:, 2:]
         kind = "values" if summary.index[-2] == "bag_value" else "probabilities"
         text += (
@@ -180,7 +178,7 @@ def warn_of_disagreement(summary: Summary, shape: tuple[int, ...], hamiltonian: 
     warnings.warn(text, ConvergenceWarning, stacklevel=5)
 
 
-def warn_of_trouble(posterior: dict[str, np.ndarray]) -> None:
+def warn_of_trouble(traces: dict[str, np.ndarray]) -> None:
     """Warn of a full pool or a failed factorisation."""
     for flag, message in (
         (
@@ -194,5 +192,5 @@ def warn_of_trouble(posterior: dict[str, np.ndarray]) -> None:
             "part. Raise Prior.epsilon, and check that the kernel gives finite values.",
         ),
     ):
-        if flag in posterior and posterior[flag].any():
-            warnings.warn(message.format(posterior[flag].mean()), ConvergenceWarning, stacklevel=4)
+        if flag in traces and traces[flag].any():
+            warnings.warn(message.format(traces[flag].mean()), ConvergenceWarning, stacklevel=4)

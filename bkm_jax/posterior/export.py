@@ -4,8 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# The traces that describe the sampler's work, and not the model.
-_SAMPLE_STATS = ("num_proposed", "num_flips", "pool_full", "factorization_failed")
+SAMPLE_STATS = (
+    *("num_proposed", "num_flips", "pool_full", "factorization_failed"),
+    *("acceptance", "num_leaps"),
+)
+"""The traces that describe the sampler's work, and not the model."""
 
 
 class BagDraws(NamedTuple):
@@ -14,9 +17,9 @@ class BagDraws(NamedTuple):
     stride: int
     """One draw in so many of each chain is here."""
     observed: np.ndarray
-    """(bags,) the proportion if one was given, else 1 for a positive bag and 0; NaN for neither."""
+    """(bags,) its number or proportion if it has one, else 1 or 0 for its class; NaN for none."""
     log_likelihood: np.ndarray
-    """(chains, draws, bags), with the unknown instance labels summed out."""
+    """(chains, draws, bags), with any unknown instance labels summed out."""
     predicted: np.ndarray
     """(chains, draws, bags) simulated values of `observed`."""
 
@@ -27,9 +30,11 @@ def to_arviz(traces: dict[str, np.ndarray], bags: BagDraws | None) -> Any:
 
     kept = {name: trace[:, :: bags.stride if bags else 1] for name, trace in traces.items()}
     groups: dict[str, Any] = {}
-    groups["sample_stats"] = {name: kept.pop(name) for name in _SAMPLE_STATS if name in kept}
+    if statistics := {name: kept.pop(name) for name in SAMPLE_STATS if name in kept}:
+        groups["sample_stats"] = statistics
     # ArviZ would take a variable called log_likelihood for the pointwise one.
-    kept["label_log_likelihood"] = kept.pop("log_likelihood")
+    if "log_likelihood" in kept:
+        kept["label_log_likelihood"] = kept.pop("log_likelihood")
     if not kept["intercept"].any():
         del kept["intercept"]
     groups["posterior"] = kept

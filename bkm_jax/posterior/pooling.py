@@ -58,14 +58,6 @@ class Pooling(NamedTuple):
         squeezed = _FLOOR + pooled * (1 - 2 * _FLOOR)
         return np.log(squeezed) if self.method == "sum" else logit(squeezed)
 
-    def followed_by(self, slope: float, offset: float) -> "Pooling":
-        """Return the pooling whose log odds are a linear function of this one's."""
-        return self._replace(
-            slope=float(self.slope * slope),
-            offset=float(self.offset * slope + offset),
-            size_slope=float(self.size_slope * slope),
-        )
-
     def log_odds(self, pooled: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """Return the log odds that a bag with this pooled value is positive."""
         log_odds = self.slope * self.link(pooled) + self.offset

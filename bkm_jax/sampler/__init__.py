@@ -1,8 +1,12 @@
 """The Gibbs sampler (paper §4), as pure JAX functions of one chain.
 
 Get a `Problem` from `BayesianKernelMachine.make_problem`; `jit`, `scan` and `vmap` are yours.
+`init`, `step` and `draw` take a `PooledProblem` too, for the Hamiltonian chains of `pooled/`.
 """
 
+from bkm_jax.pooled.moves import PooledDraw, PooledInfo, PooledState
+from bkm_jax.pooled.problem import PooledProblem
+from bkm_jax.sampler.either import draw, init, step
 from bkm_jax.sampler.hamiltonian import step_hamiltonian
 from bkm_jax.sampler.problem import Problem
 from bkm_jax.sampler.state import Draw, Info, State
@@ -13,11 +17,15 @@ from bkm_jax.sampler.steps import (
     step_scale,
     step_selection,
 )
-from bkm_jax.sampler.sweep import draw, init, predict, step
+from bkm_jax.sampler.sweep import predict
 
 __all__ = [
     "Draw",
     "Info",
+    "PooledDraw",
+    "PooledInfo",
+    "PooledProblem",
+    "PooledState",
     "Problem",
     "State",
     "draw",

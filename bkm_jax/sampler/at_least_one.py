@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from bkm_jax.model.products import once
+from bkm_jax.model.xla import once
 from bkm_jax.sampler.layout import Layout
 
 # Below this log of x, series stand in for log(1 − x) and 1 − exp(−x), which float32 would lose.

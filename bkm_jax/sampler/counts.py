@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 from scipy.fft import next_fast_len
 
-from bkm_jax.model.products import once
+from bkm_jax.model.xla import once
 from bkm_jax.sampler.layout import TWIG, TWIG_DEPTH, Layout
 from bkm_jax.sampler.platforms import by_platform
 

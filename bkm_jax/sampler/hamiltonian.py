@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bkm_jax.model.products import once
 from bkm_jax.model.truncated_normal import standard_normal
+from bkm_jax.model.xla import once
 from bkm_jax.sampler.algebra import Precisions, colouring, precisions, times
 from bkm_jax.sampler.labels import sum_out
 from bkm_jax.sampler.pool import project, respond
@@ -89,11 +89,8 @@ def move(key: Array, state: State, problem: Problem, shape: Precisions) -> tuple
 def likelihood(response: Array, pool: Pool, problem: Problem) -> tuple[Array, Array]:
     """Return the log-likelihood of the supervision, and its gradient in β and the intercept."""
     wide = pool.gram.dtype
-    if problem.measured:
-        value, gradient = problem.measured.likelihood(response, problem.layout.row_bag)
-    else:
-        of_counts, of_known, _, gradient = sum_out(response, problem.layout, problem.gpu_forms)
-        value = of_counts.sum() + of_known.sum(dtype=wide)
+    of_counts, of_known, _, gradient = sum_out(response, problem.layout, problem.gpu_forms)
+    value = of_counts.sum() + of_known.sum(dtype=wide)
     on_slots = project(pool, gradient, replace(problem, axis_name=None))
     # Devices that split the rows meet once for all of these.
     total = problem.total(jnp.hstack([value, on_slots, gradient.sum(dtype=wide)]))

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bkm_jax.model.products import once
 from bkm_jax.model.truncated_normal import standard_normal
+from bkm_jax.model.xla import once
 from bkm_jax.sampler.algebra import Observed, Precisions, colouring, conditional, times
 from bkm_jax.sampler.hamiltonian import likelihood
 from bkm_jax.sampler.pool import respond

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from bkm_jax.model.probit import probit
-from bkm_jax.model.products import once
 from bkm_jax.model.supervision import UNKNOWN
+from bkm_jax.model.xla import once
 from bkm_jax.sampler import at_least_one, counts
 from bkm_jax.sampler.layout import Layout
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bkm_jax.model.shapes import pad, padded_rows, round_up
 from bkm_jax.model.supervision import UNKNOWN, Evidence
-from bkm_jax.sampler.shapes import pad, padded_rows, round_up
 
 PADDING = -2
 # The smallest tree has this depth. Its cells are a *twig*, and belong to one bag.

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from bkm_jax.model.shapes import round_up
 from bkm_jax.model.sparse_rows import SparseRows
 from bkm_jax.sampler.platforms import by_platform
 from bkm_jax.sampler.problem import Problem
-from bkm_jax.sampler.shapes import round_up
 from bkm_jax.sampler.state import Pool, State
 
 # In float32, G's rounding grows with √(slots × rows in a tile / tiles), over the pieces in which a

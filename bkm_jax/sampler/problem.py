@@ -11,11 +11,10 @@ from scipy import sparse
 
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.settings import Ranks, Scaling, Settings
+from bkm_jax.model.shapes import pad, padded_rows, round_up, tiling
 from bkm_jax.model.sparse_rows import STRIDE, SparseRows
 from bkm_jax.sampler.layout import PADDING, Layout
-from bkm_jax.sampler.measured import Measured
 from bkm_jax.sampler.platforms import wants_gpu_forms
-from bkm_jax.sampler.shapes import pad, padded_rows, round_up, tiling
 from bkm_jax.sampler.stiffness import Stiffness
 
 _NUM_PROBES = 64
@@ -114,8 +113,6 @@ class Problem:
     hamiltonian: bool = field(metadata={"static": True})
     num_jumps: int = field(metadata={"static": True})
     """The jumps before each Hamiltonian move."""
-    measured: Measured | None = None
-    """A regressor's numbers, which then stand in for the supervision."""
     gpu_forms: bool = field(default=False, metadata={"static": True})
     """Whether even a CPU runs the steps in the forms that suit a GPU."""
     axis_name: str | None = field(default=None, metadata={"static": True})

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from bkm_jax.model.gamma import log_gamma
-from bkm_jax.model.products import once
 from bkm_jax.model.truncated_normal import SignedNormal, standard_normal
+from bkm_jax.model.xla import once
 from bkm_jax.sampler.algebra import Gaussian, colour, conditional, explained
 from bkm_jax.sampler.flips import Offers, flip_slots
 from bkm_jax.sampler.labels import draw_labels

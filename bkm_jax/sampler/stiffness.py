@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bkm_jax.sampler.shapes import pad, round_up
+from bkm_jax.model.shapes import pad, round_up
 
 # Some ten rows a slot settle the mass well enough, however many there are.
 _MOST_ROWS = 4096

@@ -9,6 +9,7 @@ from jax.scipy.special import erfinv, ndtr
 from jax.typing import ArrayLike
 
 from bkm_jax.model.probit import probit
+from bkm_jax.model.shapes import NUM_SETTLING
 from bkm_jax.sampler.algebra import precisions, times
 from bkm_jax.sampler.hamiltonian import step_hamiltonian
 from bkm_jax.sampler.jumps import jump
@@ -24,22 +25,11 @@ from bkm_jax.sampler.steps import (
     step_selection,
 )
 
-# Sweeps that leave γ alone at the start. Until z and β agree, most centres would die.
-NUM_SETTLING = 5
-
 _Tally = tuple[State, SelectionInfo, Array]
 
 
 def init(key: Array, problem: Problem) -> State:
-    """Start a chain from random centres, and from its own draw of f around the mode.
-
-    Parameters
-    ----------
-    key
-        A JAX random key.
-    problem
-        From `BayesianKernelMachine.make_problem`.
-    """
+    """Start a chain from random centres, and from its own draw of f around the mode."""
     start_key, settle_key = jax.random.split(key)
     fixed = replace(problem, num_refills=0)
     keys = jax.random.split(settle_key, NUM_SETTLING)
@@ -124,8 +114,11 @@ def draw(state: State, problem: Problem) -> Draw:
 
 def predict(state: State, problem: Problem, features: ArrayLike) -> Array:
     """Return Φ(f) under one state (eq. 1) for an (n, d) array of the user's features."""
+    if not isinstance(problem, Problem):
+        raise ValueError("predict is for the paper's model. Pass pooled draws to fit(draws=...).")
     values = jnp.asarray(features)
-    values = values if problem.ranks is None else problem.ranks(values)
+    if problem.ranks is not None:
+        values = jax.vmap(jnp.interp, (1, 0, 0), 1)(values, *problem.ranks)
     points = problem.scaling(values).astype(problem.features.dtype)
     columns = problem.kernel(centre_features(state.pool.instances, problem), points)
     return ndtr(times(state.coefficients, columns) + state.intercept)

@@ -1,1 +1,1 @@
-"""Chooses the settings that the user left open, at the modes of many candidate models."""
+"""Modes of the paper's model, and the choice of its open settings by their evidence."""

@@ -1,10 +1,43 @@
-"""Fits many logistic curves at once, from pooled values to the labels of bags."""
+"""Chooses how the paper's model pools its instances, and fits a logistic curve to the result."""
 
 import numpy as np
+from scipy.special import ndtr
+
+from bkm_jax.data.training import Training
+from bkm_jax.model.supervision import Constraints, Supervision
+from bkm_jax.posterior.pooling import METHODS, Pooling
 
 # The least slope, for inputs of unit spread: more evidence never lowers a bag's probability.
 _LEAST = np.array([0.05, 0, -np.inf])
 _MAX_STEPS = 25
+
+
+def calibrate(response: np.ndarray, training: Training, rule: Supervision, method: str) -> Pooling:
+    """Return a pooling, given each instance's f when its bag is left out. `method` may be "auto"."""
+    labelled, bags = np.isfinite(training.label), training.bags
+    sizes, is_positive = bags.sizes[labelled], training.label[labelled] == 1
+    # Each is a method, and whether the bag's size counts too.
+    options = [(name, False) for name in (METHODS if method == "auto" else [method])]
+    # A few empty or pure bags among proportions are too little to calibrate on.
+    if min(is_positive.sum(), (~is_positive).sum()) < (5 if training.has_proportions else 1):
+        # Uncalibrated, only the maximum reads as "this bag holds a positive".
+        return Pooling(options[0][0])
+    if method == "auto" and np.ptp(sizes):
+        options += [("mean", True), ("softmax", True)]
+    chances, (names, sized) = ndtr(response), map(np.array, zip(*options, strict=True))
+    links = np.array([one.link(one.pool(chances, bags))[labelled] for one in map(Pooling, names)])
+    weights = training.weights[labelled]
+    slope, size_slope, offset = fit_curves(links, sized, sizes, is_positive, weights).T
+    log_odds = slope[:, None] * links + np.outer(size_slope, np.log(sizes)) + offset[:, None]
+    losses = np.logaddexp(0, np.where(is_positive, -log_odds, log_odds)) @ weights
+    # A pooling pays a nat unless it is the supervision's own, and one for a second slope.
+    own = "max" if isinstance(rule, Constraints) and rule.required_positives(100) <= 1 else "mean"
+    best = int(np.argmin(losses + (names != own) + sized))
+    # A sample of the bags may have more of the rare class than the whole.
+    stands_for = training.stands_for()[labelled]
+    offset += np.log(stands_for[is_positive][0] / stands_for[~is_positive][0])
+    curve = float(slope[best]), float(offset[best]), float(size_slope[best])
+    return Pooling(options[best][0], *curve, (int(sizes.min()), int(sizes.max())))
 
 
 def fit_curves(

@@ -1,114 +1,134 @@
-"""Fits candidate models at their modes, and records what each says of left-out bags."""
+"""Fits candidates of the paper's model at their modes, sharing their distances and bases."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 from scipy import sparse
-from scipy.special import log_ndtr, ndtr
 
 from bkm_jax.data.training import Training
-from bkm_jax.model.prior import Prior
+from bkm_jax.model.products import count_threads, in_threads
+from bkm_jax.model.request import Request
 from bkm_jax.model.settings import Settings
-from bkm_jax.model.supervision import UNKNOWN
 from bkm_jax.posterior.draws import Draws
-from bkm_jax.posterior.pooling import METHODS, Pooling
+from bkm_jax.posterior.paper import PaperPosterior
 from bkm_jax.search import priors
 from bkm_jax.search.basis import Basis
-from bkm_jax.search.blocks import Blocks, cut
+from bkm_jax.search.blocks import cut
+from bkm_jax.search.calibration import calibrate
+from bkm_jax.search.grid import Candidate
 from bkm_jax.search.likelihood import Likelihood
-from bkm_jax.search.mode import Mode, find_mode
-from bkm_jax.search.request import Request
-from bkm_jax.search.space import Space
-from bkm_jax.search.terms import Sum
+from bkm_jax.search.mode import find_mode
+from bkm_jax.search.space import Space, Survey, is_held
+
+# Chains move their centres to where they are needed. A mode cannot, so if it is the answer it
+# takes so many.
+_CENTRES_OF_A_MODE = 256
+# Screening takes so many centres, and half as many above so many instances.
+_SCREENED, _MANY_INSTANCES = 128, 5000
+# It takes about so many instances, or a tenth if that is more, but at least so many bags a class.
+_SAMPLE, _MIN_BAGS = 2**15, 16
+# Fewer groups of a class than this are too few to leave out one at a time.
+_FEWEST_GROUPS = 3
 
 
-class Candidate(NamedTuple):
-    """A point of the search."""
-
-    standardize: bool | str
-    width: float
-    """In units of `Space.unit`."""
-    supervision: Any
-    """A `Supervision`, or for a regressor a `Measurement`."""
-    ridge: float | None
-    """With `amplitude`, sets the prior's ε and ν. None for their default rule."""
-    amplitude: float
-
-    @property
-    def line(self) -> tuple[bool | str, float, Any]:
-        """All but the prior."""
-        return self[:3]
+def needs(training: Training) -> tuple[int, int]:
+    """Return about how many bytes the search takes, in memory and in temporary files."""
+    size, width = len(training.known), training.bags.stored_width
+    if is_held(training):
+        return size * (20 * width + 28 * _CENTRES_OF_A_MODE), 0
+    parts = [training.bags.sizes[mask].sum() for mask in cut(training)]
+    each_thread = max(parts) * 20 * _CENTRES_OF_A_MODE + size * 250
+    memory = _SAMPLE * 20 * width + count_threads() * each_thread
+    return int(memory), (len(parts) > 1) * size * 8 * _CENTRES_OF_A_MODE
 
 
-@dataclass(frozen=True)
-class Trial:
-    """A candidate's record."""
+class Candidates:
+    """Screens candidates on a sample of the bags, and finishes one on all.
 
-    candidate: Candidate
-    evidence: float
-    """The log evidence, or NaN if it rests on labels that were only assumed."""
-    links: np.ndarray
-    """(methods, bags): each bag's `Pooling.link` under each of `METHODS`, when it is left out."""
-    shares: np.ndarray
-    """(bags,) its expected share of positives, likewise."""
-    instance_loss: float
-    """The log loss of the labels that are known in bags other than negative ones, likewise."""
+    Attributes
+    ----------
+    training, sample
+        The bags that are not empty, and those of them that screening takes.
+    """
 
+    def __init__(self, request: Request, training: Training, seed: int, for_chains: bool) -> None:
+        self.request, self.seed = request, seed
+        training = training.select(training.bags.sizes > 0)
+        if _fewest_groups(training) < _FEWEST_GROUPS:
+            training = replace(training, groups=np.arange(len(training.bags)))
+        # Very large bags leave room for fewer of them.
+        size = max(_SAMPLE, len(training.known) // 10)
+        min_bags = int(np.clip(4 * size // training.bags.sizes.mean(), 8, _MIN_BAGS))
+        self.training, self.sample = training, training.sample(size, min_bags, seed)
+        is_sampled = np.isin(training.first, self.sample.first)
+        self._rows = slice(None) if is_sampled.all() else np.repeat(is_sampled, training.bags.sizes)
+        total, prior = training.num_instances, request.prior
+        self._count = self._screened = request.expected_active(total)
+        # A prior that the user has scaled holds only for its own number of centres.
+        if not (request.num_active or prior.a or prior.b or prior.epsilon or prior.nu):
+            many = len(self.sample.known) > _MANY_INSTANCES
+            self._screened = min(_SCREENED // (1 + many), 0.9 * total)
+            self._count = self._count if for_chains else min(_CENTRES_OF_A_MODE, 0.9 * total)
+        count = _whole(max(self._count, self._screened))
+        kinds, survey = (
+            request.standardizations(training.bags.features),
+            Survey.of(training, count, seed),
+        )
+        spaces = in_threads(lambda kind: Space(request, survey, kind, count, seed), kinds)
+        self.spaces = dict(zip(kinds, spaces, strict=True))
+        self._pairs = cache(
+            lambda kind: self.spaces[kind].pairs(self.sample, self._rows, _whole(self._screened))
+        )
 
-Design = Callable[[Any], Blocks]
-"""`Basis.design`, remembered."""
-Finished = tuple[Any, Settings, Draws]
-"""A kept candidate's record, and its model."""
+    def screen(self, candidates: Sequence[Candidate], sample: Training) -> dict[Candidate, float]:
+        """Return the log evidence of each on `sample`, less any whose kernel overflows."""
+        parts = _parts(sample)
+        likelihoods = cache(lambda rule: [Likelihood(part, rule, weighted=True) for part in parts])
 
+        def at_width(place: tuple[bool | str, float]) -> dict[Candidate, float]:
+            profile = partial(self.request.kernel.profile, factor=place[1])
+            try:
+                basis = Basis(self._pairs(place[0]).map(profile), sample.num_instances)
+            except FloatingPointError:
+                return {}
+            design, found = cache(basis.design), {}
+            for candidate in (one for one in candidates if one[:2] == place):
+                prior = priors.fill_in(self.request, self._screened, basis, candidate)
+                terms, has_intercept = (
+                    likelihoods(candidate.supervision),
+                    self.request.fit_intercept,
+                )
+                mode = find_mode(basis, design(prior.epsilon), terms, prior, has_intercept)
+                found[candidate] = mode.evidence
+            return found
 
-def can_leave_out(training: Training) -> bool:
-    """Whether there are enough groups of bags to learn anything from leaving one out."""
-    if training.has_proportions or training.has_values:
-        return len(set(training.groups)) >= 4
-    return min(len(set(training.groups[training.label == label])) for label in (0, 1)) >= 3
+        for kind in {one.standardize for one in candidates}:
+            self._pairs(kind)
+        places = dict.fromkeys(one[:2] for one in candidates)
+        return {
+            key: value for found in in_threads(at_width, places) for key, value in found.items()
+        }
 
-
-class Fitter:
-    """Fits candidates to one set of bags, none of them empty, which may be a sample of `whole`."""
-
-    def __init__(self, request: Request, training: Training, whole: Training) -> None:
-        self.request, self.training, self.whole = request, training, whole
-        self.leaves_out = can_leave_out(training)
-        bare = replace(training.bags, features=np.empty((len(training.known), 0)))
-        self._parts = [replace(training, bags=bare).select(mask) for mask in cut(training)]
-        # On large data these take much memory, and little of the time.
-        self._likelihoods = lru_cache(None if len(self._parts) == 1 else 1)(self._make_likelihoods)
-
-    def screen(
-        self, space: Space, count: float, basis: Basis, design: Design, alike: Sequence[Candidate]
-    ) -> Iterator[Any]:
-        """Try candidates of one width, given its basis, under a prior of `count` centres."""
-        starts: dict[tuple, np.ndarray] = {}
-        for candidate in alike:
-            prior = self._prior(space, count, basis, candidate)
-            # A larger amplitude starts from the mode of the one before.
-            key = candidate.supervision, candidate.ridge
-            mode = self._mode(basis, design(prior.epsilon), candidate, prior, starts.get(key))
-            starts[key] = mode.weights
-            yield self._record(candidate, mode)
-
-    def finish(
-        self,
-        space: Space,
-        count: float,
-        basis: Basis,
-        design: Design,
-        candidate: Candidate,
-        num_draws: int,
-        seed: int,
-    ) -> Finished:
-        """Fit a candidate that is to be kept. The result depends only on its `Settings`."""
-        request, width = self.request, candidate.width
-        prior = self._prior(space, count, basis, candidate)
-        candidate, prior, mode = self._settle(basis, design(prior.epsilon), candidate, prior)
+    def finish(self, candidate: Candidate, num_draws: int) -> PaperPosterior:
+        """Fit a candidate to all the bags. The result depends only on its `Settings`."""
+        request, training, width = self.request, self.training, candidate.width
+        space, parts = self.spaces[candidate.standardize], _parts(training)
+        # The columns are rounded as they would be if the width were given, so that the same
+        # settings start the same chains.
+        pairs = space.pairs(training, slice(None), _whole(self._count), width)
+        try:
+            basis = Basis(pairs.map(request.kernel.profile), training.num_instances)
+        except FloatingPointError:
+            raise request.kernel.overflow() from None
+        prior = priors.fill_in(request, self._count, basis, candidate)
+        assert prior.nu and prior.epsilon
+        terms = [Likelihood(part, candidate.supervision, weighted=True) for part in parts]
+        climb = partial(find_mode, basis, basis.design(prior.epsilon), terms)
+        # Under a tighter prior the posterior has fewer false modes.
+        start = climb(replace(prior, nu=prior.nu / 9), request.fit_intercept).weights
+        mode = climb(prior, request.fit_intercept, start)
         settings = Settings(
             supervision=candidate.supervision,
             standardize=space.standardize,
@@ -119,58 +139,35 @@ class Fitter:
             ranks=space.ranks,
             scaling=space.scaling(width),
         )
-        rng, rows = np.random.default_rng([seed, 2]), space.rows[: len(basis.spectrum)]
-        weights = mode.draw(self._likelihoods(candidate.supervision, True), num_draws, rng)
+        by_instance = [
+            Likelihood(part, candidate.supervision, True, weighted=True) for part in parts
+        ]
+        weights = mode.draw(by_instance, num_draws, np.random.default_rng([self.seed, 2]))
         coefficients = weights[:, 1:] @ basis.vectors[:, : len(mode.weights) - 1].T
+        rows = space.rows[: len(basis.spectrum)]
         draws = Draws(
             centres=space.centres_at(width, len(rows)),
-            instances=self.training.numbers()[rows],
+            instances=training.numbers()[rows],
             coefficients=sparse.csr_array(coefficients.astype(np.float32)),
             intercepts=weights[:, 0] * request.fit_intercept,
             delta2=mode.delta2,
         )
-        return self._record(candidate, mode), settings, draws
+        response = mode.left_out() if _fewest_groups(training) >= _FEWEST_GROUPS else mode.response
+        pooling = calibrate(response, training, candidate.supervision, request.pooling)
+        return PaperPosterior(settings, draws, pooling)
 
-    def _make_likelihoods(self, supervision: Any, by_instance: bool = False) -> list[Sum]:
-        return [Likelihood(part, supervision, by_instance, weighted=True) for part in self._parts]
 
-    def _settle(
-        self, basis: Basis, design: Blocks, candidate: Candidate, prior: Prior
-    ) -> tuple[Candidate, Prior, Mode]:
-        """Find the mode with care. Return it with the candidate and prior that it is for."""
-        assert prior.nu
-        # Under a tighter prior the posterior has fewer false modes.
-        start = self._mode(basis, design, candidate, replace(prior, nu=prior.nu / 9), None)
-        return candidate, prior, self._mode(basis, design, candidate, prior, start.weights)
+def _parts(training: Training) -> list[Training]:
+    """Return the bags of each block, without their features."""
+    bare = replace(training.bags, features=np.empty((len(training.known), 0)))
+    return [replace(training, bags=bare).select(mask) for mask in cut(training)]
 
-    def _prior(self, space: Space, count: float, basis: Basis, candidate: Candidate) -> Prior:
-        prior = priors.with_count(self.request, count, self.training.num_instances)
-        if candidate.ridge is not None:
-            return priors.with_scale(prior, basis, candidate.ridge, candidate.amplitude)
-        return priors.with_default_scale(prior, self.request, self.whole, space, candidate.width)
 
-    def _mode(
-        self,
-        basis: Basis,
-        design: Blocks,
-        candidate: Candidate,
-        prior: Prior,
-        start: np.ndarray | None,
-    ) -> Mode:
-        likelihoods = self._likelihoods(candidate.supervision)
-        return find_mode(basis, design, likelihoods, prior, self.request.fit_intercept, start)
+def _fewest_groups(training: Training) -> int:
+    if training.has_proportions:
+        return len(set(training.groups)) - 1
+    return min(len(set(training.groups[training.label == label])) for label in (0, 1))
 
-    def _record(self, candidate: Candidate, mode: Mode) -> Any:
-        training, bags = self.training, self.training.bags
-        response = mode.left_out() if self.leaves_out else mode.response
-        chance = ndtr(response)
-        pooled = {method: Pooling(method).pool(chance, bags) for method in METHODS}
-        links = np.array([Pooling(method).link(pooled[method]) for method in METHODS], np.float32)
-        rows = (training.known != UNKNOWN) & np.repeat(training.label != 0, bags.sizes)
-        margins = response[rows] * (2 * training.known[rows] - 1)
-        # Counted instance by instance, assumed labels would make the evidence far too sure.
-        num_terms = sum(len(part.likelihood.sizes) for part in mode.parts)
-        is_sound = num_terms <= len(bags) or training.has_proportions
-        evidence = mode.evidence if is_sound or not self.leaves_out else np.nan
-        loss = -log_ndtr(np.maximum(margins, -4)).sum() if self.leaves_out else 0.0
-        return Trial(candidate, evidence, links, pooled["mean"], loss)
+
+def _whole(count: float) -> int:
+    return max(round(count), 1)

@@ -1,129 +1,137 @@
-"""The search: screen many candidates on a sample, then fit the best few to all the bags."""
+"""The search: one candidate of the paper's model is picked by its evidence, and fitted."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from itertools import product
 
 import numpy as np
 
+from bkm_jax.data.folds import held_out_masks
 from bkm_jax.data.training import Training
 from bkm_jax.model.products import one_blas_thread
-from bkm_jax.posterior.mixture import SWAPPED, Component, Posterior
+from bkm_jax.model.request import Request
+from bkm_jax.model.supervision import UNKNOWN, Constraints
+from bkm_jax.outcomes.labels import Labels
+from bkm_jax.posterior.classifier import SWAPPED, SWAPPED_GAIN
+from bkm_jax.posterior.paper import PaperPosterior
 from bkm_jax.search import grid
-from bkm_jax.search.bench import WHOLE_GRID, Bench, distinct, overflow
-from bkm_jax.search.candidates import Candidate, Finished, Trial
-from bkm_jax.search.direction import swapped_loss
-from bkm_jax.search.panel import Panel
-from bkm_jax.search.request import Request
+from bkm_jax.search.candidates import Candidates
+from bkm_jax.search.grid import Candidate
+from bkm_jax.search.likelihood import Likelihood
 from bkm_jax.search.widths import learn_widths
 
 # While the narrowest kernel wins, one so much narrower is tried, so many times at most.
-_NARROWER, _MAX_NARROWER = 0.3, 4
-
-Report = Callable[[int], object]
-
-
-class Choice(NamedTuple):
-    """The candidates to keep, with the leading one first."""
-
-    candidates: list[Candidate]
-    weights: np.ndarray
-    """(2, candidates) for bags and for instances."""
-    num_tried: int
-    left_out: dict[str, float]
-
-    @classmethod
-    def only(cls, candidate: Candidate) -> "Choice":
-        return cls([candidate], np.ones((2, 1)), 1, {})
-
-    @classmethod
-    def by(cls, panel: Panel) -> "Choice":
-        lead, *both = panel.weigh()
-        kept = distinct([lead, *np.flatnonzero(sum(both)).tolist()])
-        candidates = [panel.trials[index].candidate for index in kept]
-        return cls(candidates, np.array(both)[:, kept], len(panel.trials), panel.estimate())
-
-
-@contextmanager
-def searching() -> Iterator[None]:
-    """Set up NumPy for a search. An overflow is caught where it would matter, in `Basis`."""
-    with one_blas_thread(), np.errstate(over="ignore", invalid="ignore"):
-        yield
+_NARROWER, _MOST_NARROWER = 0.3, 4
+# The other priors and supervisions are tried with so many of the best kernels.
+_BEST_KERNELS = 3
+# A handful of bags can be met in many ways. Around this number, a smoother f has a higher prior.
+_HANDFUL = 8
+# The nats by which a threshold must beat "at least one", which assumes less of the instances.
+_CAUTION = 1.0
 
 
 def choose(
-    request: Request,
-    training: Training,
-    num_draws: int,
-    seed: int,
-    on_candidates: Report = lambda _: None,
-) -> Posterior:
-    """Return the best few models, each with `num_draws` from the Gaussian around its mode."""
-    with searching():
-        bench = Bench(request, [training], seed, on_candidates)
-        [training], [sample] = bench.targets, bench.samples
-        choice = Choice.only((candidates := first_candidates(bench, sample))[0])
-        if len(candidates) > 1:
-            choice = Choice.by(panel := screen_all(bench, sample))
-            if request.doubts_direction and (loss := swapped_loss(bench, panel)) is not None:
-                choice.left_out[SWAPPED] = loss
-        [finished] = bench.finish([choice.candidates], num_draws)
-        posterior, _ = assemble(choice, finished, training, request.pooling)
-        if not request.learns_widths:
-            return posterior
-        lead = posterior.components[0]
-        widths = learn_widths(replace(sample, bags=sample.bags.loaded()), lead, seed)
-    standardize, prior = lead.settings.standardize, lead.settings.prior
-    request = replace(
-        request, kernel_width=widths, standardize=standardize, prior=prior, num_active=None
-    )
-    return choose(request, training, num_draws, seed, on_candidates)
+    request: Request, training: Training, num_draws: int, seed: int, for_chains: bool
+) -> PaperPosterior:
+    """Return the best candidate, with draws around its mode and its scores on left-out bags."""
+    posterior, sample = _fit(request, training, num_draws, seed, for_chains)
+    scores = _left_out(replace(request, doubts_direction=False), sample, seed, for_chains)
+    return replace(posterior, left_out=scores | posterior.left_out)
 
 
-def first_candidates(bench: Bench, sample: Training) -> list[Candidate]:
-    """Return the grid that a search starts from."""
-    return [one for at in bench.places for one in grid.at_width(bench.request, sample, *at)]
+def _fit(
+    request: Request, training: Training, num_draws: int, seed: int, for_chains: bool
+) -> tuple[PaperPosterior, Training]:
+    """Choose and finish a candidate. Also return the bags that it was chosen on."""
+    # An overflow is caught where it would matter, in `Basis`.
+    with one_blas_thread(), np.errstate(over="ignore", invalid="ignore"):
+        candidates = Candidates(request, training, seed, for_chains)
+        evidence, sample = _screen(candidates), candidates.sample
+        posterior = candidates.finish(_ranked(evidence, sample)[0], num_draws)
+        if request.doubts_direction and (gain := _gain_by_swapping(candidates, evidence)):
+            posterior = replace(posterior, left_out={SWAPPED: gain})
+    if not request.learns_widths:
+        return posterior, sample
+    settings, loaded = posterior.settings, replace(sample, bags=sample.bags.loaded())
+    response = posterior.response(loaded.bags.features)
+    chances = Likelihood(loaded, settings.supervision, True).instance_probabilities(response)
+    points = settings.scaling.points(settings.rank(loaded.bags.features))
+    # On a sample of the rows, G is smaller by that share.
+    share = len(points) / training.num_instances
+    assert settings.prior.epsilon and posterior.draws.delta2
+    variance = settings.prior.intercept_scale**2 * settings.fit_intercept
+    prior = settings.prior.epsilon * share, posterior.draws.delta2 * share, variance
+    factors = learn_widths(settings.kernel, posterior.draws.centres, points, chances, prior, seed)
+    fixed = {"standardize": settings.standardize, "prior": settings.prior, "num_active": None}
+    request = replace(request, kernel_width=settings.kernel_width * factors, **fixed)
+    return _fit(request, training, num_draws, seed, for_chains)
 
 
-def screen_all(bench: Bench, sample: Training) -> Panel:
-    """Try the grid, then narrower kernels while they win, then least shares at the best."""
-    request, candidates, trials = bench.request, first_candidates(bench, sample), list[Trial]()
-
-    def ranked(more: list[Candidate]) -> list[Candidate]:
-        """Try some more. Return all so far, from the best to the worst."""
-        trials.extend(*bench.screen(more, sample))
-        if not trials:
-            raise overflow()
-        losses = Panel(trials, sample, request.pooling).losses()
-        return [trials[index].candidate for index in np.argsort(losses)]
-
-    if (share := WHOLE_GRID / len(sample.known)) < 1:
-        # Try the start of each line of the grid, and go on along the better lines.
-        starts = {one.line: one for one in reversed(candidates)}
-        lines = [one.line for one in ranked([*reversed(starts.values())])]
-        least_assuming = [line for line in lines if line[2] == candidates[0].supervision]
-        better = lines[: round(len(lines) * max(share, 0.2))] + least_assuming[:5]
-        candidates = [c for c in candidates if c.line in better and c != starts[c.line]]
-    order = ranked(candidates)
-    for _ in range(_MAX_NARROWER if len(grid.widths(request)) > 1 else 0):
-        standardize, width = order[0][:2]
-        if width > min(one.width for one in order):
+def _screen(candidates: Candidates) -> dict[Candidate, float]:
+    """Try every kernel under one prior, then the best few under all priors and supervisions."""
+    request, sample = candidates.request, candidates.sample
+    places = product(candidates.spaces, widths := grid.widths(request))
+    lines = [grid.at_width(request, sample, *place) for place in places]
+    if sum(map(len, lines)) == 1:
+        return {lines[0][0]: 0.0}
+    if not (evidence := candidates.screen([line[0] for line in lines], sample)):
+        raise request.kernel.overflow()
+    for _ in range(_MOST_NARROWER if len(widths) > 1 else 0):
+        standardize, width = _ranked(evidence, sample)[0][:2]
+        if width > min(one.width for one in evidence):
             break
-        order = ranked(grid.at_width(request, sample, standardize, width * _NARROWER))
-    best = distinct(one[:2] for one in order)[:2]
-    shares = [c for one, width in best for c in grid.at_width(request, sample, one, width, True)]
-    trials.extend(*bench.screen(shares, sample))
-    return Panel(trials, sample, request.pooling)
+        narrower = grid.at_width(request, sample, standardize, width * _NARROWER)
+        evidence |= candidates.screen(narrower[:1], sample)
+    best = _ranked(evidence, sample)[:_BEST_KERNELS]
+    rest = [other for one in best for other in grid.at_width(request, sample, *one[:2])[1:]]
+    return evidence | candidates.screen(rest, sample)
 
 
-def assemble(
-    choice: Choice, finished: Sequence[Finished], training: Training, pooling: str
-) -> tuple[Posterior, Panel]:
-    """Calibrate the kept candidates and put them together. Also return what judged them."""
-    trials, settings, draws = zip(*finished, strict=True)
-    panel = Panel(trials, training, pooling)
-    poolings = panel.calibrate(choice.weights[0])
-    first, *rest = map(Component, *choice.weights.tolist(), settings, draws, poolings)
-    rest.sort(key=lambda one: (-one.weight, -one.instance_weight))
-    return Posterior((first, *rest), choice.num_tried, choice.left_out or panel.estimate()), panel
+def _ranked(evidence: dict[Candidate, float], training: Training) -> list[Candidate]:
+    """Return the candidates, from the most probable to the least."""
+    first, trust = next(iter(evidence)).supervision, min(_HANDFUL / len(training.bags), 1.2) ** 2
+
+    def log_posterior(candidate: Candidate) -> float:
+        log_prior = trust * np.log(candidate.width * candidate.ridge**0.7)
+        return evidence[candidate] + log_prior - _CAUTION * (candidate.supervision != first)
+
+    return sorted(
+        evidence, key=lambda candidate: -np.nan_to_num(log_posterior(candidate), nan=-1e30)
+    )
+
+
+def _gain_by_swapping(candidates: Candidates, evidence: dict[Candidate, float]) -> float:
+    """Return the log evidence that the other direction gains, if it is clearly better; else 0."""
+    request, sample = candidates.request, candidates.sample
+    own = [one for one in _ranked(evidence, sample) if one.supervision == Constraints()]
+    has_more = sample.has_constraints or np.any(sample.known != UNKNOWN)
+    if has_more or len(own) < 2 or np.median(sample.bags.sizes) < 2 or not request.has_choices:
+        return 0.0
+    swapped = replace(sample, label=1 - sample.label, class_counts=sample.class_counts[::-1])
+    tried = [
+        grid.at_width(request, swapped, own[0].standardize, w)[0] for w in grid.widths(request)
+    ]
+    best = max(candidates.screen(tried, swapped).values(), default=-np.inf)
+    # A threshold serves either direction, so it need only be matched.
+    is_better = best - evidence[own[0]] > SWAPPED_GAIN and best > max(evidence.values()) - 3
+    return best - evidence[own[0]] if is_better else 0.0
+
+
+def _left_out(request: Request, sample: Training, seed: int, for_chains: bool) -> dict[str, float]:
+    """Score refits, each of which chooses and calibrates again without some of the groups."""
+    labels = sample.proportions if sample.has_proportions else sample.label
+    log_odds, shares = np.zeros((2, len(labels)))
+    if not (masks := held_out_masks(sample.groups, labels)):
+        return {}
+    for mask in masks:
+        refit = _fit(request, sample.select(~mask), 2, seed, for_chains)[0]
+        for part in np.array_split(np.flatnonzero(mask), 1 + len(sample.known) // 2**17):
+            bags = sample.bags.select(np.isin(np.arange(len(mask)), part)).loaded()
+            if sample.has_proportions:
+                shares[part] = bags.sum(refit.instance_mean(bags)[:, 0]) / bags.sizes
+            else:
+                log_odds[part] = refit.log_odds(bags)[:, 0]
+    if sample.has_proportions:
+        return {"share error": float(np.nanmean(np.abs(shares - labels)))}
+    seen = np.isfinite(labels)
+    weights = (sample.weights * sample.stands_for())[seen, None]
+    return Labels().measure(log_odds[None, seen, None], labels[seen, None], weights)

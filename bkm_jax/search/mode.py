@@ -109,12 +109,6 @@ class Mode:
         jacobians = self.curvature.jacobians()
         return self._by_instance([self._left_out(one, inverse) for one in jacobians])
 
-    def leverage(self) -> np.ndarray:
-        """Return the diagonal of A H⁻¹ Aᵀ, where each bag is one term."""
-        inverse = self.curvature.inverse().astype(np.float32)
-        found = [np.vecdot(one.rows @ inverse, one.rows) for one in self.curvature.jacobians()]
-        return in_order(found, (part.likelihood.training.first for part in self.parts))
-
     def draw(self, likelihoods: Sequence[Sum], count: int, rng: np.random.Generator) -> np.ndarray:
         """Return (count, w) draws, with the curvature of `likelihoods`. Their mean is the mode."""
         parts = _parts(likelihoods, [part.response for part in self.parts])

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from sklearn.utils.sparsefuncs import mean_variance_axis
 
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.streamed import Streamed, in_blocks
 from bkm_jax.data.training import Training
 from bkm_jax.model.products import matmul
-from bkm_jax.model.settings import Ranks, Scaling
+from bkm_jax.model.request import Request
+from bkm_jax.model.settings import Scaling, moments
+from bkm_jax.pooled.views import View
 from bkm_jax.search.blocks import MOST_AT_ONCE, Blocks, cut
-from bkm_jax.search.request import Request
 
 # Centres are picked from so many random instances.
 _POOL = 1536
@@ -70,18 +70,13 @@ class Space:
     ) -> None:
         training, features = survey.training, survey.training.bags.features
         self.standardize, self._survey, self._kernel = standardize, survey, request.kernel
-        self.ranks = Ranks.of(features) if standardize == "rank" else None
+        # With a width of 1, the view only standardises.
+        _, self.ranks, self._scaling = View.of(features, standardize, request.kernel, 1.0)
         features = self.ranks(features) if self.ranks else features
-        mean, variance = _moments(features)
-        is_scaled = bool(standardize) and not self.ranks
-        scale = np.sqrt(np.where((variance > 0) & is_scaled, variance, 1))
-        # Centring changes no distance, and keeps float32 from losing them under a large offset.
-        mean *= not sparse.issparse(features)
-        self._scaling = Scaling(mean * bool(standardize or request.kernel.stationary), scale)
+        mean, variance = moments(features)
+        mean, scale = mean * (not sparse.issparse(features)), self._scaling.scale
         typical = float(2 * np.sum(variance / scale**2)) or 1.0
-        self.unit: Any = 1.0 if request.is_open("kernel_width") else request.kernel_width
-        if request.has_width:
-            self.unit = typical
+        self.unit: Any = typical if request.fixed_width is None else request.fixed_width
         # The same points whatever single width is set, so that the centres are the same too.
         spread = typical if np.ndim(self.unit) == 0 else self.unit
         rows = _pool(training, num_centres, rng := np.random.default_rng(seed))
@@ -119,16 +114,6 @@ class Space:
     def width(self, width: float) -> Any:
         """Return σ."""
         return self.unit if width == 1 else self.unit * width
-
-
-def _moments(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return each feature's mean and variance (exactly 0 if constant), without copying them all."""
-    if sparse.issparse(features):
-        mean, variance = mean_variance_axis(features.astype(float), axis=0)
-        return mean, np.where(variance > 1e-20 * mean**2, variance, 0)
-    mean = features.mean(axis=0, dtype=np.float64)
-    squares = sum(np.sum((block - mean) ** 2, axis=0) for block in in_blocks(features))
-    return mean, np.where(features.max(axis=0) > features.min(axis=0), squares / len(features), 0)
 
 
 def _pool(training: Training, num_centres: int, rng: np.random.Generator) -> np.ndarray:

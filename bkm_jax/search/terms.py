@@ -74,7 +74,7 @@ class Sum:
     @property
     def rate(self) -> float:
         """Φ of the constant f from which to look for the mode."""
-        return 0.5
+        raise NotImplementedError
 
     def by_term(self, values: np.ndarray) -> sparse.csr_array:
         """Arrange one value for each of `rows` as a float32 matrix of (terms, instances)."""

@@ -9,10 +9,7 @@ import optax
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from bkm_jax.data.training import Training
 from bkm_jax.model.kernels import Kernel
-from bkm_jax.posterior.mixture import Component
-from bkm_jax.search.likelihood import Likelihood
 
 _STEPS, _LEARNING_RATE = 120, 0.1
 # The prior spread of a feature's log width around the common one.
@@ -23,22 +20,24 @@ _MARGIN = 2.0
 _NUM_LABELLINGS = 8
 
 
-def learn_widths(training: Training, lead: Component, seed: int) -> np.ndarray:
-    """Return one width for each feature, starting from the single width of a fitted mode."""
-    settings, features = lead.settings, training.bags.features
-    likelihood = Likelihood(training, settings.supervision, by_instance=True)
-    chance = likelihood.instance_probabilities(lead.response(features))
-    uniform = np.random.default_rng([seed, 3]).random((_NUM_LABELLINGS, len(chance)))
-    latents = np.where(uniform < chance, _MARGIN, -_MARGIN)
-    assert lead.draws.delta2 and settings.prior.epsilon
-    # On a sample of the rows, G is smaller by that share.
-    share = len(features) / training.num_instances
-    variance = settings.prior.intercept_scale**2 * settings.fit_intercept
-    prior = settings.prior.epsilon * share, lead.draws.delta2 * share, variance
-    points = settings.scaling.points(settings.rank(features))
+def learn_widths(
+    kernel: Kernel,
+    centres: np.ndarray,
+    points: np.ndarray,
+    chances: np.ndarray,
+    prior: tuple[float, ...],
+    seed: int,
+) -> np.ndarray:
+    """Return a factor on the common width for each feature.
+
+    `chances` are the points' probabilities of being positive, perhaps with a row for each of
+    several classes. `prior` is as in `collapsed_log_likelihood`.
+    """
+    rows = np.resize(chances, (max(_NUM_LABELLINGS, chances.size // len(points)), len(points)))
+    uniform = np.random.default_rng([seed, 3]).random(rows.shape)
+    latents = np.where(uniform < rows, _MARGIN, -_MARGIN)
     with jax.enable_x64():
-        offsets = np.asarray(_ascend(settings.kernel, lead.draws.centres, points, latents, prior))
-    return settings.kernel_width * np.exp(offsets)
+        return np.exp(np.asarray(_ascend(kernel, centres, points, latents, prior)))
 
 
 def collapsed_log_likelihood(columns: Array, latent: Array, prior: tuple[float, ...]) -> Array:

@@ -104,4 +104,27 @@ def _roll(by_bag: list[Any], centres: np.ndarray, is_split: bool) -> Record:
     return Record("Roll", fields | centre | {"fingerprints": None})
 
 
-_STEPS = {1: _from_1}
+def _from_2(value: Any) -> Any:
+    match value:
+        case Record("Posterior", {"components": (first, *_)} as fields):
+            rule = first.fields["settings"].fields["supervision"]
+            kind = "AverageOfValues" if rule.name == "Measurement" else "AverageOfClassifiers"
+            return Record(kind, fields)
+        case Record("Plan", {"posterior": modes, **fields}):
+            return Record("Plan", fields | {"modes": modes})
+        case Record(name, {"joint_": Record(_, joint), **fields}):
+            members = [one.fields for one in fields["estimators_"] if one is not None]
+            each = {
+                "models": tuple(member["fitted_"] for member in members),
+                "is_modelled": np.array([one is not None for one in fields["estimators_"]]),
+                "num_chains": len(members[0]["traces_"]["intercept"]),
+            }
+            return Record(name, fields | {"fitted_": Record("MixedClasses", joint | each)})
+        case Record("BayesianKernelMachine" | "BayesianKernelRegressor", fields):
+            kept = {key: item for key, item in fields.items() if key not in ("joint_", "mixture_")}
+            fitted = {"fitted_": fields["mixture_"]} if "mixture_" in fields else {}
+            return Record(value.name, kept | fitted)
+    return value
+
+
+_STEPS = {1: _from_1, 2: _from_2}

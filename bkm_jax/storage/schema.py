@@ -1,16 +1,18 @@
-"""Format 2: every kind of record that a file may hold, and its fields.
+"""Format 3: every kind of record that a file may hold, and its fields.
 
 This is the format, not the classes in memory: those may change, and these names may not. A field
 written `name=attribute` is kept under another name in memory, and one that ends in `?` may be
 absent. To change the format, raise `VERSION` and add a step to `migrations.py`.
 """
 
-VERSION = 2
+VERSION = 3
 
 _FITTED = """
     n_features_in_? feature_names_in_? encoding_=_encoding? chosen_? roll_=_roll?
-    traces_=posterior_? mixture_=_mixture? predictions_=_predictions? bag_draws_=_bag_draws?
+    traces_=posterior_? fitted_=_posterior? predictions_=_predictions? bag_draws_=_bag_draws?
 """
+
+_POOLED = "basis bag_terms size_scale outcome draws num_outputs mode settings findings left_out "
 
 SCHEMA = {
     # Models. Fields that end in `_` were fitted; a recognizer also holds an unfitted model.
@@ -19,7 +21,7 @@ SCHEMA = {
         pos_label class_weight inference num_chains num_warmup num_samples thinning pool_size
         parameter_expansion hamiltonian distribute max_memory random_state progress_bar
         classes_? positive_index_=_positive_index? instance_proba_? inclusion_proba_?
-        estimators_? joint_=_joint?
+        estimators_?
     """
     + _FITTED,
     "BayesianKernelRegressor": """
@@ -29,23 +31,52 @@ SCHEMA = {
     + _FITTED,
     "Encoding": "fill categories is_sparse",
     "Roll": "ids is_kept centre_bags centre_positions fingerprints",
-    "Joint": "is_exclusive base_rates mixing",
     "BagDraws": "stride observed log_likelihood predicted",
-    "Posterior": "components num_candidates left_out",
-    "Component": "weight instance_weight settings draws pooling",
-    "Settings": "supervision standardize kernel_width prior kernel fit_intercept ranks scaling",
-    "Draws": "centres instances coefficients intercepts delta2",
-    "Pooling": "method slope offset size_slope size_range",
+    "Several": "models is_modelled base_rates is_exclusive",
     "Kernel": "function",
     "Ranks": "knots levels",
     "Scaling": "offset scale",
+    # The pooled model.
+    "PooledClassifier": _POOLED + "link shown",
+    "PooledRegressor": _POOLED,
+    "Pooled": "",
+    "Basis": "kernel views columns column_means projection instances",
+    "View": "standardize ranks scaling",
+    "KernelSum": "centres widths amplitudes",
+    "BagTerms": "kernel shift",
+    "BagKernel": "columns column_means projection left_over",
+    "Shift": "mean projection",
+    "SizeScale": "typical smallest largest is_sum",
+    "Labels": "",
+    "Classes": "",
+    "Numbers": "offset unit is_sum",
+    "PooledDraws": "coefficients centre missed",
+    "Coefficients": "of_functions of_linear of_bags sharpness size_power log_noise noise_power",
+    "Link": "slope offset offset_alone",
+    # The paper's model.
+    "PaperPosterior": "settings draws pooling left_out",
+    "OneVersusRest": "models is_modelled base_rates is_exclusive num_chains",
+    "Settings": "supervision standardize kernel_width prior kernel fit_intercept ranks scaling",
+    "Draws": "centres instances coefficients intercepts delta2",
+    "Pooling": "method slope offset size_slope size_range",
     "Prior": "a b mu nu epsilon mu_alpha intercept_scale ceiling",
     "Constraints": "min_positive min_negative min_positive_fraction",
     "GroupStatistics": "fraction confidence",
     "NoisyThreshold": "fraction noise",
+    # Models that were fitted in an earlier format.
+    "AverageOfClassifiers": "components num_candidates left_out",
+    "AverageOfValues": "components num_candidates left_out",
+    "Component": "weight instance_weight settings draws pooling",
+    "MixedClasses": "models is_modelled base_rates is_exclusive num_chains mixing",
     "Measurement": "pooling offset scale noise is_known",
     # Checkpoints.
-    "Plan": "identity seed num_parallel posterior fixed",
+    "Plan": "identity seed num_parallel modes fixed",
+    "PooledModes": "basis bag_terms size_scale outcome prior settings position link left_out",
+    "PooledPrior": """
+        log_variances is_function view_parts view_overlaps amplitude_of linear_spreads scale
+        sharpness bag_amplitude size_power known_noise
+    """,
+    "PooledState": "position centre log_likelihood",
     "Progress": "carry num_done record",
     "State": "latent pool coefficients intercept log_delta2 response projection",
     "Pool": "instances active columns shift sums gram",

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from bkm_jax.estimator.machine import BayesianKernelMachine
-from bkm_jax.model.supervision import Constraints, GroupStatistics
+from bkm_jax.model.prior import Prior
+from bkm_jax.model.supervision import Pooled
 from bkm_jax.vision.crf import CRF
 from bkm_jax.vision.described import PRECOMPUTED
 from bkm_jax.vision.dinov2 import DinoV2
@@ -22,8 +23,8 @@ def default_model(
 ) -> BayesianKernelMachine:
     """Return the model that `ObjectRecognizer` fits to `features`, with any `changes`.
 
-    It searches for the supervision, the width and the ridge. Our own descriptors are left on
-    their own scale.
+    It is the paper's model, which searches for the supervision, the width and the ridge. Our own
+    descriptors are left on their own scale.
     """
     settings: dict[str, Any] = {}
     extractor = new_extractor(features)
@@ -31,32 +32,14 @@ def default_model(
         settings["standardize"] = False
     if isinstance(extractor, DinoV2):
         # Descriptors this good need few centres, which makes the fit much quicker.
-        settings["num_active"] = 64
-    return BayesianKernelMachine(**settings | changes)
+        settings["num_active"] = 128
+    return on_the_papers_model(BayesianKernelMachine(**settings | changes))
 
 
-def fixed_settings(features: str | FeatureExtractor) -> dict[str, Any]:
-    """Return a share and a width that suit some features, for a fit that is not to choose them.
-
-    Checkpoints of format 1 were made with these.
-    """
-    extractor = new_extractor(features)
-    if isinstance(extractor, DinoV2):
-        # A firm share would force background patches into the positive class of a small object.
-        return {"supervision": GroupStatistics(fraction=0.25, confidence=30), "kernel_width": 1.3}
-    width = {"kernel_width": 0.3} if isinstance(extractor, SiftFeatures) else {}
-    return {"supervision": Constraints(min_positive_fraction=0.25)} | width
-
-
-def resumed_settings(
-    features: str | FeatureExtractor, model: BayesianKernelMachine, stored: dict[str, str]
-) -> dict[str, Any]:
-    """Return the fixed settings that a checkpoint began with and that `model` leaves open."""
-    return {
-        name: value
-        for name, value in (fixed_settings(features) if stored else {}).items()
-        if stored.get(name) == repr(value) and repr(getattr(model, name)) == repr("auto")
-    }
+def on_the_papers_model(model: BayesianKernelMachine) -> BayesianKernelMachine:
+    """Give a model an open prior, which asks for the paper's, unless it names the pooled one."""
+    is_settled = model.prior is not None or isinstance(model.supervision, Pooled)
+    return model if is_settled else model.set_params(prior=Prior())
 
 
 def is_combination(extractor: FeatureExtractor | None) -> bool:

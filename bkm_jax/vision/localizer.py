@@ -22,7 +22,7 @@ _MOST_IMAGES, _MOST_REGIONS = 128, 8000
 # part that the object shares with something else, and the image's own probability sees to that.
 _OTHERS = 0.5
 # A search for its seeds' model sees so many images with it, and as many without.
-_SEARCHED_IMAGES, _CENTRES = 48, 64
+_SEARCHED_IMAGES, _CENTRES = 48, 128
 # Left to search, the combination's models take a far wider kernel, which marks whole scenes.
 # With one detector this width does no better than the search.
 _COMBINATION_WIDTH = 0.25

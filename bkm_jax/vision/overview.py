@@ -13,10 +13,10 @@ from sklearn.linear_model import Ridge, RidgeCV
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.utils.class_weight import compute_sample_weight
 
+from bkm_jax.data.folds import assign_folds
 from bkm_jax.estimator.machine import BayesianKernelMachine
 from bkm_jax.model.products import matmul, squared_norms
 from bkm_jax.search.calibration import fit_curves
-from bkm_jax.search.panel import assign_folds
 
 REGION_CENTRES = 128
 """As many as a model of regions needs, with an overview beside it."""

@@ -15,13 +15,15 @@ from sklearn.utils.validation import check_is_fitted
 from bkm_jax.chains.checkpoint import stored_arguments
 from bkm_jax.estimator.machine import MODEL_TYPES, BayesianKernelMachine
 from bkm_jax.model.checks import check_choice
+from bkm_jax.model.prior import Prior
 from bkm_jax.posterior.diagnostics import Summary
 from bkm_jax.storage.archive import Outside, own_kernels, write_archive
+from bkm_jax.storage.old_checkpoints import recognizer_settings
 from bkm_jax.vision import localization
 from bkm_jax.vision import region_labels as annotations
 from bkm_jax.vision.boxes import find_boxes
 from bkm_jax.vision.crf import CRF
-from bkm_jax.vision.defaults import default_crf, default_model, new_extractor, resumed_settings
+from bkm_jax.vision.defaults import default_crf, default_model, new_extractor, on_the_papers_model
 from bkm_jax.vision.described import Described, given_features, image_of, is_described
 from bkm_jax.vision.detectors import HarrisLaplace, KadirBrady, LaplacianOfGaussian
 from bkm_jax.vision.dinov2 import DinoV2
@@ -61,8 +63,9 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         extractor such as `SiftFeatures`. With "precomputed", every method takes each image as
         ``(image, regions, descriptors)``.
     model : BayesianKernelMachine, optional
-        A configured model, which is cloned. By default `default_model(features)`.
-    inference : {"gibbs", "laplace"}, optional
+        A configured model, which is cloned. By default `default_model(features)`. It is the
+        paper's model unless its supervision is `Pooled()`.
+    inference : {"auto", "gibbs", "laplace"}, optional
         In place of the model's own. "laplace" runs no chains.
     crf : CRF, optional
         The settings of `localize`, in place of those that suit the features.
@@ -157,11 +160,11 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         """
         items = as_image_list(images)
         labels = np.asarray(annotations.check_per_image("labels", labels, len(items)))
-        model = self._new_model(checkpoint)
-        # A width that the user has set is one for plain descriptors.
-        extractor = new_extractor(self.features, placed=isinstance(model.kernel_width, str))
+        model = self._new_model()
+        resumed, placed = recognizer_settings(stored_arguments(checkpoint), model)
+        model, extractor = model.set_params(**resumed), new_extractor(self.features, placed)
         wants_overview = model.supervision == "auto" and isinstance(extractor, SiftFeatures)
-        if wants_overview and model.num_active is None and model.prior is None:
+        if wants_overview and model.num_active is None and model.prior == Prior():
             model.set_params(num_active=REGION_CENTRES)
         if not isinstance(self.crf, CRF | None):
             raise TypeError(f"crf must be a CRF, such as CRF(), or None; got {self.crf!r}.")
@@ -294,16 +297,15 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
             np.dstack(list(map(np.asarray, enlarged))).reshape(shape + small.shape[2:]).clip(0, 1)
         )
 
-    def _new_model(self, checkpoint: str | os.PathLike | None) -> BayesianKernelMachine:
+    def _new_model(self) -> BayesianKernelMachine:
         if self.model is None:
             model = default_model(self.features, progress_bar=self.progress_bar)
         elif isinstance(self.model, BayesianKernelMachine):
-            model = clone(self.model)
+            model = on_the_papers_model(clone(self.model))
         else:
             raise TypeError(f"model must be a BayesianKernelMachine or None, got {self.model!r}.")
         names = "inference", "pos_label", "random_state"
         overrides = {name: getattr(self, name) for name in names}
-        overrides |= resumed_settings(self.features, model, stored_arguments(checkpoint))
         return model.set_params(**{k: v for k, v in overrides.items() if v is not None})
 
     def _describe(

@@ -9,7 +9,7 @@ import jax
 import pandas as pd
 
 from bkm_jax.chains.schedule import Schedule
-from bkm_jax.model.products import has_accelerator
+from bkm_jax.model.xla import has_accelerator
 from experiments.benchmarks.mixing import Bench
 from experiments.benchmarks.workload import BAG_SIZE, synthetic
 

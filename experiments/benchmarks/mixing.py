@@ -17,10 +17,11 @@ import numpy as np
 import pandas as pd
 
 from bkm_jax import BayesianKernelMachine
-from bkm_jax.chains.run import Run, numerics
+from bkm_jax.chains.gibbs_run import GibbsRun
+from bkm_jax.chains.run import numerics
 from bkm_jax.chains.schedule import Schedule
-from bkm_jax.estimator.fitting import Fit
-from bkm_jax.estimator.intake import Intake
+from bkm_jax.fit.intake import Intake
+from bkm_jax.fit.paper import PaperFit
 from bkm_jax.posterior.draws import collect
 from bkm_jax.posterior.mixing import r_hat_and_ess
 from bkm_jax.sampler.problem import Effort
@@ -46,12 +47,13 @@ EFFORTS: dict[str, dict[str, Any]] = {
 
 
 class Bench:
-    """The model that a default fit would sample, under one sampler after another."""
+    """The model that `inference="gibbs"` would sample, under one sampler after another."""
 
     def __init__(self, data: Workload) -> None:
-        given = BayesianKernelMachine(progress_bar=False).get_params(deep=False)
-        self.fit = Fit.of(Intake(given, data.bags, data.labels))
-        self.lead = self.fit.search().components[0]
+        given = BayesianKernelMachine(inference="gibbs", progress_bar=False).get_params(deep=False)
+        intake = Intake(given, data.bags, data.labels)
+        self.fit = PaperFit(intake, *intake.labelled(data.labels, {}))
+        self.model = self.fit.modes()
         self.points = np.random.default_rng(0).permutation(np.concatenate(data.held_out))[:500]
 
     def chains(self, schedule: Schedule, hamiltonian: bool = True, **changes: Any) -> Result:
@@ -63,24 +65,23 @@ class Bench:
     def nuts(self, schedule: Schedule) -> Result:
         """Run one chain of NUTS, on the centres at which one of ours ends its warm-up."""
         states = self._warmed_up(schedule._replace(num_warmup=40), True).progress().carry[0]
-        [problem] = self.fit.site.problems(self.lead, self.fit.effort)
+        [problem] = self.fit.problems(self.model)
         with numerics():
             state = jax.tree.map(lambda values: values[0], states)
             return self._score(*nuts.sample(state, problem, *schedule[:2]))
 
-    def _warmed_up(self, schedule: Schedule, hamiltonian: bool, **changes: Any) -> Run:
-        num_active = self.fit.request.expected_active(self.fit.site.training.num_instances)
-        [problem] = self.fit.site.problems(
-            self.lead, Effort.of(num_active, None, True, hamiltonian)
-        )
+    def _warmed_up(self, schedule: Schedule, hamiltonian: bool, **changes: Any) -> GibbsRun:
+        num_active = self.fit.request.expected_active(self.fit.training.num_instances)
+        self.fit.effort = Effort.of(num_active, None, True, hamiltonian)
+        [problem] = self.fit.problems(self.model)
         seeds = np.random.default_rng(0).integers(2**32, size=(4, 2), dtype=np.uint32)
-        run = Run(seeds, [replace(problem, **changes)])
+        run = GibbsRun(seeds, [replace(problem, **changes)])
         list(run.advance(schedule._replace(num_samples=0)))
         return run
 
     def _score(self, record: dict[str, np.ndarray], elapsed: float) -> Result:
-        draws = collect(record, self.fit.site.features_of, self.lead.settings)
-        values = self.lead._replace(draws=draws).instance_draws(self.points)
+        draws = collect(record, self.fit.training.bags.features.__getitem__, self.model.settings)
+        values = self.model._replace(draws=draws).instance_draws(self.points)
         r_hat, ess = r_hat_and_ess(values.reshape(*record["intercept"].shape, -1))
         return {
             "draws": len(draws),
@@ -112,7 +113,10 @@ def rates(runner: Runner, only: list[str] | None) -> pd.DataFrame:
     sets: dict[str, tuple[Callable[[], Workload], int]] = (
         {"synthetic": (partial(synthetic, 4), 16)}
         if runner.quick
-        else {"birds": (partial(all_folds_but_one, "birds"), 1000), "SIFT": (paper_sized_bags, 200)}
+        else {
+            "birds": (partial(all_folds_but_one, "birds", 10), 1000),
+            "SIFT": (paper_sized_bags, 200),
+        }
     )
     rows = {
         (name, sampler): runner.step(f"mixing/{name}/{sampler}", partial(measure, sampler, *job))
@@ -126,7 +130,7 @@ def effort(runner: Runner, only: list[str] | None) -> pd.DataFrame:
     """Give the effective samples a second of some changes to the default sweep."""
 
     def measure(name: str) -> dict[str, float]:
-        bench = Bench(all_folds_but_one(name))
+        bench = Bench(all_folds_but_one(name, 10))
         pool, refill, *_ = bench.fit.effort
         larger = {"twice the refill": {"pool_size": pool + refill, "refill_size": 2 * refill}}
         schedule = Schedule(4, 16) if runner.quick else Schedule(40, 500)

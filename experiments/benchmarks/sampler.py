@@ -17,10 +17,10 @@ import jax
 import numpy as np
 
 from bkm_jax import BayesianKernelMachine, Constraints, Prior
-from bkm_jax.chains.run import Run
+from bkm_jax.chains.gibbs_run import GibbsRun
 from bkm_jax.chains.schedule import Schedule
+from bkm_jax.model.shapes import grown_pool
 from bkm_jax.sampler import Problem
-from bkm_jax.sampler.shapes import grown_pool
 from experiments.benchmarks.measure import Result, alone, peak_gb, report, seconds
 from experiments.benchmarks.workload import BAG_SIZE, paper_sized_bags, synthetic_bags
 from experiments.peers import authors_program
@@ -39,10 +39,10 @@ def make_model(**changes: Any) -> BayesianKernelMachine:
     return BayesianKernelMachine(supervision, progress_bar=False, **settings | changes)
 
 
-def sweeps(problem: Problem, num_chains: int) -> tuple[Run, Iterator[float]]:
+def sweeps(problem: Problem, num_chains: int) -> tuple[GibbsRun, Iterator[float]]:
     """Start and warm up chains. The iterator runs a chunk and gives its seconds a chain-sweep."""
     seeds = np.random.default_rng(0).integers(2**32, size=(num_chains, 2), dtype=np.uint32)
-    run = Run(seeds, [problem])
+    run = GibbsRun(seeds, [problem])
     chunks = run.advance(Schedule(0, 10**6), grow=False)
     while not run.record():
         next(chunks)

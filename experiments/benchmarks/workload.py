@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from experiments.bag_tasks import read_bag_set
+from experiments.bag_tasks import NUM_FOLDS, read_bag_set
 from experiments.data import CACHE
 
 BAG_SIZE, WIDTH = 100, 128
@@ -34,8 +34,8 @@ def synthetic_bags(num_bags: int, seed: int = 0) -> tuple[list[np.ndarray], np.n
     return bags, labels
 
 
-def all_folds_but_one(name: str) -> Workload:
-    data = read_bag_set(name)
+def all_folds_but_one(name: str, num_folds: int = NUM_FOLDS) -> Workload:
+    data = read_bag_set(name, num_folds)
     train = data.select(data.folds != 0)
     return Workload(train.bags, train.labels, data.select(data.folds == 0).bags, name)
 

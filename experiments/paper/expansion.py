@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from bkm_jax import BayesianKernelMachine, Constraints, Prior
-from bkm_jax.chains.run import Run
+from bkm_jax.chains.gibbs_run import GibbsRun
 from bkm_jax.chains.schedule import Schedule
 from bkm_jax.posterior.diagnostics import diagnose
 from experiments.bag_tasks import read_bag_set
@@ -31,7 +31,9 @@ def mixing(runner: Runner, prior: str, expand: bool) -> dict[str, Any]:
     model.set_params(kernel_width=data.bags[0].shape[1], pool_size=96, progress_bar=False)
     problem = replace(model.make_problem(data.bags, data.labels), num_cycles=np.int32(1))
     schedule = Schedule(4, 20) if runner.quick else Schedule(1000, 12_000)
-    run = Run(np.random.default_rng(0).integers(2**32, size=(4, 2), dtype=np.uint32), [problem])
+    run = GibbsRun(
+        np.random.default_rng(0).integers(2**32, size=(4, 2), dtype=np.uint32), [problem]
+    )
     for _ in run.advance(schedule, grow=False):
         pass
     summary = diagnose(run.record())

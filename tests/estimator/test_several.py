@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from bkm_jax.posterior.joint import Joint
 from sklearn.model_selection import cross_val_predict
 
 import bkm_jax
 from bkm_jax import Bags
-from bkm_jax.posterior.joint import Joint
 
 NAMES = np.array(["ant", "bee", "cat"])
 PLACES = np.array([[4, 0], [0, 4], [-4, 0]])

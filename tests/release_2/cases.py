@@ -30,7 +30,7 @@ CHECKPOINTS = {
 def make_data(kind):
     """Return training bags, the keyword arguments that label them, and new bags."""
     # NumPy promises that this generator's stream never changes.
-    rng = np.random.RandomState(0)  # noqa: NPY002
+    rng = np.random.RandomState(0)
     both, y = rng.normal(size=(2, 18, 3, 3)), np.arange(18) % 2
     if kind in ("classes", "labels"):
         kinds = np.arange(18) % 3

@@ -4,13 +4,13 @@ import arviz
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from bkm_jax.search.bench import Bench
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from bkm_jax import BayesianKernelMachine, Constraints, GroupStatistics, NoisyThreshold, Prior
 from bkm_jax.chains import run
 from bkm_jax.model import products
 from bkm_jax.plots import plot_trace
-from bkm_jax.search.bench import Bench
 
 
 def laplace(**settings):

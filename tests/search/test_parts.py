@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from bkm_jax.search.panel import Panel, assign_folds
 from scipy import optimize, stats
 from scipy.spatial.distance import cdist
 from scipy.special import expit, log_ndtr, logsumexp, ndtr
@@ -23,7 +24,6 @@ from bkm_jax.search.calibration import fit_curves
 from bkm_jax.search.candidates import Candidate, Trial
 from bkm_jax.search.likelihood import Likelihood
 from bkm_jax.search.mode import find_mode
-from bkm_jax.search.panel import Panel, assign_folds
 from bkm_jax.search.widths import collapsed_log_likelihood
 
 RULES = [

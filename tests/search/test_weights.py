@@ -1,12 +1,12 @@
 """The rules that weigh candidates, on scores made for the purpose."""
 
 import numpy as np
+from bkm_jax.search.weights import Scores
 from scipy.special import expit
 from sklearn.metrics import log_loss
 
 from bkm_jax import Constraints
 from bkm_jax.search.candidates import Candidate, Trial
-from bkm_jax.search.weights import Scores
 
 
 def scores_of(widths, most):

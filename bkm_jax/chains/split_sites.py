@@ -1,0 +1,103 @@
+"""Fits over several processes: the data is copied to each, or split between them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from bkm_jax.chains.devices import AllDevices, exchange
+from bkm_jax.chains.site import Site, Value
+from bkm_jax.data.bag_array import BagArray
+from bkm_jax.data.encoding import Encoding
+from bkm_jax.data.gathering import gather
+from bkm_jax.data.inputs import Inputs
+from bkm_jax.data.training import Training, join
+
+# The mode of split data is found on about this many instances, which all processes hold.
+_SAMPLE_INSTANCES = 2**16
+
+
+class SplitChains(Site):
+    """Every process has all bags, and each device runs some of the chains."""
+
+    devices = AllDevices(split_chains=True)
+
+    def everyone(self, compute: Callable[[], Value]) -> list[Value]:
+        # A process that raised alone would leave the others waiting for it.
+        try:
+            outcome: Any = compute()
+        except ValueError as error:
+            outcome = ValueError(f"In process {jax.process_index()}: {error}")
+        outcomes = exchange(outcome)
+        for outcome in outcomes:
+            if isinstance(outcome, ValueError):
+                raise outcome
+        return outcomes
+
+    def load(
+        self, bags: BagArray, y: Any, pos_label: Any, **labels: Any
+    ) -> tuple[Training, Training]:
+        training, sample = super().load(bags, y, pos_label, **labels)
+        if len(set(self.everyone(training.digest))) > 1:
+            raise ValueError(
+                "The processes were given different data. Pass the same bags to all of them, or "
+                "set distribute='bags'."
+            )
+        return training, sample
+
+
+class SplitBags(SplitChains):
+    """Each process has its own bags, and all devices work on every chain together."""
+
+    devices = AllDevices(split_chains=False)
+    splits_bags = True
+
+    def agree(self, encoding: Encoding, inputs: Inputs) -> Encoding:
+        bags = inputs.bags
+        forms = exchange(
+            (bags.features.shape[1], bags.feature_names, bags.categories, inputs.y is None)
+        )
+        if any(form != forms[0] for form in forms):
+            raise ValueError(
+                "The processes' bags differ in their features or categories, or only some were "
+                "given y. Pass the same columns, in the same order, and the same kind of labels."
+            )
+        return encoding._replace(fill=pd.DataFrame(exchange(encoding.fill)).median().to_numpy())
+
+    def load(
+        self, bags: BagArray, y: Any, pos_label: Any, **labels: Any
+    ) -> tuple[Training, Training]:
+        if y is not None:
+            values = self.everyone(
+                lambda: pd.Series(bags.per_bag(y, "y")).drop_duplicates().tolist()
+            )
+            labels["other_labels"] = np.concatenate(values)
+        own = self.mine(lambda: gather(bags, y, pos_label, **labels))
+        counts, classes = map(
+            np.array, zip(*exchange((own.num_instances, own.class_counts)), strict=True)
+        )
+        total, first = int(counts.sum()), own.first + counts[: jax.process_index()].sum()
+        training = replace(own, first=first, num_instances=total, class_counts=classes.sum(0))
+        quota = _SAMPLE_INSTANCES * bags.num_instances // total + 1
+        sample = join(self.everyone(lambda: training.sample(quota, 8, seed=0)))
+        sample.check_both_classes()
+        return training, sample
+
+    def features_of(self, training: Training, instances: np.ndarray) -> np.ndarray:
+        features, local = training.bags.features, instances - training.first[0]
+        return np.concatenate(exchange(features[local[(local >= 0) & (local < len(features))]]))
+
+    def device_masks(self, sizes: np.ndarray) -> list[np.ndarray]:
+        """Cut this process's bags into one stretch for each of its devices."""
+        count = self.devices.num_local
+        if len(sizes) < count:
+            raise ValueError(f"There are {len(sizes)} bags for {count} devices. Use fewer devices.")
+        cuts = np.searchsorted(np.cumsum(sizes), sizes.sum() * np.arange(1, count) / count, "right")
+        # No stretch may be empty, however uneven the bags.
+        order = np.arange(1, count)
+        cuts = np.maximum.accumulate(np.clip(cuts - order, 0, len(sizes) - count)) + order
+        device = np.searchsorted(cuts, np.arange(len(sizes)), "right")
+        return [device == number for number in range(count)]

@@ -1,0 +1,113 @@
+"""Makes the fit to two classes, and runs those to several classes or labels."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bkm_jax.data.classes import SeveralLabels, class_weights
+from bkm_jax.data.training import Training
+from bkm_jax.fit.intake import Intake
+from bkm_jax.fit.parameters import PAPER
+from bkm_jax.fit.path import Fit, Folder, Result
+from bkm_jax.fit.pooled import PooledFit
+from bkm_jax.outcomes.classes import Classes
+from bkm_jax.outcomes.labels import Labels
+from bkm_jax.posterior.several import OneVersusRest, Several
+
+
+def two_classes(intake: Intake) -> Fit:
+    """Return the fit to the labels as they were given."""
+    inputs = intake.inputs
+    training, sample = intake.labelled(inputs.y, inputs.labels, intake.given["class_weight"])
+    if intake.model_name != PAPER:
+        return PooledFit(intake, Labels(), [training], [sample])
+    from bkm_jax.fit.paper import PaperFit
+
+    return PaperFit(intake, training, sample)
+
+
+def fit_several(
+    intake: Intake, labels: SeveralLabels, folder: Folder
+) -> tuple[Several | None, list[tuple[Result, Training]], bool]:
+    """Return the posterior, the result for each class that it models, and whether Ctrl-C came.
+
+    A class is modelled if some bags have it and some lack it.
+    """
+    present = labels.present
+    if "proportions" in intake.inputs.labels:
+        raise ValueError("proportions are for two classes. Drop them, or fit one class at a time.")
+    if not (is_modelled := present.any(axis=0) & ~present.all(axis=0)).any():
+        raise ValueError("Every bag has the same labels. Add bags with others.")
+    intake.request = replace(intake.request, doubts_direction=False)
+    modelled = np.flatnonzero(is_modelled).tolist()
+    trainings = [_of_class(intake, labels, index) for index in modelled]
+    shared = is_modelled, Several.rates_of(present), labels.is_exclusive
+    if intake.model_name == PAPER:
+        results, interrupted = _one_by_one(
+            intake, dict(zip(modelled, trainings, strict=True)), folder
+        )
+        models, num_chains = (
+            tuple(one.posterior for one in results),
+            len(results[0].traces["intercept"]),
+        )
+        posterior: Several = OneVersusRest(models, *shared, num_chains)
+    else:
+        outcome = Classes() if labels.is_exclusive else Labels()
+        results, interrupted = PooledFit(intake, outcome, trainings, trainings).run(folder)
+        if not results:
+            return None, [], interrupted
+        posterior = Several((replace(results[0].posterior, shown=None),), *shared)
+    return posterior, list(zip(results, trainings, strict=True)), interrupted
+
+
+def _one_by_one(
+    intake: Intake, trainings: dict[int, Training], folder: Folder
+) -> tuple[list[Result], bool]:
+    """Fit the paper's model to each class. Those that Ctrl-C leaves with no chains stay at modes."""
+    from bkm_jax.chains.checkpoint import claim
+    from bkm_jax.fit.paper import PaperFit
+
+    fits = {index: PaperFit(intake, training, training) for index, training in trainings.items()}
+    results, interrupted = [], False
+    with claim(None if intake.given["inference"] == "laplace" else folder):
+        for index, fit in fits.items():
+            found: list[Result] = []
+            if not interrupted:
+                found, interrupted = fit.run(folder and Path(folder, f"class-{index}"))
+            results += found or fit.at_mode(fit.modes())
+    return results, interrupted
+
+
+def _of_class(intake: Intake, several: SeveralLabels, index: int) -> Training:
+    labels, class_weight = dict(intake.inputs.labels), intake.given["class_weight"]
+    present, names = several.present, several.classes.tolist()
+    if isinstance(class_weight, dict):
+        by_class = class_weights(class_weight, names)
+        class_weight = {1: by_class[index]}
+    else:
+        by_class = len(present) / np.maximum(present.sum(axis=0), 1)
+    if class_weight is not None and several.is_exclusive:
+        labels["sample_weight"] = labels.get("sample_weight", 1) * (present @ by_class)
+        class_weight = None
+    if "instance_labels" in labels:
+        labels["instance_labels"] = _instance_labels(labels["instance_labels"], names, index)
+    return intake.labelled(present[:, index].astype(int), labels, class_weight)[0]
+
+
+def _instance_labels(instance_labels: Any, names: list[Any], index: int) -> Any:
+    if isinstance(instance_labels, pd.DataFrame):
+        listed = instance_labels.get("class")
+        if listed is None or not listed.astype(str).isin(list(map(str, names))).all():
+            raise ValueError(
+                f"With several classes, instance_labels needs a column 'class' that holds {names}."
+            )
+        return instance_labels[listed.astype(str) == str(names[index])]
+    if any(one is not None and np.shape(one)[1:] != (len(names),) for one in instance_labels):
+        raise ValueError(
+            f"With several classes, instance_labels has an (instances, {len(names)}) array for "
+            "each bag, of 1, 0 and NaN: one column a class."
+        )
+    return [None if one is None else np.asarray(one)[:, index] for one in instance_labels]

@@ -1,0 +1,197 @@
+"""The stages of a fit of the paper's model, to two classes."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy.special import expit
+
+from bkm_jax.chains import memory
+from bkm_jax.chains.checkpoint import Plan
+from bkm_jax.chains.devices import AXIS
+from bkm_jax.chains.gibbs_run import GibbsRun
+from bkm_jax.chains.replay import replay
+from bkm_jax.chains.run import Progress
+from bkm_jax.chains.schedule import Record, gibbs_stages, is_hopeless
+from bkm_jax.data.memory import host_memory, require_memory
+from bkm_jax.data.training import Training
+from bkm_jax.fit.intake import Intake
+from bkm_jax.fit.path import WATCHED_INSTANCES, Fit, Result
+from bkm_jax.posterior.diagnostics import Rows, diagnose, share_of_goal, traces_of, watch
+from bkm_jax.posterior.draws import collect
+from bkm_jax.posterior.paper import PaperPosterior
+from bkm_jax.posterior.pooling import Pooling
+from bkm_jax.sampler.layout import Layout, Sizes, make_layout
+from bkm_jax.sampler.problem import Effort, Problem, build_problem
+from bkm_jax.sampler.stiffness import Stiffness
+from bkm_jax.search import laplace
+from bkm_jax.search.blocks import scratch_room
+from bkm_jax.search.candidates import needs
+from bkm_jax.search.choose import choose
+from bkm_jax.search.grid import first_supervision
+from bkm_jax.search.likelihood import Likelihood
+from bkm_jax.storage.average import AverageOfClassifiers
+from bkm_jax.storage.old_checkpoints import request_of_format_1
+
+# A mode that only starts and calibrates chains is found on at most about so many instances.
+_ENOUGH_TO_START = 2**18
+# The chains' pooled values are matched to the mode's on about so many instances.
+_ENOUGH_TO_MATCH = 2**16
+
+Modes = PaperPosterior | AverageOfClassifiers
+"""Only a checkpoint of format 2 holds the second kind."""
+
+
+class PaperFit(Fit):
+    """The search picks one candidate, and Gibbs chains sample it."""
+
+    def __init__(self, intake: Intake, training: Training, sample: Training) -> None:
+        super().__init__(intake, training, sample)
+        self.site.mine(lambda: training.evidence(first_supervision(self.request, training)))
+        given, total = self.given, training.num_instances
+        moves = given["parameter_expansion"], given["hamiltonian"]
+        self.effort = Effort.of(self.request.expected_active(total), given["pool_size"], *moves)
+        lengths = given["num_warmup"], given["num_samples"], given["thinning"]
+        self.stages = gibbs_stages(total, *lengths)
+        self._watched: dict[tuple[int, ...], Rows] = {}
+        self._stored_pooling: Pooling | None = None
+
+    def modes(self) -> PaperPosterior:
+        self._searched = self._within_means()
+        return super().modes()
+
+    def find_modes(self) -> PaperPosterior:
+        return choose(
+            self.request, self._searched, self.num_mode_draws, self.seed, self.runs_chains
+        )
+
+    def resume(self, plan: Plan) -> Modes:
+        if plan.fixed is None:
+            return plan.modes
+        # A plan of format 1 has no mode, and a pooling that is to stay as it is.
+        self._stored_pooling = plan.fixed["pooling"]
+        self.request = request_of_format_1(self.request, plan.fixed, self.training)
+        return self.modes()
+
+    def settings_of(self, modes: PaperPosterior) -> tuple[Any, ...]:
+        names = "supervision", "standardize", "fit_intercept", "kernel_width"
+        return tuple(getattr(modes.settings, name) for name in names)
+
+    def memory_need(self, num_instances: int) -> memory.Need:
+        bags, num_draws = self.training.bags, self.num_chains * self.stages[-1].num_samples
+        shape = num_instances, bags.stored_width, bags.features.shape[1]
+        return memory.gibbs_need(shape, self.effort, num_draws)
+
+    def problems(self, modes: Modes) -> list[Problem]:
+        site, start = self.site, modes.for_chains
+        masks = site.mine(lambda: site.device_masks(self.training.bags.sizes))
+        parts, rule = [self.training.select(mask) for mask in masks], start.settings.supervision
+
+        def lay_out(least: Sizes | None) -> list[Layout]:
+            return site.mine(lambda: [make_layout(part.evidence(rule), least) for part in parts])
+
+        # Every device runs one program, so each axis is lengthened to the longest of its kind.
+        layouts = lay_out(None)
+        while len(sizes := set().union(*site.everyone(lambda: set(map(Sizes.of, layouts))))) > 1:  # noqa: B023
+            layouts = lay_out(Sizes(*map(max, *sizes)))
+
+        def build(part: Training, layout: Layout) -> Problem:
+            features, whole = part.bags.features, (part.num_instances, self.sample.bags.features)
+            around = start.around_mode(features)
+            gradient = Likelihood(part, rule, by_instance=True).gradient(around[0])
+            stiffness = Stiffness.sample(gradient, len(layout.known))
+            problem = build_problem(
+                features, layout, around, stiffness, start.settings, self.effort, *whole
+            )
+            split = replace(problem, first=np.int32(part.first[0]), axis_name=AXIS)
+            return split if site.splits_bags else problem
+
+        return site.mine(lambda: list(map(build, parts, layouts)))
+
+    def new_run(
+        self, modes: Modes, problems: list[Problem], seeds: np.ndarray, resume: Progress | None
+    ) -> GibbsRun:
+        return GibbsRun(seeds, problems, self.site.devices, resume, self.given["pool_size"] is None)
+
+    def complete(self, record: Record) -> Record:
+        counts = np.sum(record["centres"] >= 0, axis=2, dtype=np.int32)
+        is_full = (counts == record["centres"].shape[2]) & (counts < self.training.num_instances)
+        wide = {name: record[name].astype(float) for name in ("intercept", "log_delta2")}
+        return record | wide | {"num_active": counts, "pool_full": is_full}
+
+    def is_enough(self, modes: Modes, record: Record) -> bool:
+        num_chains, num_draws = record["intercept"].shape
+        summary = diagnose(traces_of(record), self._watch(modes, record))
+        reached = share_of_goal(summary, self.num_chains / num_chains)
+        spent = num_draws / self.stages[-1].num_samples
+        return reached >= 1 or is_hopeless(self.training.num_instances, reached, spent)
+
+    def at_mode(self, modes: PaperPosterior) -> list[Result]:
+        traces = traces_of(laplace.traces(modes, self.sample, self.num_chains))
+        labels = laplace.label_probabilities(modes, self.training)
+        return [Result(modes, traces, labels, self._inclusion(modes))]
+
+    def from_chains(self, modes: Modes, record: Record, interrupted: bool) -> list[Result]:
+        some = self.sample.sample(
+            WATCHED_INSTANCES if interrupted else _ENOUGH_TO_MATCH, 8, self.seed
+        )
+        posterior: Any = modes.with_chains(self._draws(modes, record), some.bags)
+        if self._stored_pooling:
+            posterior = replace(posterior, pooling=self._stored_pooling)
+        sampled = posterior.for_chains
+        replayed = replay(sampled, len(record["intercept"]), self.training, interrupted)
+        labels = sum(
+            weight
+            * (
+                replayed.positive
+                if model.is_sampled
+                else laplace.label_probabilities(model, self.training)
+            )
+            for weight, model in posterior.instance_models()
+        )
+        of_instances = np.clip(labels, 0, 1), self._inclusion(sampled)
+        predictions = self._watch(modes, record)
+        return [Result(posterior, traces_of(record), *of_instances, predictions, replayed.bags)]
+
+    def _draws(self, modes: Modes, record: Record) -> Any:
+        def features_of(instances: np.ndarray) -> np.ndarray:
+            return self.site.features_of(self.training, instances)
+
+        return collect(record, features_of, modes.for_chains.settings)
+
+    def _inclusion(self, model: PaperPosterior) -> np.ndarray:
+        return model.draws.inclusion(self.training.num_instances)[self.training.numbers()]
+
+    def _watch(self, modes: Modes, record: Record) -> Rows:
+        """Diagnose the predictions for a sample of the training bags, once for each record."""
+        if (shape := record["intercept"].shape) not in self._watched:
+            bags = self.watched_bags()
+            model = modes.for_chains.with_chains(self._draws(modes, record), bags)
+            [self._watched[shape]] = watch(
+                "probability",
+                lambda some: expit(model.log_odds_draws(some)),
+                model.instance_draws,
+                (shape[0], 1),
+                bags,
+            )
+        return self._watched[shape]
+
+    def _within_means(self) -> Training:
+        """Return the bags to search on: all, or a sample if that is enough to start chains."""
+        site, sample = self.site, self.sample
+        size, (needed, scratch) = len(sample.known), needs(sample)
+        task = f"Finding modes on {size:,} instances"
+        free = self.given["max_memory"] or min(site.everyone(host_memory))
+        room = min(site.everyone(scratch_room)) if scratch else 0
+        if not self.runs_chains:
+            require_memory(
+                needed, task, "Use fewer instances or features, or smaller groups.", free
+            )
+        elif needed > free or scratch > room or not self.request.has_choices:
+            scratch = needs(sample := sample.sample(_ENOUGH_TO_START, 24, self.seed))[1]
+        if scratch > room:
+            raise ValueError(
+                f"{task} needs about {scratch / 1e9:.3g} GB of temporary files but there is room "
+                f"for {room / 1e9:.3g} GB. Set TMPDIR to a folder on a larger disk."
+            )
+        return sample

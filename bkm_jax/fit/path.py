@@ -1,0 +1,237 @@
+"""The stages that every fit goes through: find the mode, run the chains, and keep the draws.
+
+The modules that need JAX are imported only once chains are to run.
+"""
+
+import os
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from bkm_jax.chains.schedule import Record, Schedule
+from bkm_jax.data.bag_array import BagArray
+from bkm_jax.data.training import Training
+from bkm_jax.fit.intake import Intake
+from bkm_jax.fit.own_chains import Origin, read_origin
+from bkm_jax.model.kernels import Kernel
+from bkm_jax.posterior.diagnostics import Rows
+from bkm_jax.posterior.export import BagDraws
+
+if TYPE_CHECKING:
+    from bkm_jax.chains.checkpoint import Checkpoint, Plan
+    from bkm_jax.chains.memory import Need
+    from bkm_jax.chains.run import Progress, Run
+
+Folder = str | os.PathLike[str] | None
+
+WATCHED_INSTANCES = 2**13
+"""The bags whose predictions are diagnosed are among those of about so many instances."""
+# Draws around a mode, for each chain, unless "laplace" is given `num_samples`.
+_MODE_DRAWS = 50
+
+
+class Result(NamedTuple):
+    """What a fit found for one output: two classes, one of several, or a number."""
+
+    posterior: Any
+    traces: dict[str, np.ndarray]
+    instance_proba: np.ndarray | None = None
+    inclusion_proba: np.ndarray | None = None
+    predictions: Rows | None = None
+    bag_draws: BagDraws | None = None
+
+
+class Fit(ABC):
+    """One model's fit to some labels. A subclass supplies each stage for its own model.
+
+    Attributes
+    ----------
+    training, sample
+        This process's bags, and those on which every process finds the mode. Unless the bags are
+        split between processes, they are the same.
+    """
+
+    stages: list[Schedule]
+    default_chains = 4
+
+    def __init__(self, intake: Intake, training: Training, sample: Training) -> None:
+        self.request, self.given, self.site = intake.request, intake.given, intake.site
+        self.model_name, self.seed = intake.model_name, intake.seed
+        self.training, self.sample = training, sample
+        self.runs_chains = self.given["inference"] != "laplace"
+        self.site.mine(lambda: self.request.check_width(training.bags.features.shape[1]))
+
+    @property
+    def num_chains(self) -> int:
+        return self.given["num_chains"] or (self.default_chains if self.runs_chains else 4)
+
+    @property
+    def num_mode_draws(self) -> int:
+        asked = None if self.runs_chains else self.given["num_samples"]
+        return self.num_chains * (asked or _MODE_DRAWS)
+
+    def run(self, folder: Folder) -> tuple[list[Result], bool]:
+        """Return a result for each output, and whether Ctrl-C came; none if it came too soon."""
+        if folder is not None and self.given.get("distribute"):
+            raise ValueError("A distributed fit cannot be checkpointed. Drop one of the two.")
+        if not self.runs_chains:
+            return self.at_mode(self.modes()), False
+        from bkm_jax.chains.checkpoint import claim
+
+        with claim(folder):
+            checkpoint = None if folder is None else self.open_checkpoint(folder)
+            plan = self._plan(checkpoint)
+            modes = self.resume(plan)
+            record, interrupted = self._run_chains(modes, plan.num_parallel, checkpoint)
+        # The other processes are not stopping, so nothing can be exchanged with them.
+        if record is None or (interrupted and self.given.get("distribute")):
+            return [], interrupted
+        return self.from_chains(modes, record, interrupted), interrupted
+
+    def problem(self) -> Any:
+        """Return the sampler's input, for a user's own chains."""
+        modes = self.modes()
+        return replace(self.problems(modes)[0], origin=self._origin(modes).packed())
+
+    def adopt(self, draws: Any, folder: Folder) -> list[Result]:
+        """Return what `run` would, from a user's own chains on `problem`."""
+        if folder is not None or self.given.get("distribute") or not self.runs_chains:
+            raise ValueError(
+                "With draws no chains are run, so checkpoint, distribute and inference='laplace' "
+                "do not apply. Drop them."
+            )
+        record, origin = read_origin(draws, self.model_name, self.digest())
+        # The mode is found again, so it must have the seed that it had.
+        self.seed = self.seed if self.seed % 2**64 == origin.seed else origin.seed
+        if self._origin(modes := self.modes()).settings != origin.settings:
+            raise ValueError(
+                "The draws were made under other settings. Fit the model whose make_problem they "
+                "came from, with its arguments unchanged."
+            )
+        return self.from_chains(modes, self.complete(record), False)
+
+    def modes(self) -> Any:
+        """Return the model, with any open settings chosen, at its mode."""
+        with self._progress("Finding the mode", None):
+            # Unlike hardware might round its way to another choice, so one process's holds. The
+            # user's kernel function is not sent along, since it may not pickle.
+            found = self.site.everyone(lambda: self.find_modes().with_kernel(Kernel("linear")))
+        return found[0].with_kernel(self.request.kernel)
+
+    def open_checkpoint(self, folder: str | os.PathLike[str]) -> "Checkpoint":
+        from bkm_jax.chains.checkpoint import Checkpoint
+
+        arguments = {"model": self.model_name} | self.given | {"num_chains": self.num_chains}
+        return Checkpoint(folder, self.training, self.digest(), arguments)
+
+    def digest(self) -> str:
+        """Return a hash of the features and of all that is known about them."""
+        return self.training.digest()
+
+    def watched_bags(self) -> BagArray:
+        return self.sample.sample(WATCHED_INSTANCES, 8, self.seed).bags
+
+    def resume(self, plan: "Plan") -> Any:
+        """Return the modes that a plan holds."""
+        return plan.modes
+
+    def complete(self, record: Record) -> Record:
+        """Add to a user's own draws what a fit's record has besides."""
+        return record
+
+    @abstractmethod
+    def find_modes(self) -> Any:
+        """Do the work of `modes`, in this process."""
+
+    @abstractmethod
+    def settings_of(self, modes: Any) -> tuple[Any, ...]:
+        """Return what tells one model of these data from another, beside the kernel."""
+
+    @abstractmethod
+    def memory_need(self, num_instances: int) -> "Need":
+        """Return what chains take on a device that has so many instances."""
+
+    @abstractmethod
+    def problems(self, modes: Any) -> list[Any]:
+        """Return the chains' input for each of `Site.device_masks`."""
+
+    @abstractmethod
+    def new_run(
+        self, modes: Any, problems: list[Any], seeds: np.ndarray, resume: "Progress | None"
+    ) -> "Run":
+        """Start some chains, or take them up from a checkpoint."""
+
+    @abstractmethod
+    def is_enough(self, modes: Any, record: Record) -> bool:
+        """Whether the first batch of chains may stop, and with it the others."""
+
+    @abstractmethod
+    def at_mode(self, modes: Any) -> list[Result]:
+        """Return the results under Laplace's approximation."""
+
+    @abstractmethod
+    def from_chains(self, modes: Any, record: Record, interrupted: bool) -> list[Result]:
+        """Return the results from the chains' draws. After Ctrl-C, spend little time on them."""
+
+    def _plan(self, checkpoint: "Checkpoint | None") -> "Plan":
+        from bkm_jax.chains.checkpoint import Plan
+
+        if checkpoint and (plan := checkpoint.read_plan()):
+            self.seed = plan.seed
+            return plan
+        identity = checkpoint.identity if checkpoint else {}
+        plan = Plan(identity, self.seed, self._count_parallel(), self.modes())
+        if checkpoint:
+            checkpoint.write_plan(plan)
+        return plan
+
+    def _count_parallel(self) -> int:
+        """Return how many chains to run at a time, over all devices."""
+        from bkm_jax.chains.memory import chains_at_a_time
+
+        devices, rows = self.site.devices, self.training.bags.num_instances
+        if self.num_chains % (teams := devices.num_teams):
+            raise ValueError(
+                f"{self.num_chains} chains cannot be split evenly over {teams} devices. Make "
+                "num_chains a multiple of that."
+            )
+        need = self.memory_need(rows if teams > 1 else -(-rows // devices.num_local))
+        counts = self.num_chains // teams, self.given["max_memory"]
+        return teams * min(self.site.everyone(lambda: chains_at_a_time(need, *counts)))
+
+    def _run_chains(
+        self, modes: Any, num_parallel: int, checkpoint: "Checkpoint | None"
+    ) -> tuple[Record | None, bool]:
+        from bkm_jax.chains.sampling import run_chains
+
+        rng, problems = np.random.default_rng([self.seed, 1]), self.problems(modes)
+        seeds = rng.integers(2**32, size=(self.num_chains, 2), dtype=np.uint32)
+        problems *= self.site.devices.num_local // len(problems)
+        with self._progress("Sampling", self.stages[0].num_sweeps * len(seeds)) as bar:
+
+            def show(done: int, planned: int) -> None:
+                bar.total = planned
+                bar.update(done - bar.n)
+
+            return run_chains(
+                lambda own_seeds, resume: self.new_run(modes, problems, own_seeds, resume),
+                seeds.reshape(-1, num_parallel, 2),
+                self.stages,
+                lambda record: self._first_says(self.is_enough(modes, record)),
+                show,
+                checkpoint,
+            )
+
+    def _first_says(self, verdict: bool) -> bool:
+        return self.site.everyone(lambda: verdict)[0]
+
+    def _origin(self, modes: Any) -> Origin:
+        return Origin.of(self.seed, self.digest(), self.request.kernel, self.settings_of(modes))
+
+    def _progress(self, stage: str, total: int | None) -> tqdm:
+        style: dict[str, Any] = {"unit": " sweeps"} if total else {"bar_format": "{desc}"}
+        hidden = not self.given["progress_bar"]
+        return tqdm(desc=stage, total=total, leave=bool(total), disable=hidden, **style)

@@ -1,0 +1,79 @@
+"""What the user asked of the model, and so what is left to the fit."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from bkm_jax.model.kernels import Kernel
+from bkm_jax.model.prior import Prior
+
+CHOOSABLE = ("supervision", "standardize", "kernel_width", "pooling")
+MOST_ACTIVE = 200
+"""The most centres that the paper's model expects by default."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """The estimator's arguments that shape the model, under their own names."""
+
+    standardize: Any
+    kernel_width: Any
+    pooling: str
+    kernel: Kernel
+    prior: Prior
+    num_active: int | None
+    fit_intercept: bool
+    supervision: Any = None
+    """None for a regressor."""
+    noise: float | None = None
+    """A regressor's, if the user gave it."""
+    doubts_direction: bool = False
+    """Whether the positive class was only inferred from the labels' names."""
+
+    def is_open(self, name: str) -> bool:
+        """Whether one of `CHOOSABLE` is left to the fit."""
+        value = getattr(self, name)
+        return isinstance(value, str) and value in ("auto", "per_feature")
+
+    @property
+    def has_choices(self) -> bool:
+        """Whether there is more than one kernel or supervision to try."""
+        return any(map(self.is_open, ("supervision", "standardize", "kernel_width")))
+
+    @property
+    def fixed_width(self) -> Any:
+        """σ, or None if it is scaled to the data. A user's function has its own idea of distance."""
+        if self.is_open("kernel_width"):
+            return 1.0 if callable(self.kernel.function) else None
+        return self.kernel_width
+
+    @property
+    def learns_widths(self) -> bool:
+        """Whether each feature is to get a σ of its own."""
+        return self.fixed_width is None and self.kernel_width == "per_feature"
+
+    def standardizations(self, features: Any) -> list[bool | str]:
+        """Return the values of `standardize` that are allowed. Ranks would fill sparse features."""
+        if not self.is_open("standardize"):
+            return [self.standardize]
+        return [False, True] if sparse.issparse(features) else ["rank", True, False]
+
+    def check_width(self, num_features: int) -> None:
+        """Refuse widths that are not one for each feature."""
+        if (shape := np.shape(self.kernel_width)) not in ((), (num_features,)):
+            raise ValueError(
+                f"kernel_width must be one number, or one for each of the {num_features} "
+                f"features; got shape {shape}."
+            )
+
+    def expected_active(self, num_instances: int) -> float:
+        """Return the number of centres that the prior of the paper's model is to expect."""
+        a, b = self.prior.a, self.prior.b
+        if a is not None and b is not None:
+            # Rounded, so that a fitted `prior_` gives back the number it was made from.
+            return max(round(num_instances * a / (a + b), 9), 1e-9)
+        if self.num_active is not None:
+            return min(self.num_active, 0.9 * num_instances)
+        return min(MOST_ACTIVE, max(60, 0.7 * num_instances**0.5), num_instances / 2)

@@ -1,0 +1,1 @@
+"""The kinds of label that the pooled model can learn, one to a file."""

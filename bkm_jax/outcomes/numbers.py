@@ -1,0 +1,85 @@
+"""A number for each bag, measured with heavy-tailed noise."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bkm_jax.outcomes.outcome import ScorePrior
+
+FREEDOM = 6
+"""The degrees of freedom of Student's t. A wild number then hardly pulls the fit, and noise that
+is in fact normal costs about a twentieth of the information."""
+SPREAD_OF_T = math.sqrt(FREEDOM / (FREEDOM - 2))
+"""The standard deviation of that distribution at unit scale."""
+
+_LOG_NORMALISER = (
+    math.lgamma((FREEDOM + 1) / 2) - math.lgamma(FREEDOM / 2) - math.log(FREEDOM * math.pi) / 2
+)
+_PRIOR = ScorePrior(scale=1.5, scale_ceiling=20.0, bag_amplitude=0.2, least_bag_variance=0.02)
+
+
+class Numbers(NamedTuple):
+    """A bag's number is `offset` + `unit` · score + noise. Targets are in units of the score."""
+
+    offset: Any
+    unit: Any
+    is_sum: Any
+    """Whether the numbers add up over instances, so that `offset` counts once for each."""
+
+    @classmethod
+    def of(cls, values: np.ndarray, sizes: np.ndarray, is_sum: bool) -> "Numbers":
+        """Choose the units in which the numbers have a spread of about 1, but for wild ones."""
+        counts = sizes if is_sum else np.ones(len(sizes))
+        low, high = np.quantile(rates := values / counts, [0.1, 0.9], method="nearest")
+        if high > low:
+            rates = rates.clip(low - 2 * (high - low), high + 2 * (high - low))
+        offset = np.average(rates, weights=counts)
+        unit = max(np.std((rates - offset) * counts), 1e-3 * np.std(rates * counts))
+        return cls(float(offset), float(unit), is_sum)
+
+    @property
+    def prior(self) -> ScorePrior:
+        return _PRIOR
+
+    def targets(self, values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """Return the (bags, 1) scores that would give these numbers."""
+        return (values[:, None] - self._origin(sizes)) / self.unit
+
+    def noise_scale(self, deviation: float) -> float:
+        """Return the scale of the noise in scores, given its standard deviation in numbers."""
+        return deviation / (SPREAD_OF_T * self.unit)
+
+    def log_likelihood(self, scores: Any, targets: Any, log_noise: Any) -> Any:
+        xp = scores.__array_namespace__()
+        errors = (targets - scores) * xp.exp(-log_noise)
+        return _LOG_NORMALISER - log_noise - (FREEDOM + 1) / 2 * xp.log1p(errors**2 / FREEDOM)
+
+    def derivatives(
+        self, scores: np.ndarray, targets: np.ndarray, log_noise: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        errors, variance = targets - scores, np.exp(2 * log_noise)
+        slope = (FREEDOM + 1) * errors / (FREEDOM * variance + errors**2)
+        return slope, (FREEDOM + 1) / (FREEDOM + 3) / variance
+
+    def around_mode(self, scores: np.ndarray, deviations: np.ndarray) -> np.ndarray:
+        return scores + deviations
+
+    def predict(self, scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        return self._origin(sizes) + self.unit * scores.astype(float)
+
+    def simulate(
+        self, scores: np.ndarray, log_noise: np.ndarray, sizes: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        noise = np.exp(log_noise) * rng.standard_t(FREEDOM, scores.shape)
+        return self.predict(scores + noise, sizes).astype(np.float32)
+
+    def measure(
+        self, predictions: np.ndarray, truth: np.ndarray, weights: np.ndarray
+    ) -> dict[str, float]:
+        error = np.average((predictions.mean(axis=0) - truth) ** 2, weights=weights)
+        variance = np.average((truth - np.average(truth, weights=weights)) ** 2, weights=weights)
+        return {"R²": float(1 - error / variance)}
+
+    def _origin(self, sizes: np.ndarray) -> np.ndarray:
+        return self.offset * np.where(self.is_sum, sizes, 1)[:, None]

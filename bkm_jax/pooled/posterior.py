@@ -1,0 +1,222 @@
+"""The draws of the pooled model, and the scores that they give new bags."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bkm_jax.data.bag_array import BagArray
+from bkm_jax.model.kernels import Kernel
+from bkm_jax.model.products import in_threads
+from bkm_jax.outcomes.outcome import Outcome
+from bkm_jax.pooled.bag_terms import BagTerms, Summaries
+from bkm_jax.pooled.basis import Basis
+from bkm_jax.pooled.parameters import Coefficients
+from bkm_jax.pooled.scores import SizeScale, bag_scores
+from bkm_jax.posterior.classifier import Posterior
+from bkm_jax.posterior.diagnostics import describe_settings
+
+# Values are worked out for so many instances and draws at a time, which fit in a processor's cache.
+_BLOCK_CELLS = 2**18
+# Each thread takes about so many instances at a time.
+_STRETCH = 1024
+
+
+class PooledDraws(NamedTuple):
+    """Each array has a row for each output of the first draw, then of the second, and so on."""
+
+    coefficients: Coefficients
+    """The two large fields are float16, which halves a saved model."""
+    centre: np.ndarray
+    missed: np.ndarray
+    """The bag kernel's value along all that its directions miss in a new bag, for unit spread."""
+
+    def take(self, rows: Any) -> "PooledDraws":
+        coefficients = Coefficients(*(field[rows] for field in self.coefficients))
+        return PooledDraws(coefficients, self.centre[rows], self.missed[rows])
+
+    def mean(self, num_outputs: int) -> "PooledDraws":
+        """Return the mean over the draws, with a row for each output."""
+        *coefficients, centre, missed = (
+            field.reshape(-1, num_outputs, *field.shape[1:]).mean(axis=0, dtype=float)
+            for field in (*self.coefficients, self.centre, self.missed)
+        )
+        return PooledDraws(Coefficients(*coefficients), centre, missed)
+
+
+class Seen(NamedTuple):
+    """Some bags, none of them empty, in the model's basis."""
+
+    points: list[Any]
+    functions: np.ndarray
+    sizes: np.ndarray
+
+
+@dataclass(frozen=True)
+class PooledPosterior(Posterior):
+    """What classifiers and regressors of the pooled model share."""
+
+    basis: Basis
+    bag_terms: BagTerms
+    size_scale: SizeScale
+    outcome: Outcome
+    draws: PooledDraws
+    num_outputs: int
+    mode: PooledDraws | None
+    """Under Laplace's approximation, the mode. The draws' scores are then centred on its own,
+    since a Gaussian around it would lift every maximum above what was fitted."""
+    settings: dict[str, Any]
+    """The arguments that ask for this model again."""
+    findings: dict[str, Any]
+    """What `summary` says of the posterior."""
+    left_out: dict[str, float]
+
+    @property
+    def num_draws(self) -> int:
+        return len(self.draws.centre) // self.num_outputs
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.mode is None
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.basis.kernel
+
+    @property
+    def centre_instances(self) -> np.ndarray:
+        return self.basis.instances
+
+    @cached_property
+    def mean(self) -> PooledDraws:
+        return self.draws.mean(self.num_outputs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_columns", "mean")
+        }
+
+    def nearest_centre(self, features: Any) -> np.ndarray:
+        return self.basis.nearest_centre(features)
+
+    def setting(self, name: str) -> Any:
+        return self.settings[name]
+
+    def heading(self, chosen: tuple[str, ...], shape: tuple[int, ...]) -> dict[str, Any]:
+        found = {"model": "pooled" + ", by Hamiltonian Monte Carlo" * self.is_sampled}
+        for name, value in describe_settings(self).items():
+            found[name] = f"{value}{' (learned)' * (name in chosen and name != 'supervision')}"
+        around = f"{shape[0] * shape[1]} from Laplace's approximation"
+        draws = f"{shape[0]} chains of {shape[1]}" if self.is_sampled else around
+        return found | self.findings | {"draws": draws}
+
+    def with_kernel(self, kernel: Kernel) -> Any:
+        return replace(self, basis=self.basis._replace(kernel=kernel))
+
+    def parts(self, bags: BagArray, num_outputs: int = 1) -> Iterator[BagArray]:
+        return super().parts(bags, self.num_outputs)
+
+    def see(self, bags: BagArray) -> Seen:
+        """Put bags in the basis, less any that are empty."""
+        points = self.basis.points(bags.features)
+        return Seen(points, self.basis(points), bags.sizes[bags.sizes > 0])
+
+    def by_stretch(self, bags: BagArray, compute: Any, axis: int) -> np.ndarray:
+        """Join the results of a function of a few bags at a time, which runs in several threads."""
+        most_bags = max(4 * _BLOCK_CELLS // len(self.draws.centre), 1)
+        return np.concatenate(in_threads(compute, bags.stretches(_STRETCH, most_bags)), axis)
+
+    def scores(self, seen: Seen) -> np.ndarray:
+        """Return (draws, bags, outputs)."""
+        if not len(seen.sizes):
+            return np.zeros((self.num_draws, 0, self.num_outputs), np.float32)
+        summaries = Summaries.of(self.basis, *seen)
+        pooled = self._log_totals(seen)[0] - np.log(seen.sizes, dtype=np.float32)[:, None]
+        return self._scores(pooled, summaries, seen.sizes)
+
+    def scores_without_each(self, seen: Seen) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield instances, with the (draws, instances, outputs) scores of the rest of their bags.
+
+        The scores for a lone instance are finite, and mean nothing.
+        """
+        owners = np.repeat(np.arange(len(seen.sizes)), seen.sizes)
+        of_features, of_functions = Summaries.without_each(self.basis, *seen)
+        totals, highest = self._log_totals(seen)
+        # Taken from the whole sum, the highest value would leave only its rounding.
+        lesser, ties = self._log_totals(seen, highest)[0], np.zeros_like(highest)
+        for rows, values in self._sharpened(seen):
+            present, starts = np.unique(owners[rows], return_index=True)
+            ties[present] += np.add.reduceat(values == highest[owners[rows]], starts, dtype="f4")
+        lesser = np.logaddexp(
+            lesser, highest + np.log(np.maximum(ties - 1, 1e-38)) - 1e4 * (ties < 2)
+        )
+        for rows, values in self._sharpened(seen):
+            bags = owners[rows]
+            others, whole = np.maximum(seen.sizes[bags] - 1, 1), totals[bags]
+            rest = whole + np.log1p(-np.minimum(np.exp(values - whole), 0.75))
+            rest = np.where(
+                (values == highest[bags]) & (seen.sizes[bags, None] > 1), lesser[bags], rest
+            )
+            summaries = Summaries([summary[rows] for summary in of_features], of_functions[rows])
+            yield rows, self._scores(rest - np.log(others, dtype="f4")[:, None], summaries, others)
+
+    def values(self, seen: Seen) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield instances, with their values as (instances, draws, outputs) float32."""
+        columns = self._columns.coefficients.of_functions[: len(self.draws.centre)]
+        for rows in self._blocks(seen):
+            yield rows, (seen.functions[rows] @ columns.T).reshape(-1, *self._shape)
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return self.num_draws, self.num_outputs
+
+    @cached_property
+    def _columns(self) -> PooledDraws:
+        """The draws and then any mode, in float32."""
+        both = [self.draws] if self.mode is None else [self.draws, self.mode]
+        coefficients, centres, missed = zip(*both, strict=True)
+        fields = [*zip(*coefficients, strict=True), centres, missed]
+        *joined, centre, missed = (np.concatenate(parts, dtype=np.float32) for parts in fields)
+        return PooledDraws(Coefficients(*joined), centre, missed)
+
+    def _blocks(self, seen: Seen) -> Iterator[slice]:
+        size = max(_BLOCK_CELLS // len(self.draws.centre), 64)
+        return (slice(at, at + size) for at in range(0, len(seen.functions), size))
+
+    def _sharpened(self, seen: Seen) -> Iterator[tuple[slice, np.ndarray]]:
+        coefficients = self._columns.coefficients
+        for rows in self._blocks(seen):
+            values = seen.functions[rows] @ coefficients.of_functions.T
+            yield rows, np.multiply(values, coefficients.sharpness, out=values)
+
+    def _log_totals(self, seen: Seen, below: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
+        """Return (bags, columns) twice: log Σ exp of the sharpened values, and the highest one.
+
+        Given `below`, only the values under it count.
+        """
+        owners = np.repeat(np.arange(len(seen.sizes)), seen.sizes)
+        highest = np.full((len(seen.sizes), len(self._columns.centre)), -1e30, np.float32)
+        totals = np.zeros_like(highest)
+        for rows, values in self._sharpened(seen):
+            present, starts = np.unique(owners[rows], return_index=True)
+            for bag, own in zip(present, np.split(values, starts[1:]), strict=True):
+                if below is not None:
+                    own[own == below[bag]] = -1e30
+                top = np.maximum(highest[bag], own.max(axis=0))
+                own = np.exp(np.maximum(own - top, -80, out=own), out=own)
+                totals[bag] = totals[bag] * np.exp(highest[bag] - top) + own.sum(axis=0)
+                highest[bag] = top
+        return highest + np.log(totals), highest
+
+    def _scores(self, sharpened: np.ndarray, summaries: Summaries, sizes: np.ndarray) -> np.ndarray:
+        coefficients, centre, missed = self._columns
+        features, missed_spread = self.bag_terms(self.basis.kernel, summaries)
+        inner = sharpened / coefficients.sharpness - centre + features @ coefficients.of_bags.T
+        inner += np.outer(missed_spread, missed)
+        scores = bag_scores(inner, self.size_scale(sizes), coefficients)
+        scores = scores.reshape(len(sizes), -1, self.num_outputs).swapaxes(0, 1)
+        if self.mode is None:
+            return scores
+        return self.outcome.around_mode(scores[-1], scores[:-1] - scores[:-1].mean(axis=0))

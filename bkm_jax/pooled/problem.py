@@ -1,0 +1,103 @@
+"""Everything that a chain of the pooled model conditions on, in fixed shapes."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from bkm_jax.model.shapes import pad, round_up
+from bkm_jax.outcomes.outcome import Outcome
+from bkm_jax.pooled.expansion import Target
+from bkm_jax.pooled.parameters import PooledPrior
+
+STEP_SIZE = 0.1
+"""The step size from which warm-up starts. Fits settle on about 0.05 to 0.3."""
+PATH_LENGTH = 4.0
+"""The mean length of a path, in standard deviations of the prior. The hyperparameters need longer
+ones than the weights would."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PooledProblem:
+    """The fixed input of `init` and `step`: a pytree from `make_problem`, under `Pooled()`.
+
+    Instances lie in tiles, each within one bag. Tiles and bags both end in padding.
+    """
+
+    functions: Any
+    """(tiles, tile length, functions) float32."""
+    is_instance: Any
+    """(tiles, tile length) bool."""
+    tile_bags: Any
+    """(tiles,) int32, sorted. The tiles of padding belong to the last bag, which is padding too."""
+    sizes: Any
+    """(bags,) float32; 0 for padding."""
+    bag_features: Any
+    linear: Any
+    targets: Any
+    weights: Any
+    """This and the three before are those of the `Design`."""
+    labelled_functions: Any
+    """(labelled instances, functions): the rows that have a known label. None if there are none."""
+    label_weights: Any
+    """(labelled instances, outputs): how much each label counts, with a minus sign for a 0."""
+    outcome: Outcome
+    prior: PooledPrior
+    mode: Any
+    """(outputs, size): the position near which chains start."""
+    inverse_mass_root: Any
+    """(outputs, size, size)"""
+    step_size: Any
+    """The mean size of a leapfrog step."""
+    num_leaps: Any
+    """The leapfrog steps in a move."""
+    origin: Any
+    """(4,) uint32: a mark of the data, settings and seed that this was made from."""
+    axis_name: str | None = field(default=None, metadata={"static": True})
+    """The mesh axis over which bags are split, under `shard_map`."""
+
+
+def padded_bags(num_bags: int) -> int:
+    """Return the length of the axis over bags."""
+    return round_up(num_bags + 1, 64, 4)
+
+
+def build_problem(
+    target: Target,
+    mode: np.ndarray,
+    inverse_mass_root: np.ndarray,
+    num_bags: int | None = None,
+    num_labelled: int = 0,
+) -> PooledProblem:
+    """Pad a whole design's arrays, which stay on the host.
+
+    Devices that split the bags must agree on `num_bags`, and on `num_labelled` instances.
+    """
+    design, (num_tiles, length) = target.design, target.design.functions.shape[:2]
+    num_bags = num_bags or padded_bags(len(design.sizes))
+    tile_bags = np.repeat(np.arange(len(design.sizes)), -(-design.sizes // length))
+    is_instance = np.zeros(num_tiles * length, bool)
+    is_instance[design.rows], labelled = True, design.labelled
+    labelled_functions = label_weights = None
+    if num_labelled := num_labelled or len(labelled):
+        count, signs = round_up(num_labelled, 64, 4), 2 * design.known[labelled] - 1
+        labelled_functions = pad(design.matrix[design.rows[labelled]], count)
+        label_weights = pad(np.float32(signs * design.label_weights(labelled)), count)
+    by_bag = "sizes", "bag_features", "linear", "targets", "weights"
+    return PooledProblem(
+        functions=design.functions,
+        is_instance=is_instance.reshape(num_tiles, length),
+        tile_bags=pad(tile_bags.astype(np.int32), num_tiles, num_bags - 1),
+        **{name: pad(getattr(design, name).astype(np.float32), num_bags) for name in by_bag},
+        labelled_functions=labelled_functions,
+        label_weights=label_weights,
+        outcome=target.outcome,
+        prior=target.prior,
+        mode=mode.astype(np.float32),
+        inverse_mass_root=inverse_mass_root,
+        step_size=np.float32(STEP_SIZE),
+        num_leaps=np.int32(PATH_LENGTH / STEP_SIZE),
+        origin=np.zeros(4, np.uint32),
+    )

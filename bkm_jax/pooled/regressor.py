@@ -1,0 +1,98 @@
+"""What the pooled model says of numbers, in the user's units."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import stdtrit
+
+from bkm_jax.data.bag_array import BagArray
+from bkm_jax.outcomes.numbers import FREEDOM, SPREAD_OF_T, Numbers
+from bkm_jax.pooled.posterior import PooledPosterior, Seen
+from bkm_jax.pooled.scores import log_noise
+from bkm_jax.posterior.classifier import Blocks, moments
+
+# An interval is read from at least so many simulated measurements.
+_SIMULATIONS = 4096
+
+
+@dataclass(frozen=True)
+class PooledRegressor(PooledPosterior):
+    """No bag may be empty."""
+
+    outcome: Numbers
+
+    @property
+    def noise(self) -> float:
+        """The standard deviation of the noise, in a bag of typical size."""
+        return float(
+            self.outcome.unit * SPREAD_OF_T * np.exp(self.draws.coefficients.log_noise).mean()
+        )
+
+    def number_draws(self, bags: BagArray) -> np.ndarray:
+        """Return (draws, bags): each bag's number, but for noise."""
+        return self.by_stretch(bags, lambda part: self._numbers(self.see(part)), axis=1)
+
+    def noise_draws(self, sizes: np.ndarray) -> np.ndarray:
+        """Return (draws, bags): the scale of each bag's noise."""
+        logs = log_noise(self.size_scale(sizes), self.draws.coefficients)
+        return self.outcome.unit * np.exp(logs.T, dtype=float)
+
+    def bag_moments(self, bags: BagArray) -> np.ndarray:
+        """Return (2, bags): the mean of a new measurement, and its standard deviation."""
+
+        def of_stretch(part: BagArray) -> np.ndarray:
+            mean, spread = moments(self._numbers(self.see(part)))
+            noise = SPREAD_OF_T**2 * np.mean(self.noise_draws(part.sizes) ** 2, axis=0)
+            return np.stack([mean, np.sqrt(spread**2 + noise)])
+
+        return self.by_stretch(bags, of_stretch, axis=1)
+
+    def interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
+        """Return (bags, 2): quantiles of a new measurement."""
+        repeats = -(-_SIMULATIONS // self.num_draws)
+        levels = (np.arange(repeats * self.num_draws) + 0.5) / (repeats * self.num_draws)
+        errors = np.random.default_rng(0).permutation(stdtrit(FREEDOM, levels))
+
+        def of_stretch(part: BagArray) -> np.ndarray:
+            noise = errors.reshape(repeats, -1, 1) * self.noise_draws(part.sizes)[None]
+            simulated = self._numbers(self.see(part))[None] + noise
+            return np.quantile(simulated, tails, axis=(0, 1)).T
+
+        return self.by_stretch(bags, of_stretch, axis=0)
+
+    def value_draws(self, bags: BagArray) -> Blocks:
+        """Yield each instance's value: its own number, or under a sum what it adds to its bag's."""
+        levels = self.draws.coefficients.of_linear[:, 0] - self.draws.centre
+        unit = self.outcome.unit / self.size_scale.typical**self.size_scale.is_sum
+        for rows, values in self.values(self.see(bags)):
+            values = values.swapaxes(0, 1) + levels[:, None, None].astype(float)
+            yield rows, self.outcome.offset + unit * values
+
+    def value_moments(self, bags: BagArray) -> np.ndarray:
+        """Return (2, instances): the mean and standard deviation of each one's value."""
+
+        def of_stretch(part: BagArray) -> np.ndarray:
+            return np.hstack([moments(block[..., 0]) for _, block in self.value_draws(part)])
+
+        return self.by_stretch(bags, of_stretch, axis=1)
+
+    def drop(self, bags: BagArray) -> np.ndarray:
+        """Return how far each bag's expected number would fall without each of its instances.
+
+        An empty bag has a sum of 0, and no other number: its drop is NaN.
+        """
+
+        def of_stretch(part: BagArray) -> np.ndarray:
+            seen, others = self.see(part), np.repeat(part.sizes - 1, part.sizes)
+            blocks = self.scores_without_each(seen)
+            rest = [
+                self.outcome.predict(scores, others[rows]).mean(axis=0) for rows, scores in blocks
+            ]
+            lone = 0 if self.size_scale.is_sum else np.nan
+            whole = np.repeat(self._numbers(seen).mean(axis=0), part.sizes)
+            return whole - np.where(others > 0, np.vstack(rest)[:, 0], lone)
+
+        return self.by_stretch(bags, of_stretch, axis=0)
+
+    def _numbers(self, seen: Seen) -> np.ndarray:
+        return self.outcome.predict(self.scores(seen), seen.sizes)[..., 0]

@@ -1,0 +1,65 @@
+"""From the values of instances to the scores of their bags.
+
+    score = n^p · (pooled value − centre + terms of the whole bag) + intercept + slope · log n
+
+Here n is the bag's size over a typical one. Arrays have a column for each row of coefficients.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bkm_jax.pooled.parameters import Coefficients
+
+
+class SizeScale(NamedTuple):
+    """How the size of a bag enters its score."""
+
+    typical: float
+    smallest: int
+    largest: int
+    is_sum: bool
+    """A sum grows with any size. Otherwise nothing is extrapolated beyond the sizes seen."""
+
+    @classmethod
+    def of(cls, sizes: np.ndarray, is_sum: bool) -> "SizeScale":
+        typical = sizes.mean() if is_sum else np.exp(np.log(sizes).mean())
+        return cls(float(typical), int(sizes.min()), int(sizes.max()), is_sum)
+
+    def __call__(self, sizes: np.ndarray) -> np.ndarray:
+        """Return (bags, 2) float32: the factor on the intercept, and log n."""
+        limits = (1, None) if self.is_sum else (self.smallest, self.largest)
+        relative = sizes.clip(*limits) / self.typical
+        return np.column_stack([relative**self.is_sum, np.log(relative)]).astype(np.float32)
+
+
+def pool(values: np.ndarray, sharpness: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return log mean exp(sharpness · value) / sharpness by bag, and each instance's share in it."""
+    starts, sharp = np.cumsum(sizes) - sizes, values * sharpness.astype(values.dtype)
+    highest = np.maximum.reduceat(sharp, starts)
+    odds = np.exp(sharp - np.repeat(highest, sizes, axis=0))
+    totals = np.add.reduceat(odds, starts, dtype=float)
+    pooled = (highest + np.log(totals / sizes[:, None])) / sharpness
+    return pooled, odds / np.repeat(totals.astype(values.dtype), sizes, axis=0)
+
+
+def size_factors(linear: Any, coefficients: Coefficients) -> Any:
+    """Return n^p."""
+    return linear.__array_namespace__().exp(linear[:, 1:] * coefficients.size_power[None])
+
+
+def bag_scores(inner: Any, linear: Any, coefficients: Coefficients) -> Any:
+    """Return the scores, given all that n^p multiplies and the columns of `SizeScale`."""
+    intercept, slope = coefficients.of_linear[None, :, 0], coefficients.of_linear[None, :, 1]
+    sized = size_factors(linear, coefficients) * inner
+    return sized + linear[:, :1] * intercept + linear[:, 1:] * slope
+
+
+def log_noise(linear: Any, coefficients: Coefficients) -> Any:
+    """Return the log of the noise's scale, which is a power of the bag's size."""
+    return coefficients.log_noise[None] + linear[:, 1:] * coefficients.noise_power[None]
+
+
+def label_scores(values: Any, slope: Any, coefficients: Coefficients) -> Any:
+    """Return the log odds of known instance labels."""
+    return values * slope[None] + coefficients.of_linear[None, :, 2]

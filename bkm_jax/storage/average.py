@@ -1,0 +1,142 @@
+"""Predicts from the classifiers of formats 1 and 2, which are weighted averages of a few models.
+
+No fit makes these any more.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bkm_jax.data.bag_array import BagArray
+from bkm_jax.model.kernels import Kernel
+from bkm_jax.model.settings import Settings
+from bkm_jax.posterior.classifier import Blocks, Classifier, Posterior, simulate_counts
+from bkm_jax.posterior.draws import Draws
+from bkm_jax.posterior.paper import PaperPosterior
+from bkm_jax.posterior.pooling import Pooling
+
+
+class Component(NamedTuple):
+    """One model in an average."""
+
+    weight: float
+    """Of its log odds, in those of a bag."""
+    instance_weight: float
+    """Of its probability, in that of an instance."""
+    settings: Settings
+    draws: Draws
+    pooling: Pooling
+
+    @property
+    def model(self) -> PaperPosterior:
+        return PaperPosterior(self.settings, self.draws, self.pooling)
+
+
+@dataclass(frozen=True)
+class Average(Posterior):
+    """The components. Only the first had chains, and the fitted attributes describe that one."""
+
+    components: tuple[Component, ...]
+    num_candidates: int
+    """How many the search tried."""
+    left_out: dict[str, float]
+
+    @property
+    def for_chains(self) -> PaperPosterior:
+        return self.components[0].model
+
+    @property
+    def num_draws(self) -> int:
+        return self.for_chains.num_draws
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.for_chains.is_sampled
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.for_chains.kernel
+
+    @property
+    def centre_instances(self) -> np.ndarray:
+        return self.for_chains.centre_instances
+
+    def nearest_centre(self, features: Any) -> np.ndarray:
+        return self.for_chains.nearest_centre(features)
+
+    def setting(self, name: str) -> Any:
+        return self.for_chains.setting(name)
+
+    def heading(self, chosen: tuple[str, ...], shape: tuple[int, ...]) -> dict[str, Any]:
+        found = self.for_chains.heading(chosen, shape)
+        if self.num_candidates > 1:
+            found["search"] = f"{len(self.components)} kept of {self.num_candidates} candidates"
+            for number, component in enumerate(self.components, 1):
+                weight, instance_weight, settings, *_ = component
+                described = ", ".join(f"{k}={v}" for k, v in component.model.describe().items())
+                found[f"candidate {number}"] = (
+                    f"weight {weight:.3f}, for instances {instance_weight:.3f}; {described}, "
+                    f"epsilon={settings.prior.epsilon:.3g}, nu={settings.prior.nu:.3g}"
+                )
+        return found
+
+    def with_first(self, model: PaperPosterior) -> Any:
+        """Return the average with another model in the first place."""
+        first = self.components[0]._replace(draws=model.draws, pooling=model.pooling)
+        return replace(self, components=(first, *self.components[1:]))
+
+    def bag_models(self) -> list[tuple[float, PaperPosterior]]:
+        return [(one.weight, one.model) for one in self.components if one.weight]
+
+    def instance_models(self) -> list[tuple[float, PaperPosterior]]:
+        return [(one.instance_weight, one.model) for one in self.components if one.instance_weight]
+
+
+class AverageOfClassifiers(Average, Classifier):
+    """Bags average their log odds, and instances their probabilities. Draws are the first's."""
+
+    def with_chains(self, draws: Draws, bags: BagArray) -> "AverageOfClassifiers":
+        return self.with_first(self.for_chains.with_chains(draws, bags))
+
+    def log_odds_draws(self, bags: BagArray) -> np.ndarray:
+        first = self.for_chains
+        return first.pooling.log_odds(first.pooled_draws(bags)[0], bags.sizes)[..., None]
+
+    def instance_draws(self, bags: BagArray, context: bool = True) -> Blocks:
+        return self.for_chains.instance_draws(bags)
+
+    def log_odds(self, bags: BagArray) -> np.ndarray:
+        return np.sum([weight * model.log_odds(bags) for weight, model in self.bag_models()], 0)
+
+    def log_odds_drop(self, bags: BagArray) -> np.ndarray:
+        return np.sum([w * model.log_odds_drop(bags) for w, model in self.bag_models()], 0)
+
+    def log_odds_interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
+        total = np.zeros((2, len(bags)))
+        for weight, model in self.bag_models():
+            pooled, middle = model.pooled_draws(bags)
+            low, high = np.quantile(pooled, tails, axis=0)
+            ends = np.stack([np.minimum(low, middle), np.maximum(high, middle)])
+            total += weight * model.pooling.log_odds(ends, bags.sizes)
+        return total.T[:, None]
+
+    def instance_mean(self, bags: BagArray, context: bool = True) -> np.ndarray:
+        terms = [weight * model.instance_mean(bags) for weight, model in self.instance_models()]
+        return np.minimum(np.sum(terms, axis=0), 1)
+
+    def instance_moments(self, bags: BagArray, context: bool = True) -> np.ndarray:
+        """The spread counts that within the components and that between them."""
+        mean, square = np.zeros((2, bags.num_instances, 1))
+        for weight, model in self.instance_models():
+            own_mean, own_spread = Classifier.instance_moments(model, bags)
+            mean, square = mean + weight * own_mean, square + weight * (own_mean**2 + own_spread**2)
+        return np.stack([self.instance_mean(bags), np.sqrt(np.maximum(square - mean**2, 0))])
+
+    def count_interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
+        counts, weights = [], []
+        for weight, model in self.instance_models():
+            counts.append(simulate_counts(model.instance_draws(bags), bags))
+            weights += [weight * len(counts[0]) / model.num_draws] * model.num_draws
+        ends = np.quantile(np.vstack(counts), tails, 0, method="inverted_cdf", weights=weights)
+        return np.moveaxis(ends, 0, 2)

@@ -1,0 +1,44 @@
+"""The classes that a stored posterior is made of, by the names of their records."""
+
+from bkm_jax.data.encoding import Encoding
+from bkm_jax.model.kernels import Kernel
+from bkm_jax.model.prior import Prior
+from bkm_jax.model.settings import Ranks, Scaling, Settings
+from bkm_jax.model.supervision import Constraints, GroupStatistics, NoisyThreshold, Pooled
+from bkm_jax.outcomes.classes import Classes
+from bkm_jax.outcomes.labels import Labels
+from bkm_jax.outcomes.numbers import Numbers
+from bkm_jax.pooled.bag_terms import BagKernel, BagTerms, Shift
+from bkm_jax.pooled.basis import Basis
+from bkm_jax.pooled.classifier import PooledClassifier
+from bkm_jax.pooled.link import Link
+from bkm_jax.pooled.parameters import Coefficients, PooledPrior
+from bkm_jax.pooled.posterior import PooledDraws
+from bkm_jax.pooled.regressor import PooledRegressor
+from bkm_jax.pooled.scores import SizeScale
+from bkm_jax.pooled.start import PooledModes
+from bkm_jax.pooled.views import KernelSum, View
+from bkm_jax.posterior.draws import Draws
+from bkm_jax.posterior.export import BagDraws
+from bkm_jax.posterior.paper import PaperPosterior
+from bkm_jax.posterior.pooling import Pooling
+from bkm_jax.posterior.several import OneVersusRest, Several
+from bkm_jax.storage.average import AverageOfClassifiers, Component
+from bkm_jax.storage.average_of_values import AverageOfValues, Measurement
+from bkm_jax.storage.mixed_classes import MixedClasses
+
+_SHARED = BagDraws, Encoding, Kernel, Ranks, Scaling, Several
+_OF_THE_PAPER = (
+    *(Constraints, Draws, GroupStatistics, NoisyThreshold, OneVersusRest, PaperPosterior),
+    *(Pooling, Prior, Settings),
+)
+_POOLED = (
+    *(BagKernel, BagTerms, Basis, Classes, Coefficients, KernelSum, Labels, Link, Numbers, Pooled),
+    *(PooledClassifier, PooledDraws, PooledModes, PooledPrior, PooledRegressor, Shift, SizeScale),
+    View,
+)
+_OLDER = AverageOfClassifiers, AverageOfValues, Component, Measurement, MixedClasses
+
+POSTERIOR_TYPES: dict[str, type] = {
+    kind.__name__: kind for kind in (*_SHARED, *_OF_THE_PAPER, *_POOLED, *_OLDER)
+}
