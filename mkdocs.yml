@@ -37,12 +37,12 @@ nav:
       - command-line.md
       - file-formats.md
       - scaling.md
-      - upgrading.md
   - Evidence:
       - results.md
       - paper.md
       - data.md
   - Reference:
+      - pooled.md
       - model.md
       - api.md
       - storage.md

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 LAYERS = [
-    *["io", "storage", "model", "data", "sampler", "posterior"],
-    *["search", "chains", "estimator", "vision", "cli"],
+    *["io", "model", "data", "outcomes", "posterior", "pooled", "sampler", "search"],
+    *["storage", "chains", "fit", "estimator", "vision", "cli"],
 ]
 SOURCE = Path(__file__).parents[1] / "bkm_jax"
 

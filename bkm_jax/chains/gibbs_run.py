@@ -34,7 +34,7 @@ _ACCEPTANCES, _GAIN = (0.8, 0.55), 1.5
 
 
 class GibbsRun(Run):
-    """`problems` has one for each local device. With `grow`, warm-up enlarges a nearly full pool."""
+    """`problems` has one for each local device. With `grow`, warm-up enlarges a crowded pool."""
 
     def __init__(
         self,

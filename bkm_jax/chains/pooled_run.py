@@ -19,7 +19,7 @@ from bkm_jax.pooled.problem import PATH_LENGTH, PooledProblem
 
 # Warm-up tunes the step size towards this mean acceptance.
 _ACCEPTANCE = 0.8
-# The mass is worked out again after these shares of warm-up. Until the last, paths are half as long.
+# The mass is found again after these shares of warm-up. Until the last, paths are half as long.
 _REVIEWS = (0.25, 0.6)
 # A path has at most so many leapfrog steps.
 _MOST_LEAPS = 96

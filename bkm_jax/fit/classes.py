@@ -66,7 +66,7 @@ def fit_several(
 def _one_by_one(
     intake: Intake, trainings: dict[int, Training], folder: Folder
 ) -> tuple[list[Result], bool]:
-    """Fit the paper's model to each class. Those that Ctrl-C leaves with no chains stay at modes."""
+    """Fit the paper's model to each class. After Ctrl-C, the rest stay at their modes."""
     from bkm_jax.chains.checkpoint import claim
     from bkm_jax.fit.paper import PaperFit
 

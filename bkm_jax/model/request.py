@@ -44,7 +44,7 @@ class Request:
 
     @property
     def fixed_width(self) -> Any:
-        """σ, or None if it is scaled to the data. A user's function has its own idea of distance."""
+        """σ, or None if it is scaled to the data. A user's function sets its own distances."""
         if self.is_open("kernel_width"):
             return 1.0 if callable(self.kernel.function) else None
         return self.kernel_width

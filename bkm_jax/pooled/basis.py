@@ -128,7 +128,7 @@ def _whiten(
 
 
 def _principal_components(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the leading variances and their directions, for centred features. There may be none."""
+    """Return the leading variances of centred features, if any, and their directions."""
     variances, vectors = linalg.eigh(features.T @ features / len(features), driver="evd")
     least = max(_ROUNDING / 10 * variances.sum(), 1e-10)
     kept = np.flatnonzero(variances > least)[::-1][:MOST_FUNCTIONS]

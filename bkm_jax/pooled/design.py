@@ -32,7 +32,7 @@ _SHIFT_MARGIN = 0.2
 
 
 class Tiling(NamedTuple):
-    """Rows cut into tiles, each within one bag: a sum by bag is then dense sums and few scatters."""
+    """Rows cut into tiles, each within one bag: a sum by bag then needs few scatters."""
 
     length: int
     count: int

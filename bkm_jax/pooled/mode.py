@@ -150,7 +150,7 @@ class _Newton:
 
 
 def find_mode(target: Target) -> Mode:
-    """Start from the prior's centre, so that a refit owes nothing to the bags that it leaves out."""
+    """Start from the prior's centre, so that a refit owes nothing to left-out bags."""
     prior, outputs = target.prior, range(target.design.targets.shape[1])
     start, count = np.zeros((len(outputs), prior.size)), prior.num_hyperparameters
     start[:, SCALE] = _FIRST_SCALE

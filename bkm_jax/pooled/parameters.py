@@ -44,8 +44,8 @@ _SHARPNESS_CEILING = 40.0
 _NAMED_SHARPNESS = {"mean": 0.01, "sum": 0.01, "max": 60.0, "min": -60.0}
 # The prior spread of the power of a bag's size by which its pooled value is multiplied.
 _SIZE_POWER_SPREAD = 0.25
-# The noise in a bag of typical size has about this median, and seldom a tenth of it. A log-normal prior
-# would have much of its mass where f passes through every number, and chains would stick there.
+# The noise in a bag of typical size has about this median, and seldom a tenth of it. A log-normal
+# prior has much of its mass where f passes through every number, and chains would stick there.
 _NOISE = 0.6
 # The kernel on whole bags comes with noise of this share of its amplitude, for the same reason.
 _NUGGET = 0.25
@@ -212,7 +212,9 @@ def unpack(position: Any, prior: PooledPrior) -> tuple[Hyperparameters, Coeffici
     """Return the hyperparameters and the coefficients at some rows of positions."""
     xp, hyper = position.__array_namespace__(), hyperparameters(position, prior)
     weights, count = position[:, prior.num_hyperparameters :], prior.num_functions
-    by_view = xp.split(weights[:, :count] @ prior.view_parts, hyper.view_amplitudes.shape[1], axis=1)
+    by_view = xp.split(
+        weights[:, :count] @ prior.view_parts, hyper.view_amplitudes.shape[1], axis=1
+    )
     mixed = sum(hyper.view_amplitudes[:, view, None] * part for view, part in enumerate(by_view))
     others = weights[:, count:] * hyper.spreads[:, count:]
     return hyper, Coefficients(

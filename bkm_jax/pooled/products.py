@@ -64,7 +64,7 @@ def _with_chains_as_columns(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @_with_chains_as_columns
 def _pool(tiles: Tiles, columns: Array) -> tuple[Array, Array, Array]:
-    """Return log mean exp by bag, each instance's odds against its bag's highest, and their sums."""
+    """Return log mean exp by bag, each instance's odds against its bag's top, and their sums."""
     functions, is_instance, bags, sizes = tiles
     values = (functions.reshape(-1, len(columns)) @ columns).reshape(*is_instance.shape, -1)
     values, is_padding = jnp.where(is_instance[..., None], values, _ABSENT), sizes[:, None] == 0

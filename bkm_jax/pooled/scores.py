@@ -34,7 +34,7 @@ class SizeScale(NamedTuple):
 
 
 def pool(values: np.ndarray, sharpness: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Return log mean exp(sharpness · value) / sharpness by bag, and each instance's share in it."""
+    """Return log mean exp(sharpness · value) / sharpness by bag, and each instance's share."""
     starts, sharp = np.cumsum(sizes) - sizes, values * sharpness.astype(values.dtype)
     highest = np.maximum.reduceat(sharp, starts)
     odds = np.exp(sharp - np.repeat(highest, sizes, axis=0))

@@ -61,7 +61,7 @@ class Several(Classifier):
         return self._filled([model.log_odds_drop(bags) for model in self.models], np.zeros_like)
 
     def _filled(self, outputs: Any, of_rates: Callable[..., Any] = np.asarray) -> np.ndarray:
-        """Join the models' outputs on the last axis. A class with no model takes its base rate's."""
+        """Join the models' outputs on the last axis. A class with no model has its base rate."""
         joined = np.concatenate(outputs, axis=-1)
         filled = np.empty((*joined.shape[:-1], len(self.base_rates)), joined.dtype)
         filled[...], filled[..., self.is_modelled] = of_rates(self.base_rates), joined

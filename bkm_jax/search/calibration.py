@@ -13,7 +13,7 @@ _MAX_STEPS = 25
 
 
 def calibrate(response: np.ndarray, training: Training, rule: Supervision, method: str) -> Pooling:
-    """Return a pooling, given each instance's f when its bag is left out. `method` may be "auto"."""
+    """Return a pooling, given each instance's f with its bag left out. `method` may be "auto"."""
     labelled, bags = np.isfinite(training.label), training.bags
     sizes, is_positive = bags.sizes[labelled], training.label[labelled] == 1
     # Each is a method, and whether the bag's size counts too.

@@ -92,8 +92,8 @@ def test_ctrl_c_saves_the_draws_so_far_and_the_checkpoint_finishes(bkm, model, m
     )
     advance = Run.advance
 
-    def interrupted(run, schedule, grow):
-        for done in advance(run, schedule, grow):
+    def interrupted(run, schedule):
+        for done in advance(run, schedule):
             if run.num_done > 64:
                 signal.raise_signal(signal.SIGINT)
             yield done

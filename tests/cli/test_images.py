@@ -216,4 +216,4 @@ def test_a_batch_of_awkward_names_is_localized(bkm, folder, tmp_path):
 def test_a_share_alone_is_held_as_loosely_as_suits_the_features():
     images = Dataset(Path("photos"), True, [], [])
     model = new_model(images, ModelOptions(features="dinov2", fraction=0.4)).model
-    assert model.supervision == bkm_jax.GroupStatistics(fraction=0.4, confidence=30)
+    assert model.supervision == bkm_jax.GroupStatistics(fraction=0.4)

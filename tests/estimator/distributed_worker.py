@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from sklearn.base import clone
 
 port, process, split, output = sys.argv[1], int(sys.argv[2]), sys.argv[3], Path(sys.argv[4])
 address = f"127.0.0.1:{port}"
@@ -43,7 +44,7 @@ except ValueError as error:
     message = str(error)
 model.fit(bags, y, instance_labels=[bag.get("known") for bag in own])
 
-# The search, on enough bags to leave some out, with a kernel that cannot be pickled.
+# The pooled mode, on enough bags to leave some out, with a kernel that cannot be pickled.
 y = np.arange(40) % 2
 bags = np.random.default_rng(0).normal(size=(40, 8, 2))
 bags[1::2, :2] += 4
@@ -55,4 +56,12 @@ searched = BayesianKernelMachine(
     progress_bar=False,
 ).fit(bags[own], y[own])
 found = searched.predict_proba(bags)[:, 1], np.array(searched.instance_proba_)
-output.write_bytes(pickle.dumps((model, message, case, found)))
+
+# The pooled model's chains, with a known label in only one process, beside those of a lone one.
+known = [[1, *[np.nan] * 7] if number == 1 else None for number in range(40)]
+bags[1::2, :2] -= 2
+pooled = BayesianKernelMachine(distribute=split, num_samples=150, progress_bar=False)
+pooled.fit(bags[own], y[own], known[own])
+alone = clone(pooled).set_params(distribute=None).fit(bags, y, known)
+chains = [(one.predict_proba(bags)[:, 1], one.summary()) for one in (pooled, alone)]
+output.write_bytes(pickle.dumps((model, message, case, found, chains)))

@@ -68,10 +68,12 @@ def test_a_finished_chain_is_extended(quick, make_bags, tmp_path):
 
 def test_the_search_is_stored_and_not_run_again(quick, make_bags, tmp_path, monkeypatch):
     bags, y, _ = make_bags()
-    model = quick(supervision="auto", kernel_width="auto", standardize="rank")
+    model = quick(supervision="auto", kernel_width="auto", standardize="rank", inference="gibbs")
     whole = clone(model).fit(bags, y)
     clone(model).set_params(num_samples=21).fit(bags, y, checkpoint=tmp_path)
-    monkeypatch.setattr("bkm_jax.estimator.fitting.choose", None)
+    monkeypatch.setattr("bkm_jax.fit.paper.choose", None)
+    with pytest.raises(TypeError, match="not callable"):
+        clone(model).fit(bags, y)
     assert_same_fit(model.fit(bags, y, checkpoint=tmp_path), whole, bags)
 
 
@@ -91,7 +93,7 @@ def test_other_data_or_settings_are_refused(quick, make_bags, tmp_path):
 
 def test_little_memory_runs_fewer_chains_at_a_time(quick, make_bags, tmp_path):
     bags, y, _ = make_bags()
-    shared, each = memory.estimate((320, 2), Effort.of(16, None, True, True), 4 * 64)
+    shared, each, *_ = memory.gibbs_need((320, 2), Effort.of(16, None, True, True), 4 * 64)
     model = quick(num_chains=4, max_memory=shared + 3 * each).fit(bags, y, checkpoint=tmp_path)
     assert len(list(tmp_path.glob("chains-*"))) == 2
     assert model.posterior_["delta2"].shape == (4, 64)

@@ -1,4 +1,4 @@
-"""Settings that the estimator chooses for itself."""
+"""Settings that the paper's model chooses for itself."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from bkm_jax import Prior
 
 def auto(quick, **changes):
     settings = dict.fromkeys(["supervision", "kernel_width", "standardize"], "auto")
-    return quick(**settings | {"num_warmup": 60} | changes)
+    return quick(**settings | {"num_warmup": 60, "inference": "gibbs"} | changes)
 
 
 def test_a_single_witness_is_found_whatever_the_units(quick, make_bags):
@@ -80,15 +80,10 @@ def test_easy_bags_do_not_blur_the_instance_labels(quick, seed):
     assert found[:, :2].mean() > 0.9 and found[:, 2:].mean() < 0.1
 
 
-def test_few_labels_get_a_smoother_prior_unless_the_ridge_is_given(quick):
-    points = np.random.default_rng(0).normal(size=(320, 2))
-
-    def ridge(num_bags, **changes):
-        bags, y = points.reshape(num_bags, -1, 2), np.arange(num_bags) % 2
-        return float(quick(**changes).make_problem(bags, y).prior.epsilon)
-
-    assert ridge(10) == pytest.approx(8 * ridge(80))
-    assert ridge(40, kernel_width="auto", prior=Prior(epsilon=0.3)) == pytest.approx(0.3)
+@pytest.mark.parametrize("width", [3.0, "auto"])
+def test_a_given_ridge_is_kept(quick, make_bags, width):
+    problem = quick(kernel_width=width, prior=Prior(epsilon=0.3)).make_problem(*make_bags()[:2])
+    assert float(problem.prior.epsilon) == pytest.approx(0.3)
 
 
 def test_the_chosen_settings_give_the_same_chains_again(quick, make_bags):

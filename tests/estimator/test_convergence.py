@@ -9,7 +9,7 @@ from sklearn.base import clone
 
 import bkm_jax
 from bkm_jax import BayesianKernelMachine, ConvergenceWarning, GroupStatistics
-from bkm_jax.chains.schedule import stages
+from bkm_jax.chains.schedule import gibbs_stages
 from bkm_jax.posterior.diagnostics import Summary, share_of_goal
 
 
@@ -42,10 +42,16 @@ def test_a_fit_stops_at_the_first_doubling_that_is_enough(doubled, data):
 
 
 def test_the_budget_counts_sweeps():
-    assert [one.num_samples for one in stages(500, None, None, 1)] == [125, 250, 500, 1000, 2000]
-    assert [one.num_samples for one in stages(500, None, None, 8)] == [125, 250]
-    assert [one.num_samples for one in stages(10**6, None, None, 1)] == [125, 250]
-    assert [one.num_samples for one in stages(500, None, 7, 1)] == [7]
+    assert [one.num_samples for one in gibbs_stages(500, None, None, 1)] == [
+        125,
+        250,
+        500,
+        1000,
+        2000,
+    ]
+    assert [one.num_samples for one in gibbs_stages(500, None, None, 8)] == [125, 250]
+    assert [one.num_samples for one in gibbs_stages(10**6, None, None, 1)] == [125, 250]
+    assert [one.num_samples for one in gibbs_stages(500, None, 7, 1)] == [7]
 
 
 def test_only_a_large_fit_gives_up_a_budget_that_would_not_do(quick, data, monkeypatch):
@@ -111,7 +117,7 @@ def test_predict_draws(quick, doubled, data):
     expected = np.concatenate(doubled.predict_instance_proba(bags))
     np.testing.assert_allclose(instances.mean(axis=(0, 1)), expected, atol=1e-5)
     expected = doubled.predict_proba(bags)[:, 1]
-    np.testing.assert_allclose(of_bags.mean(axis=(0, 1)), expected, atol=0.1)
+    np.testing.assert_allclose(of_bags.mean(axis=(0, 1)), expected, atol=1e-4)
     flipped = clone(doubled).set_params(pos_label="a").fit(data[0], np.where(data[1], "a", "b"))
     np.testing.assert_allclose(flipped.predict_draws(bags), 1 - of_bags, atol=1e-6)
     assert quick(inference="laplace").fit(*data).predict_draws(bags).shape == (2, 64, 4)

@@ -35,7 +35,12 @@ def run_pair(split, folder):
 @pytest.mark.parametrize("split", ["chains", "bags", "bags, with jumps"])
 @pytest.mark.timeout(1000)
 def test_two_processes_reach_the_exact_posterior(split, tmp_path):
-    models, messages, (case, _), searches = run_pair(split, tmp_path)
+    models, messages, (case, _), searches, chains = run_pair(split, tmp_path)
+    (shared, summary), (alone, lone_summary) = chains[0]
+    np.testing.assert_array_equal(shared, chains[1][0][0])
+    np.testing.assert_allclose(shared, alone, atol=0.05)
+    errors = 4 * summary["sd"] * np.sqrt(1 / summary["ess_bulk"] + 1 / lone_summary["ess_bulk"])
+    assert (np.abs(summary["mean"] - lone_summary["mean"]) < errors).all()
     np.testing.assert_array_equal(searches[0][0], searches[1][0])
     for bags, instances in searches:
         assert np.mean((bags > 0.5) == np.arange(40) % 2) > 0.95

@@ -18,7 +18,7 @@ from sklearn.model_selection import GridSearchCV, ShuffleSplit, cross_val_score
 from tqdm.auto import tqdm
 
 from bkm_jax import BayesianKernelMachine, ConvergenceWarning, GroupStatistics, Prior
-from bkm_jax.chains import run as chains
+from bkm_jax.chains import gibbs_run as chains
 from bkm_jax.chains.devices import ONE_DEVICE
 
 
@@ -57,7 +57,7 @@ def test_far_instances_and_empty_bags_are_negative(fitted):
 
 def test_prediction_is_the_average_over_draws(fitted):
     points = np.random.default_rng(0).normal(1, 2, (700, 2))
-    [(_, _, settings, draws, _)] = fitted._mixture.components
+    settings, draws = fitted._posterior.settings, fitted._posterior.draws
     columns = np.exp(-cdist(draws.centres, settings.scaling(points), "sqeuclidean"))
     expected = ndtr(draws.coefficients @ columns + draws.intercepts[:, None])
     (mean,), (spread,) = fitted.predict_instance_proba([points], return_std=True)

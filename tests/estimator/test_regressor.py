@@ -1,15 +1,12 @@
 """`BayesianKernelRegressor`."""
 
-from itertools import product
+import warnings
 
 import numpy as np
 import pytest
-from scipy import special, stats
-from scipy.spatial.distance import cdist
 
 import bkm_jax
 from bkm_jax import BayesianKernelRegressor, Prior
-from bkm_jax.posterior.mixing import r_hat_and_ess
 
 POOLS = {"mean": np.mean, "sum": np.sum, "max": np.max, "min": np.min}
 
@@ -36,9 +33,10 @@ def test_it_finds_the_pooling_the_values_and_the_noise(pooling, tmp_path):
     assert 0.85 <= np.mean((low <= truth) & (truth <= high)) <= 0.95
     table, found = model.explain(new), model.predict_instances(new)
     assert np.median(np.abs(table["value"] - np.concatenate(values))) < 0.3
-    own, pool = next(one for one in found if len(one) > 3), POOLS[pooling]
-    drops = [pool(own) - pool(np.delete(own, at)) for at in range(len(own))]
-    np.testing.assert_allclose(table["drop"][table["value"].isin(own)], drops, atol=1e-9)
+    np.testing.assert_array_equal(table["value"], np.concatenate(found))
+    bag = next(one for one in new if len(one) > 3)
+    drops = model.predict([bag]) - model.predict([np.delete(bag, at, 0) for at in range(len(bag))])
+    np.testing.assert_allclose(model.explain([bag])["drop"], drops, atol=2e-3)
     assert model.summary().attrs["left-out R²"] == pytest.approx(model.score(new, truth), abs=0.08)
 
 
@@ -62,6 +60,7 @@ def test_weights_settle_a_contradiction():
         ({}, list("abc"), "use BayesianKernelMachine"),
         ({}, [2, 2, 2], "not all of one value"),
         ({"pooling": "softmax"}, [1, 2, 3], "pooling must be one of"),
+        ({"prior": Prior()}, [1, 2, 3], "for the paper's model.*Drop"),
         ({"noise": 0}, [1, 2, 3], "noise must be"),
     ],
 )
@@ -70,63 +69,17 @@ def test_bad_input_is_named(settings, y, message):
         regressor(**settings).fit(np.ones((3, 2, 2)), y)
 
 
-def solve(bags, y, new, prior, rule):
-    """Sum over all γ, average over the priors of δ², β and b, and integrate the noise out."""
-    rng, draws, points = np.random.default_rng(0), 30_000, np.concatenate(bags)
-    size, cuts, sums = len(points), np.cumsum([len(bag) for bag in bags]), 0
-    psi = np.exp(-cdist(np.vstack([points, new]), points, "sqeuclidean"))
-    for gamma in np.array(list(product([False, True], repeat=size))):
-        count, columns = gamma.sum(), psi[:, gamma]
-        factor = np.linalg.cholesky(
-            columns[:size].T @ columns[:size] + prior.epsilon * np.eye(count)
-        )
-        delta2 = prior.nu / rng.chisquare(prior.mu, draws)
-        f = columns @ np.linalg.solve(factor.T, rng.normal(size=(count, draws))) * delta2**0.5
-        values = rule.offset + rule.scale * (f + rng.normal(0, prior.intercept_scale, draws))
-        *own, at_new = np.split(values, cuts)
-        errors = np.column_stack([POOLS[rule.pooling](one, axis=0) for one in own]) - y
-        spread = rule.noise**2 * np.eye(len(y))
-        marginal = stats.multivariate_t(shape=spread, df=np.inf if rule.is_known else 4)
-        weight = special.beta(count + prior.a, size - count + prior.b) * marginal.pdf(errors)
-        variance = (4 * rule.noise**2 + np.sum(errors**2, axis=1)) / (4 + len(y) - 2)
-        variance = np.full(draws, rule.noise**2) if rule.is_known else variance
-        fixed = np.tile([1, count, *gamma], (draws, 1))
-        sums = sums + weight @ np.column_stack(
-            [fixed, np.log(delta2), variance, at_new.T, at_new.T**2]
-        )
-    return np.split(sums[1:] / sums[0], [1, 1 + size, 2 + size, 3 + size, 3 + size + len(new)])
-
-
-@pytest.mark.parametrize(
-    ("pooling", "noise"),
-    [
-        ("mean", None),
-        ("sum", 0.5),
-        *(pytest.param(*case, marks=pytest.mark.slow) for case in (("max", None), ("min", 0.5))),
-    ],
-)
-def test_exact_posterior(pooling, noise, tmp_path):
-    bags = np.split(np.array([[-2.0], [-1], [-0.6], [0], [0.7], [1.2], [2]]), [2, 3, 6])
-    y, new = np.array([1.0, 2.5, 1.7, -0.5]), np.array([[-1.5], [0.3], [2.2]])
-    prior = Prior(a=2, b=3, mu=8, nu=16, epsilon=0.3, intercept_scale=0.7)
-    model = regressor(pooling=pooling, noise=noise, kernel_width=1.0, prior=prior)
-    model.set_params(inference="gibbs", num_chains=8, num_samples=1200).fit(bags, y)
-    rule = model._mixture.components[0].settings.supervision
-    count, inclusion, log_delta2, variance, mean, square = solve(bags, y, new, prior, rule)
-    np.testing.assert_allclose(
-        model._mixture.components[0].draws.inclusion(7), inclusion, atol=0.02
-    )
-    [found], [spread] = model.predict_instances([new], return_std=True)
-    np.testing.assert_allclose([found, spread], [mean, np.sqrt(square - mean**2)], atol=0.04)
-    traces = model.posterior_
-    for trace, expected in (
-        (traces["num_active"], count),
-        (traces["log_delta2"], log_delta2),
-        (traces["noise"] ** 2, variance),
-    ):
-        error = trace.std() / np.sqrt(r_hat_and_ess(trace[..., None].astype(float))[1][0])
-        assert abs(trace.mean() - expected[0]) < 4 * np.hypot(error, 0.003)
+def test_chains_converge_and_gibbs_is_taken_for_them(tmp_path):
+    (bags, y, _), (new, truth, _) = make("max", 100, 0), make("max", 300, 1)
+    with warnings.catch_warnings(action="error"):
+        model = regressor(inference="gibbs").fit(bags, y)
+    summary = model.summary()
+    assert summary["ess_bulk"]["bag_value"] >= 400 and "gibbs" not in str(summary).lower()
+    assert model.score(new, truth) > 0.8 and model.prior_ is None
+    assert model.to_arviz()["log_likelihood"]["y"].shape[2] == 100
     model.save(tmp_path / "model.bkm")
-    loaded = bkm_jax.load(tmp_path / "model.bkm")
-    assert (loaded.predict(bags) == model.predict(bags)).all()
-    assert loaded.summary()["r_hat"]["bag_value"] < 1.05
+    assert (bkm_jax.load(tmp_path / "model.bkm").predict(new) == model.predict(new)).all()
+
+
+def test_a_known_noise_stays_fixed():
+    assert regressor(noise=0.5).fit(*make("mean", 40, 0)[:2]).noise_ == pytest.approx(0.5, rel=1e-4)

@@ -1,9 +1,10 @@
 """Several classes, and several labels a bag."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
-from bkm_jax.posterior.joint import Joint
 from sklearn.model_selection import cross_val_predict
 
 import bkm_jax
@@ -25,10 +26,27 @@ def exclusive(count=40, seed=0):
     return make(np.eye(3)[codes], seed), NAMES[codes]
 
 
-@pytest.mark.parametrize("inference", ["laplace", "gibbs"])
-def test_classes(inference, quick, tmp_path):
+POOLED = {"supervision": "auto", "kernel_width": "auto", "num_active": None}
+
+
+@pytest.fixture(params=[{}, POOLED], ids=["paper", "pooled"])
+def instant(instant, request):
+    return partial(instant, **request.param)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"inference": "laplace", "kernel_width": "auto"},
+        {},
+        POOLED,
+        POOLED | {"inference": "laplace"},
+    ],
+    ids=["paper's mode", "gibbs", "pooled", "pooled mode"],
+)
+def test_classes(settings, quick, tmp_path):
     (bags, y), (new, truth) = exclusive(), exclusive(12, seed=1)
-    model = quick(inference=inference, kernel_width=3.0 if inference == "gibbs" else "auto")
+    model = quick(**settings)
     model.fit(bags, y, checkpoint=tmp_path / "run").save(tmp_path / "model.bkm")
     chance = bkm_jax.load(tmp_path / "model.bkm").predict_proba(new)
     np.testing.assert_array_equal(chance, model.predict_proba(new))
@@ -80,11 +98,3 @@ def test_instance_labels_have_a_class(instant):
         assert model.instance_proba_[bag][position, name == NAMES] == 1
     with pytest.raises(ValueError, match="one column a class"):
         instant().fit(bags, y, instance_labels=np.zeros((40, 8)))
-
-
-def test_a_label_borrows_from_one_that_goes_with_it():
-    present = np.repeat(np.arange(400)[:, None] % 2 == 0, 3, axis=1)
-    own = np.where(present, [3.0, 0, 0], [-3.0, 0, 0])
-    joint = Joint.of(present, False).fitted([0, 2], own[:, ::2], present[:, ::2], np.ones((400, 2)))
-    found = joint.log_odds(own[:2])
-    assert found[0, 2] > 2 and found[1, 2] < -2 and not found[:, 1].any()

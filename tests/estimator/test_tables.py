@@ -24,7 +24,7 @@ from sklearn.preprocessing import StandardScaler
 
 import bkm_jax
 from bkm_jax import Bags, InstanceTransformer, read_bags
-from bkm_jax.estimator import fitting
+from bkm_jax.fit.path import Fit
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The chains disagree")
 
@@ -70,13 +70,10 @@ def test_model_selection(instant, bags, make_frame, tmp_path):
 
 
 def test_groups_reach_the_search(instant, bags, monkeypatch):
-    seen, search = [], fitting.search_together
-
-    def spy(fits):
-        seen.append(len(set(fits[0].site.training.groups)))
-        return search(fits)
-
-    monkeypatch.setattr(fitting, "search_together", spy)
+    seen, find = [], Fit.modes
+    monkeypatch.setattr(
+        Fit, "modes", lambda fit: seen.append(len(set(fit.training.groups))) or find(fit)
+    )
     pipeline = make_pipeline(InstanceTransformer(StandardScaler()), instant())
     cross_validate(pipeline, bags, bags.labels, groups=bags.groups, cv=GroupKFold(2))
     with sklearn.config_context(enable_metadata_routing=True):
@@ -168,7 +165,7 @@ def test_sparse_features_stay_sparse(inference, quick, make_bags, monkeypatch, t
     wide = [sparse.csr_matrix(np.pad(bag, ((0, 0), (70, 28)))) for bag in bags]
     quick(inference=inference).fit(wide, y).save(tmp_path / "model.bkm")
     model = bkm_jax.load(tmp_path / "model.bkm")
-    assert sparse.issparse(model._mixture.components[0].draws.centres)
+    assert sparse.issparse(model._posterior.draws.centres)
     found, expected = model.explain(wide), dense.explain(bags)
     assert np.abs(found["probability"] - expected["probability"]).mean() < 0.02
     np.testing.assert_array_equal(model.predict([bag.toarray() for bag in wide]), y)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from bkm_jax.vision import DinoV2
 from bkm_jax.vision.transformer import load_network
-from experiments import comparison, labels, photographs, picture, slides
+from experiments import labels, photographs, picture, scoreboard, slides
 from experiments.benchmarks import gpu_check, mixing
 from experiments.runner import Runner
 
@@ -46,8 +46,8 @@ PAPER = {
     "expansion": lambda table: table.groupby(level=0)["log_delta2"].nunique() == 2,
     "chain_length": lambda table: 0.8 < table.loc[300, "correlation"] < 1,
 }
-COMPARISON = {
-    "bags": lambda table: table["accuracy"] > 0.8,
+SCOREBOARD = {
+    "bags": lambda table: table.loc[table["method"] == "default", "accuracy"] > 0.8,
     "steadiness": lambda table: table["value"].filter(like="correlation") > 0.95,
     "proportions": lambda table: table["instance_accuracy"] > 0.85,
 }
@@ -74,9 +74,9 @@ def test_the_papers_results(name, cache, request):
 @pytest.mark.parametrize(
     "part", ["bags", "steadiness", pytest.param("proportions", marks=pytest.mark.slow)]
 )
-def test_the_comparison(part, cache, data_dir):
-    comparison.main([part, "--quick", "--cache", str(cache)])
-    assert_holds(COMPARISON[part], table_of(cache, f"comparison_{part}"))
+def test_the_scoreboard(part, cache, data_dir):
+    scoreboard.main([part, "--quick", "--cache", str(cache)])
+    assert_holds(SCOREBOARD[part], table_of(cache, f"scoreboard_{part}"))
 
 
 def test_the_photographs(cache, data_dir):
@@ -119,7 +119,7 @@ def test_a_larger_cohort_is_measured(cache, tmp_path, make_bags):
     pd.DataFrame(names | {"label": y}).to_csv(tmp_path / "labels.csv", index=False)
     slides.main([str(tmp_path), "scale", "--quick", "--cache", str(cache)])
     table = pd.read_csv(cache / "quick" / "slides_scale.csv")
-    assert table["slides"].tolist() == [40, 40, 80, 80] and (table["peak_gb"] > 0).all()
+    assert table["slides"].tolist() == [40] * 3 + [80] * 3 and (table["peak_gb"] > 0).all()
 
 
 @pytest.mark.slow
@@ -127,10 +127,6 @@ def test_the_gpu_check_prints_its_table(capsys):
     gpu_check.main(["--bags", "4", "--draws", "16"])
     header, *rows = capsys.readouterr().out.splitlines()[-3:]
     assert "ess_a_second" in header and all(float(row.split()[3]) > 0 for row in rows)
-
-
-def test_the_cost_of_tuning_is_reported(cache, data_dir):
-    assert comparison.cost(Runner(quick=True, cache=cache))["ratio"].notna().all()
 
 
 def test_a_finished_step_is_not_run_again(tmp_path):

@@ -1,20 +1,21 @@
-"""The search as users meet it, with no chains."""
+"""The paper's model as users meet it, with no chains."""
 
 import arviz
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from bkm_jax.search.bench import Bench
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from bkm_jax import BayesianKernelMachine, Constraints, GroupStatistics, NoisyThreshold, Prior
 from bkm_jax.chains import run
-from bkm_jax.model import products
 from bkm_jax.plots import plot_trace
+from bkm_jax.search.candidates import Candidates
 
 
 def laplace(**settings):
-    return BayesianKernelMachine(inference="laplace", progress_bar=False, **settings)
+    return BayesianKernelMachine(
+        inference="laplace", progress_bar=False, **{"prior": Prior()} | settings
+    )
 
 
 def instance_auc(model, bags, truth):
@@ -28,9 +29,9 @@ def fitted(make_bags):
         return laplace().fit(*make_bags()[:2])
 
 
-def test_easy_bags_are_searched_in_full_and_their_instances_told_apart(fitted, make_bags):
+def test_the_instances_of_easy_bags_are_told_apart(fitted, make_bags):
     bags, y, truth = make_bags(seed=1)
-    assert fitted._mixture.num_candidates >= 200 and fitted.score(bags, y) > 0.95
+    assert fitted.score(bags, y) > 0.95
     found, truth = np.concatenate(fitted.predict_instance_proba(bags)), np.concatenate(truth)
     assert found[truth].mean() > 0.7 and found[~truth].mean() < 0.1
     given, truth = np.concatenate(fitted.instance_proba_), np.concatenate(make_bags()[2])
@@ -43,41 +44,35 @@ def test_spreads_and_intervals_surround_the_predictions(fitted, make_bags):
     assert (low <= probability).all() and (probability <= high).all() and (low < high).all()
     _, (spread,) = fitted.predict_instance_proba([[[0, 0], [1.9, 1.9]]], return_std=True)
     assert spread[1] > 2 * spread[0] > 0
-    _, _, settings, draws, _ = fitted._mixture.components[0]
+    settings, draws = fitted._posterior.settings, fitted._posterior.draws
     points = settings.rank(np.concatenate(bags))
     [(_, values)] = draws.probabilities(settings, points)
     assert np.abs(values.mean(axis=0) - draws.mean(settings, points)).mean() < 0.01
 
 
-def test_the_summary_lists_what_was_kept(fitted):
-    summary, components = fitted.summary(), fitted._mixture.components
+def test_the_summary_names_the_model_and_scores_it(fitted):
+    summary = fitted.summary()
     assert summary.attrs["left-out AUC"] > 0.95 and summary.attrs["left-out log loss"] < 0.3
-    assert f"candidate {len(components)}: weight" in str(summary)
-    assert str(fitted.supervision_) in summary.attrs["candidate 1"]
-    weights = np.array([one[:2] for one in components])
-    assert weights.sum(axis=0) == pytest.approx([1, 1]) and weights[:, 0].argmax() == 0
+    assert summary.attrs["supervision"] == f"{fitted.supervision_} (chosen)"
     assert "log_likelihood" in arviz.ess(fitted.posterior_) and plot_trace(fitted).lines
 
 
-def test_what_the_user_sets_holds_in_every_component(make_bags):
+def test_what_the_user_sets_holds(make_bags):
     rule, prior = NoisyThreshold(0.1), Prior(epsilon=2.0, mu=60)
     model = laplace(supervision=rule, standardize="rank", prior=prior, pooling="sum", num_active=30)
-    components = model.fit(*make_bags()[:2])._mixture.components
-    assert len(components) > 1 and model.chosen_ == ("kernel_width",)
-    for _, _, settings, draws, pooling in components:
-        assert (settings.supervision, settings.standardize, pooling.method) == (rule, "rank", "sum")
-        assert (settings.prior.epsilon, settings.prior.mu, len(draws.centres)) == (2, 60, 30)
+    assert model.fit(*make_bags()[:2]).chosen_ == ("kernel_width",)
+    assert (model.supervision_, model.standardize_, model.pooling_) == (rule, "rank", "sum")
+    assert (model.prior_.epsilon, model.prior_.mu, model.inclusion_proba_.sum()) == (2, 60, 30)
 
 
 @pytest.mark.parametrize("standardize", [True, False, "rank"])
-def test_the_leading_model_can_be_asked_for_again(make_bags, standardize):
+def test_the_chosen_model_can_be_asked_for_again(make_bags, standardize):
     bags, y, _ = make_bags()
     model = laplace(standardize=standardize).fit(bags, y)
     names = "supervision", "standardize", "kernel_width", "pooling", "prior"
     again = laplace(**{name: getattr(model, f"{name}_") for name in names}).fit(bags, y)
-    [alone], points = again._mixture.components, np.concatenate(bags)
+    alone, lead, points = again._posterior, model._posterior, np.concatenate(bags)
     assert again.chosen_ == () and again.prior_ == model.prior_
-    lead = model._mixture.components[0]
     np.testing.assert_allclose(alone.response(points), lead.response(points), atol=0.01)
 
 
@@ -125,13 +120,13 @@ def test_positives_in_negative_bags_call_for_a_threshold():
 
 def test_negative_bags_known_to_be_pure_rule_out_a_threshold(make_bags, monkeypatch):
     bags, y, _ = make_bags()
-    tried, screen = set(), Bench.screen
+    tried, screen = set(), Candidates.screen
 
     def watched(bench, candidates, *samples):
         tried.update(type(one.supervision) for one in candidates)
         return screen(bench, candidates, *samples)
 
-    monkeypatch.setattr(Bench, "screen", watched)
+    monkeypatch.setattr(Candidates, "screen", watched)
     known = list(np.where(y[:, None], np.nan, np.zeros(len(bags[0]))))
     laplace(standardize=True).fit(bags, y, known)
     assert tried == {Constraints}
@@ -152,9 +147,8 @@ def test_near_copies_of_a_bag_are_left_out_with_it():
 
 
 def test_rare_positives_in_rare_bags_survive_sampling(monkeypatch):
-    monkeypatch.setattr("bkm_jax.search.bench._SAMPLE", 3000)
-    for module in "bench", "choose":
-        monkeypatch.setattr(f"bkm_jax.search.{module}.WHOLE_GRID", 1000)
+    monkeypatch.setattr("bkm_jax.search.candidates._SAMPLE", 3000)
+    monkeypatch.setattr("bkm_jax.search.candidates._MANY_INSTANCES", 1000)
     rng, y = np.random.default_rng(0), np.arange(400) % 25 == 0
     bags, truth = rng.normal(size=(2, 400, 40, 4)), np.zeros((400, 40), bool)
     truth[y, 0] = True
@@ -181,18 +175,6 @@ def test_tiny_and_degenerate_data(bags, y):
     model = laplace().fit(bags, y)
     assert np.isfinite(model.predict_interval(bags)).all() and str(model.summary())
     assert roc_auc_score(y, model.decision_function(bags)) >= 0.5
-
-
-def test_an_accelerator_makes_the_heavy_products(make_bags, monkeypatch):
-    bags, y, _ = make_bags()
-    model = laplace(supervision=Constraints(), kernel_width=3.0, standardize=False)
-    expected, shapes, matmul = model.fit(bags, y).predict_proba(bags), [], jnp.matmul
-    monkeypatch.setattr(products, "has_accelerator", lambda: True)
-    monkeypatch.setattr(
-        jnp, "matmul", lambda a, b, **k: shapes.append(a.shape) or matmul(a, b, **k)
-    )
-    np.testing.assert_allclose(model.fit(bags, y).predict_proba(bags), expected, atol=0.01)
-    assert (320, 2) in shapes and (60, 320) in shapes
 
 
 def test_too_little_memory_is_refused(make_bags):

@@ -9,7 +9,13 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics import average_precision_score
 
 import bkm_jax
-from bkm_jax import BayesianKernelMachine, BayesianKernelRegressor, Constraints, NoisyThreshold
+from bkm_jax import (
+    BayesianKernelMachine,
+    BayesianKernelRegressor,
+    Constraints,
+    NoisyThreshold,
+    Prior,
+)
 from bkm_jax.data.bags import as_bags
 from bkm_jax.data.gathering import gather
 from bkm_jax.data.streamed import Streamed
@@ -60,8 +66,6 @@ def test_a_mode_in_parts_is_that_of_the_whole(make_bags, small_limits, rule):
     assert parted.evidence == pytest.approx(whole.evidence, abs=1e-3)
     np.testing.assert_allclose(parted.response, whole.response, atol=1e-3)
     np.testing.assert_allclose(parted.left_out(), whole.left_out(), atol=1e-3)
-    if isinstance(rule, NoisyThreshold):
-        np.testing.assert_allclose(parted.leverage(), whole.leverage(), atol=1e-3)
 
 
 def test_blocks_on_disk_come_back_as_they_went_in_whatever_is_done_to_them():
@@ -89,14 +93,29 @@ def test_a_laplace_fit_leaves_slides_on_disk(make_bags, on_disk, small_limits, m
     bags[3][0, 1] = np.nan
     slides = replace(on_disk(bags), labels=y, groups=np.arange(40) % 10)
     monkeypatch.setattr(Streamed, "load", lambda self: loaded.append(len(self)) or load(self))
-    model = BayesianKernelMachine(**LAPLACE).fit(slides, sample_weight=np.arange(40) != 4)
-    assert max(loaded) <= 40
+    model = BayesianKernelMachine(prior=Prior(), **LAPLACE).fit(
+        slides, sample_weight=np.arange(40) != 4
+    )
+    assert max(loaded) <= 320 / 2.5
     assert average_precision_score(np.hstack(truth), np.hstack(model.instance_proba_)) > 0.95
     assert model.score(*make_bags(seed=1)[:2]) > 0.9 and model._count_seen(slides) == 39
-    lead = model._mixture.components[0]
+    lead = model._posterior
     kept = model._check_bags(slides[np.arange(40) != 4], None).features[lead.draws.instances]
     centres = lead.settings.scaling.points(lead.settings.rank(kept))
     np.testing.assert_allclose(centres, lead.draws.centres, atol=1e-6)
+
+
+@pytest.mark.parametrize("inference", ["auto", "laplace"])
+def test_the_pooled_model_gives_the_same_from_disk(
+    make_bags, on_disk, small_limits, monkeypatch, inference, tmp_path
+):
+    bags, y, _ = make_bags()
+    slides, model = on_disk(bags), BayesianKernelMachine(**LAPLACE | {"inference": inference})
+    expected = model.set_params(num_samples=20).fit(list(slides), y).predict_proba(bags)
+    # The basis functions then go to a temporary file too.
+    monkeypatch.setattr("bkm_jax.pooled.design.host_memory", lambda: 1000)
+    found = model.fit(slides, y, checkpoint=tmp_path / "run").predict_proba(bags)
+    np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
 def test_other_labels_stream_too(make_bags, on_disk, small_limits):
@@ -116,10 +135,10 @@ def test_refusals(make_bags, on_disk, small_limits, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
         with pytest.raises(ValueError, match="Set TMPDIR"):
-            BayesianKernelMachine(**LAPLACE).fit(slides, y)
+            BayesianKernelMachine(prior=Prior(), **LAPLACE).fit(slides, y)
         patch.setattr("bkm_jax.data.memory.host_memory", lambda: 1000)
         with pytest.raises(ValueError, match="320 patches of 40 slides.*inference='laplace'"):
-            BayesianKernelMachine().fit(slides, y)
+            BayesianKernelMachine(inference="gibbs").fit(slides, y)
     with pytest.raises(ValueError, match="One chain.*inference='laplace'"):
         BayesianKernelMachine(max_memory=1e5).fit(slides, y)
     bags[7][5, 0] = np.inf

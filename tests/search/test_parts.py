@@ -6,22 +6,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from bkm_jax.search.panel import Panel, assign_folds
 from scipy import optimize, stats
 from scipy.spatial.distance import cdist
-from scipy.special import expit, log_ndtr, logsumexp, ndtr
+from scipy.special import expit, log_ndtr, logsumexp, ndtr, ndtri
 
 from bkm_jax import Constraints, GroupStatistics, NoisyThreshold, Prior
 from bkm_jax.data.bags import as_bags
+from bkm_jax.data.folds import assign_folds
 from bkm_jax.data.gathering import gather
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.settings import Ranks
 from bkm_jax.model.supervision import UNKNOWN
-from bkm_jax.posterior.pooling import METHODS, Pooling
+from bkm_jax.posterior.pooling import Pooling
 from bkm_jax.search.basis import Basis
 from bkm_jax.search.blocks import Blocks
-from bkm_jax.search.calibration import fit_curves
-from bkm_jax.search.candidates import Candidate, Trial
+from bkm_jax.search.calibration import calibrate, fit_curves
 from bkm_jax.search.likelihood import Likelihood
 from bkm_jax.search.mode import find_mode
 from bkm_jax.search.widths import collapsed_log_likelihood
@@ -228,19 +227,14 @@ def test_calibration_recovers_a_logistic_curve():
     assert 0 < wrong[0] < 0.06
 
 
-def trial_of(level, sizes):
-    pooled = {method: expit(level) * (sizes if method == "sum" else 1) for method in METHODS}
-    links = np.array([Pooling(method).link(pooled[method]) for method in METHODS])
-    return Trial(Candidate(True, 1, Constraints(), 1, 1), 0, links, expit(level), 0)
-
-
 def test_bag_size_counts_only_where_it_helps_and_within_the_sizes_seen():
     rng = np.random.default_rng(0)
     sizes, level = rng.integers(2, 40, 600), rng.normal(-1, 1, 600)
     bags = as_bags([np.ones((size, 1)) for size in sizes])
     for weight in 0, 6:
         y = rng.logistic(size=600) < 2 * (level + 1) + weight * np.log(sizes / 16)
-        [pooling] = Panel([trial_of(level, sizes)], gather(bags, y, None), "auto").calibrate([1])
+        response = np.repeat(ndtri(expit(level)), sizes)
+        pooling = calibrate(response, gather(bags, y, None), Constraints(), "auto")
         assert pooling.size_slope == pytest.approx(weight, rel=0.2)
     at_39, at_9999 = pooling.log_odds(np.full(2, 0.1), np.array([39, 9999]))
     assert at_39 == at_9999
@@ -251,15 +245,5 @@ def test_calibration_on_a_sample_gives_the_odds_of_the_whole():
     sample = replace(
         gather(as_bags(np.ones((200, 1, 1))), y, None), class_counts=np.array([900, 100])
     )
-    [pooling] = Panel([trial_of(np.zeros(200), 1)], sample, "max").calibrate([1])
+    pooling = calibrate(np.zeros(200), sample, Constraints(), "max")
     assert expit(pooling.log_odds(np.array([0.5]), np.array([1]))) == pytest.approx(0.1, abs=0.01)
-
-
-def test_the_best_of_many_useless_candidates_is_scored_as_useless():
-    rng, y, scores = np.random.default_rng(0), np.arange(60) % 2, []
-    training = gather(as_bags(np.ones((60, 1, 1))), y, None)
-    for _ in range(12):
-        trials = [trial_of(rng.normal(size=60), 1) for _ in range(100)]
-        scores.append(Panel(trials, training, "max").estimate())
-    assert np.mean([score["AUC"] for score in scores]) == pytest.approx(0.5, abs=0.07)
-    assert np.mean([score["log loss"] for score in scores]) > np.log(2)

@@ -37,7 +37,7 @@ def saved(quick, make_bags, tmp_path_factory):
 
 
 def draws_of(model):
-    return model._mixture.components[0].draws
+    return model._posterior.draws
 
 
 def test_the_schema_covers_every_argument_of_every_stored_class():
@@ -46,7 +46,7 @@ def test_the_schema_covers_every_argument_of_every_stored_class():
         assert given == set(inspect.signature(cls).parameters), name
 
 
-def test_an_average_makes_the_round_trip(make_bags, tmp_path):
+def test_a_model_with_ranks_makes_the_round_trip(make_bags, tmp_path):
     bags, y, _ = make_bags()
     model = bkm_jax.BayesianKernelMachine(
         standardize="rank", inference="laplace", random_state=np.random.default_rng(0)
@@ -56,8 +56,16 @@ def test_an_average_makes_the_round_trip(make_bags, tmp_path):
     for method in "predict_proba", "predict_interval", "predict_instance_proba":
         np.testing.assert_array_equal(getattr(loaded, method)(bags), getattr(model, method)(bags))
     assert str(loaded.summary()) == str(model.summary())
-    first, second, *_ = loaded._mixture.components
-    assert first.settings.ranks.knots is second.settings.ranks.knots
+
+
+def test_arrays_that_several_classes_share_are_stored_once(make_bags, tmp_path):
+    model = bkm_jax.BayesianKernelMachine(inference="laplace").fit(
+        make_bags()[0], np.arange(40) % 3
+    )
+    model.save(tmp_path / "model.bkm")
+    first, second, _ = (one._posterior for one in bkm_jax.load(tmp_path / "model.bkm").estimators_)
+    assert first.basis.projection is second.basis.projection
+    assert first.draws.coefficients.of_functions is second.draws.coefficients.of_functions
 
 
 def test_a_loaded_model_is_the_same_model(saved):
@@ -68,7 +76,7 @@ def test_a_loaded_model_is_the_same_model(saved):
         np.testing.assert_array_equal(
             getattr(loaded, method)(swapped), getattr(model, method)(frames)
         )
-    for name in set(vars(model)) - {"_mixture"}:
+    for name in set(vars(model)) - {"_posterior"}:
         np.testing.assert_equal(getattr(loaded, name), getattr(model, name))
     assert str(loaded.summary()) == str(model.summary())
     assert len(draws_of(loaded).centres) == np.count_nonzero(model.inclusion_proba_)
@@ -89,7 +97,7 @@ def test_an_own_kernel_is_passed_again(saved, tmp_path):
 
     model, frames, path = saved
     own = bkm_jax.load(path).set_params(kernel=kernel)
-    object.__setattr__(own._mixture.components[0].settings.kernel, "function", kernel)
+    object.__setattr__(own._posterior.settings.kernel, "function", kernel)
     own.save(tmp_path / "own.bkm")
     with pytest.raises(DataFileError, match=r"load\(path, kernel=...\)"):
         bkm_jax.load(tmp_path / "own.bkm")
@@ -120,7 +128,7 @@ def rewrite(path, target, change):
 def test_foreign_and_newer_files_are_explained(saved, tmp_path):
     target = tmp_path / "other.npz"
     for old, new, message in (
-        (b'"version": 2', b'"version": 3', "format 3.*Upgrade"),
+        (b'"version": 3', b'"version": 4', "format 4.*Upgrade"),
         (b'"kind": "model"', b'"kind": "checkpoint"', "holds a checkpoint"),
         (b'"object": "Pooling"', b'"object": "os.system"', "damaged"),
         (b'"size_slope"', b'"size_bias"', "Pooling has the wrong fields"),

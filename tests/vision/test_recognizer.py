@@ -13,8 +13,10 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import cross_val_score
 
 from bkm_jax import BayesianKernelMachine, Constraints, load
+from bkm_jax.chains import checkpoint
 from bkm_jax.data.bags import as_bags
 from bkm_jax.data.gathering import gather
+from bkm_jax.storage.archive import write_archive
 from bkm_jax.vision import CRF, DinoV2, ObjectRecognizer, Regions, default_model
 from bkm_jax.vision.boxes import boxes_of_mask
 from bkm_jax.vision.defaults import new_extractor
@@ -165,11 +167,19 @@ def test_the_object_is_not_taken_for_a_side_of_the_image(fitted):
     assert abs(np.corrcoef(heights, np.concatenate(chances))[0, 1]) < 0.5
 
 
-def test_a_checkpoint_with_release_1s_fixed_settings_goes_on_under_the_defaults(tmp_path):
+def test_a_checkpoint_with_release_1s_fixed_settings_goes_on_under_the_defaults(
+    tmp_path, monkeypatch
+):
     old = make().set_params(
         model__supervision=Constraints(min_positive_fraction=0.25), model__kernel_width=0.3
     )
-    old.fit(IMAGES, LABELS, checkpoint=tmp_path)
+    with monkeypatch.context() as patch:
+        # Its descriptors held no places, and its plan named no model.
+        patch.setattr("bkm_jax.vision.recognizer.recognizer_settings", lambda *_: ({}, False))
+        old.fit(IMAGES, LABELS, checkpoint=tmp_path)
+    plan = checkpoint._read(tmp_path, "plan")
+    del plan.identity["model"]
+    write_archive(tmp_path / "plan.bkm", "checkpoint", plan, checkpoint._TYPES)
     resumed = make().fit(IMAGES, LABELS, checkpoint=tmp_path)
     np.testing.assert_array_equal(resumed.localize(IMAGES[1]), old.localize(IMAGES[1]))
 
