@@ -107,6 +107,11 @@ class BagArray:
         sizes, ids = self.sizes[chosen], self.index[chosen]
         return replace(self, features=features, sizes=sizes, ids=ids, rows=None, read_places=dict)
 
+    def reordered(self, order: np.ndarray) -> "BagArray":
+        """Return the bare bags in another order. Their features must be in memory."""
+        rows = np.argsort(np.repeat(np.argsort(order), self.sizes), kind="stable")
+        return BagArray(self.features[rows], self.sizes[order])
+
     def stretches(self, most_instances: int, most_bags: int) -> Iterator["BagArray"]:
         """Yield consecutive bags, in memory and in parts of about the given size.
 

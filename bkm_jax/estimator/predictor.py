@@ -51,7 +51,8 @@ class BagPredictor(ClassifierMixin, BagModel):
     @in_parts
     def decision_function(self, bags: Any, *, bag_ids: Any = None) -> np.ndarray:
         """Return each bag's log odds of `classes_[1]`, or of each of several classes."""
-        return self._of_classes(self._posterior.log_odds(self._check_bags(bags, bag_ids)))
+        checked = self._check_bags(bags, bag_ids)
+        return self._of_classes(self._posterior.log_odds(checked))
 
     def score(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, bag_ids: Any = None

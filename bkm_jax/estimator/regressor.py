@@ -133,7 +133,8 @@ class BayesianKernelRegressor(RegressorMixin, BagModel):
         With `return_std`, also return the standard deviation of a new measurement of it, which
         counts the model's doubt and the noise.
         """
-        mean, spread = self._posterior.bag_moments(self._check_bags(bags, bag_ids))
+        checked = self._check_bags(bags, bag_ids)
+        mean, spread = self._posterior.bag_moments(checked)
         return (mean, spread) if return_std else mean
 
     @in_parts
@@ -141,7 +142,8 @@ class BayesianKernelRegressor(RegressorMixin, BagModel):
         """Return (bags, 2): a central interval that holds a new measurement with that chance."""
         check_fraction("level", level)
         tails = [(1 - level) / 2, (1 + level) / 2]
-        return self._posterior.interval(self._check_bags(bags, bag_ids), tails)
+        checked = self._check_bags(bags, bag_ids)
+        return self._posterior.interval(checked, tails)
 
     @in_parts
     def predict_instances(self, bags: Any, return_std: bool = False, *, bag_ids: Any = None) -> Any:

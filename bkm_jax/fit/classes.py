@@ -44,7 +44,7 @@ def fit_several(
     intake.request = replace(intake.request, doubts_direction=False)
     modelled = np.flatnonzero(is_modelled).tolist()
     trainings = [_of_class(intake, labels, index) for index in modelled]
-    shared = is_modelled, Several.rates_of(present), labels.is_exclusive
+    shared = np.asarray(is_modelled), Several.rates_of(present), labels.is_exclusive
     if intake.model_name == PAPER:
         results, interrupted = _one_by_one(
             intake, dict(zip(modelled, trainings, strict=True)), folder

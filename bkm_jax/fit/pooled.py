@@ -109,7 +109,7 @@ class PooledFit(Fit):
         masks = site.mine(lambda: site.device_masks(bags.sizes))
         # Every device runs one program, so each axis is lengthened to the longest of its kind.
         length = self._shared_target(modes).design.functions.shape[1]
-        own = [(Tiling.of(bags.sizes[mask], length).count, mask.sum()) for mask in masks]
+        own = [(Tiling.of(bags.sizes[mask], length).num_tiles, mask.sum()) for mask in masks]
         num_tiles, num_bags = np.max(np.vstack(site.everyone(lambda: own)), axis=0).tolist()
         num_labelled = max(site.everyone(lambda: int(np.any(labels.known >= 0, axis=1).sum())))
         problems = []

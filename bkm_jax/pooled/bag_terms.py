@@ -153,7 +153,7 @@ class BagTerms(NamedTuple):
         """(2, features) 1 where a feature belongs to the kernel, and then to the shift."""
         counts = [0 if term is None else term.projection.shape[1] for term in self]
         terms = np.repeat([0, 1, 2], [*counts, round_up(sum(counts), 32, 4) - sum(counts)])
-        return np.float32(terms == np.arange(2)[:, None])
+        return (terms == np.arange(2)[:, None]).astype(np.float32)
 
     def __call__(self, kernel: Kernel, summaries: Summaries) -> tuple[np.ndarray, np.ndarray]:
         """Return (bags, features) float32, and the kernel's spread that those miss in each bag."""
@@ -184,5 +184,5 @@ def _averaging(sizes: np.ndarray) -> sparse.csr_array:
 def _highest_other(bag: np.ndarray) -> np.ndarray:
     if len(bag) == 1:
         return bag
-    second, first = np.partition(bag, -2, axis=0)[-2:]
-    return np.where(bag == first, second, first)
+    top = np.partition(bag, -2, axis=0)[-2:]
+    return np.where(bag == top[1], top[0], top[1])

@@ -36,21 +36,24 @@ class PooledClassifier(PooledPosterior, Classifier):
             log_odds[:, part.sizes > 0] = found
             return log_odds
 
-        return self.by_stretch(bags, of_stretch, axis=1)
+        return self.by_bag(bags, of_stretch)
 
     def instance_draws(self, bags: BagArray, context: bool = True) -> Blocks:
+        return ((rows, block[..., self._shown]) for rows, block in self._chances(bags, context))
+
+    def _chances(self, bags: BagArray, context: bool) -> Blocks:
         seen = self.see(bags)
-        yield slice(0, 0), np.zeros((self.num_draws, 0, self.num_outputs), "f4")[..., self._shown]
+        yield slice(0, 0), np.zeros((self.num_draws, 0, self.num_outputs), "f4")
         if not bags.num_instances:
             return
-        means = np.float32(seen.functions @ self.mean.coefficients.of_functions.T)
+        means = (seen.functions @ self.mean.coefficients.of_functions.T).astype(np.float32)
         slope, owners = (
             self.link.slope.astype(np.float32),
             np.repeat(range(len(seen.sizes)), seen.sizes),
         )
         if context:
             middles = self.link.given_positive_bag(means, seen.sizes)
-            of_bags = probabilities(np.float32(self._log_odds(seen).swapaxes(0, 1)))
+            of_bags = probabilities(self._log_odds(seen).swapaxes(0, 1).astype(np.float32))
         else:
             middles = means * slope + self.link.offset_alone
         for rows, values in self.values(seen):
@@ -59,17 +62,19 @@ class PooledClassifier(PooledPosterior, Classifier):
             # The link was fitted to mean values. Widening it by the draws' variance keeps the mean
             # of their probabilities at the link's own (MacKay, 1992).
             variances = np.einsum("ido,ido->io", values, values) / self.num_draws
-            values += np.float32(middles[rows] * np.sqrt(1 + np.pi / 8 * variances))[:, None]
+            values += (middles[rows] * np.sqrt(1 + np.pi / 8 * variances)).astype(np.float32)[
+                :, None
+            ]
             chances = probabilities(values)
             if context:
                 chances *= of_bags[owners[rows]]
-            yield rows, chances.swapaxes(0, 1)[..., self._shown]
+            yield rows, chances.swapaxes(0, 1)
 
     def instance_moments(self, bags: BagArray, context: bool = True) -> np.ndarray:
         def of_stretch(part: BagArray) -> np.ndarray:
-            return np.hstack([moments(block) for _, block in self.instance_draws(part, context)])
+            return np.hstack([moments(block) for _, block in self._chances(part, context)])
 
-        return self.by_stretch(bags, of_stretch, axis=1)
+        return self.by_stretch(bags, of_stretch, axis=1)[..., self._shown]
 
     def log_odds_drop(self, bags: BagArray) -> np.ndarray:
         def of_stretch(part: BagArray) -> np.ndarray:

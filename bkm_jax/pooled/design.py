@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
     """Rows cut into tiles, each within one bag: a sum by bag then needs few scatters."""
 
     length: int
-    count: int
+    num_tiles: int
 
     @classmethod
     def of(cls, sizes: np.ndarray, length: int | None = None) -> "Tiling":
@@ -123,7 +123,7 @@ def describe(basis: Basis, bags: BagArray, tiling: Tiling | None = None) -> Desc
     """Work out the functions and summaries of bags that are not empty, in one pass over them."""
     tiling = tiling or Tiling.of(bags.sizes)
     rows, starts = tiling.rows(bags.sizes), np.r_[bags.starts, bags.num_instances]
-    functions = _allocate(tiling.count * tiling.length, basis.projection.shape[1])
+    functions = _allocate(tiling.num_tiles * tiling.length, basis.projection.shape[1])
 
     def fill(members: np.ndarray) -> Summaries:
         instances = slice(starts[members[0]], starts[members[-1] + 1])

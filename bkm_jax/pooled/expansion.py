@@ -101,8 +101,10 @@ class Expansion:
         prior, found = self.target.prior, []
         steps = STEP * np.eye(prior.num_hyperparameters + 1, prior.size, -1)
         for row in self.position:
-            both = unpack(row + steps, prior)
-            found.append(tuple(type(part)(*((x[1:] - x[0]) / STEP for x in part)) for part in both))
+            hyper, rest = (
+                [(x[1:] - x[0]) / STEP for x in part] for part in unpack(row + steps, prior)
+            )
+            found.append((Hyperparameters(*hyper), Coefficients(*rest)))
         return found
 
     def mixing(self, output: int) -> np.ndarray:

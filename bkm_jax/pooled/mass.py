@@ -57,7 +57,7 @@ def _noise_rows(terms: Terms, of_log_noise: np.ndarray) -> np.ndarray:
     """Return rows whose Gram matrix is the information in the noise, if the outcome has any."""
     stiffer = terms._replace(log_noise=terms.log_noise - 1).derivatives(0)[1]
     in_log_noise = np.log(stiffer / terms.derivatives(0)[1])[:, None]
-    return np.float32(in_log_noise * of_log_noise * np.sqrt(terms.weights[:, :1] / 2))
+    return (in_log_noise * of_log_noise * np.sqrt(terms.weights[:, :1] / 2)).astype(np.float32)
 
 
 def _pooling_rows(
@@ -80,4 +80,4 @@ def _pooling_rows(
         output
     )
     both = np.hstack([rows @ (change.of_functions + sharpening).T, in_weights])
-    return np.float32(both * np.sqrt(_OF_POOLING * weights.sum() / _INSTANCES))
+    return (both * np.sqrt(_OF_POOLING * weights.sum() / _INSTANCES)).astype(np.float32)

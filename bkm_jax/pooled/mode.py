@@ -5,7 +5,7 @@ scoring steps up the approximate evidence, in which the weights are integrated o
 would not do: it would buy a close fit with a large scale, at no cost for the volume.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
@@ -114,7 +114,7 @@ class _Newton:
         gradient = slope @ jacobian.in_hyperparameters + in_noise @ jacobian.of_log_noise
 
         # The volume, −½ log det of the precision: through each term's curvature and factor ...
-        def log_curvature_change(**changed: np.ndarray) -> np.ndarray:
+        def log_curvature_change(**changed: Any) -> np.ndarray:
             return np.log(terms._replace(**changed).derivatives(output)[1] / curvature)[:, None]
 
         drift = jacobian.in_hyperparameters + matrix @ np.float32(following[:width])

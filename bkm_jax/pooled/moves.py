@@ -91,7 +91,7 @@ def step(key: Array, state: PooledState, problem: PooledProblem) -> tuple[Pooled
         kick = jnp.where((index == 0) | (index == problem.num_leaps), size / 2, size)
         force = _times(gradient, problem.inverse_mass_root)
         first = jax.tree.map(lambda *both: jnp.where(index == 0, *both), [value, evaluation], first)
-        return _Path(position, path.momentum + kick * force, value, evaluation), *first
+        return _Path(position, path.momentum + kick * force, value, evaluation), first[0], first[1]
 
     held = state.log_likelihood, Evaluation(state.log_likelihood, state.centre)
     # GPUs would otherwise round the factors of products to ten bits.

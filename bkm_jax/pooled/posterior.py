@@ -128,6 +128,14 @@ class PooledPosterior(Posterior):
         most_bags = max(4 * _BLOCK_CELLS // len(self.draws.centre), 1)
         return np.concatenate(in_threads(compute, bags.stretches(_STRETCH, most_bags)), axis)
 
+    def by_bag(self, bags: BagArray, compute: Any) -> np.ndarray:
+        """Do as `by_stretch` does, for results with a bag on each place of their second axis.
+
+        BLAS rounds a row by its place. So the bags are sorted, and their order changes no result.
+        """
+        order = np.argsort(bags.sum(np.abs(bags.features).sum(axis=1)), kind="stable")
+        return self.by_stretch(bags.reordered(order), compute, axis=1)[:, np.argsort(order)]
+
     def scores(self, seen: Seen) -> np.ndarray:
         """Return (draws, bags, outputs)."""
         if not len(seen.sizes):

@@ -84,13 +84,16 @@ def build_problem(
     if num_labelled := num_labelled or len(labelled):
         count, signs = round_up(num_labelled, 64, 4), 2 * design.known[labelled] - 1
         labelled_functions = pad(design.matrix[design.rows[labelled]], count)
-        label_weights = pad(np.float32(signs * design.label_weights(labelled)), count)
-    by_bag = "sizes", "bag_features", "linear", "targets", "weights"
+        label_weights = pad((signs * design.label_weights(labelled)).astype(np.float32), count)
+    by_bag: dict[str, Any] = {
+        name: pad(getattr(design, name).astype(np.float32), num_bags)
+        for name in ("sizes", "bag_features", "linear", "targets", "weights")
+    }
     return PooledProblem(
         functions=design.functions,
         is_instance=is_instance.reshape(num_tiles, length),
         tile_bags=pad(tile_bags.astype(np.int32), num_tiles, num_bags - 1),
-        **{name: pad(getattr(design, name).astype(np.float32), num_bags) for name in by_bag},
+        **by_bag,
         labelled_functions=labelled_functions,
         label_weights=label_weights,
         outcome=target.outcome,

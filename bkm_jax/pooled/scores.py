@@ -45,7 +45,8 @@ def pool(values: np.ndarray, sharpness: np.ndarray, sizes: np.ndarray) -> tuple[
 
 def size_factors(linear: Any, coefficients: Coefficients) -> Any:
     """Return n^p."""
-    return linear.__array_namespace__().exp(linear[:, 1:] * coefficients.size_power[None])
+    logs = linear[:, 1:] * coefficients.size_power[None]
+    return logs.__array_namespace__().exp(logs)
 
 
 def bag_scores(inner: Any, linear: Any, coefficients: Coefficients) -> Any:

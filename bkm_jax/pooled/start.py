@@ -228,8 +228,8 @@ def _swapped(whole: _Fitted) -> dict[str, float]:
     """Return the evidence that swapping two classes gains, if that is clearly the better way."""
     target, design = whole.target, whole.target.design
     is_plain = design.targets.shape[1] == 1 and np.all(design.known == UNKNOWN)
-    # In the wrong direction a pooling gains nothing by being sharp, so it falls towards a mean.
-    is_blunt = whole.mode.position[0, SHARPNESS] < 0 and whole.model.settings["pooling"] == "auto"
+    # In the wrong direction a pooling gains nothing by being sharp, so it does not become so.
+    is_blunt = whole.mode.position[0, SHARPNESS] < 0.5 and whole.model.settings["pooling"] == "auto"
     if not (is_plain and is_blunt and np.median(design.sizes) > 1):
         return {}
     swapped = Target(replace(design, targets=1 - design.targets), Labels(), target.prior)

@@ -74,7 +74,7 @@ def bag_draws(
         BagDraws(
             stride=stride,
             observed=for_all_bags(truth[:, output]),
-            log_likelihood=for_all_bags(np.float32(terms[..., output % terms.shape[2]])),
+            log_likelihood=for_all_bags(terms[..., output % terms.shape[2]].astype(np.float32)),
             predicted=for_all_bags(simulated[..., output]),
         )
         for output in range(outputs)

@@ -146,7 +146,8 @@ def share_of_goal(summary: Summary, num_batches: float = 1) -> float:
     the draws grow.
     """
     excess = (summary["r_hat"].to_numpy() ** 2 - 1) / (_limits(summary) ** 2 - 1)
-    ess = num_batches * np.min(summary["ess_bulk"].to_numpy()[_is_of_bags(summary)], initial=np.inf)
+    of_bags = summary["ess_bulk"].to_numpy(float)[_is_of_bags(summary)]
+    ess = num_batches * np.min(of_bags, initial=np.inf)
     return min(ess / _ENOUGH_ESS, 1 / np.fmax.reduce(excess, initial=1e-9))
 
 

@@ -138,6 +138,9 @@ class PaperPosterior(Posterior, Classifier):
                 break
         return draws[..., None]
 
+    def _middle(self, bags: BagArray, draws: np.ndarray) -> np.ndarray:
+        return self.log_odds(bags)
+
     def pooled_draws(self, bags: BagArray) -> tuple[np.ndarray, np.ndarray]:
         """Return each draw's pooled values, (draws, bags), and those of the posterior mean.
 

@@ -90,10 +90,10 @@ class OneVersusRest(Several):
         log_odds = super().log_odds_draws(bags)
         if not self.is_exclusive:
             return log_odds
-        # Where no model claims a bag, the least unwilling one must not win it.
-        unclaimed = log_expit(-log_odds).sum(axis=2, keepdims=True)
+        # A class's odds are those of its model alone claiming the bag, against none doing so. If
+        # none does, the base rates decide, so that the least unwilling model does not win it.
         rates = log_expit(self.base_rates) - logsumexp(log_expit(self.base_rates))
-        scores = np.logaddexp(log_expit(log_odds), unclaimed + rates[None, None])
+        scores = np.logaddexp(log_odds, rates[None, None])
         return self._unless_empty(against_the_rest(scores), bags)
 
     def _joined(

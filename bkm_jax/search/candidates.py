@@ -50,12 +50,16 @@ class Candidates:
     Attributes
     ----------
     training, sample
-        The bags that are not empty, and those of them that screening takes.
+        The bags that are not empty, and those of them that screening takes. If there are too few
+        groups to calibrate on, each bag is its own.
+    grouped_sample
+        The sample, with its true groups.
     """
 
     def __init__(self, request: Request, training: Training, seed: int, for_chains: bool) -> None:
         self.request, self.seed = request, seed
         training = training.select(training.bags.sizes > 0)
+        groups = training.groups
         if _fewest_groups(training) < _FEWEST_GROUPS:
             training = replace(training, groups=np.arange(len(training.bags)))
         # Very large bags leave room for fewer of them.
@@ -63,6 +67,7 @@ class Candidates:
         min_bags = int(np.clip(4 * size // training.bags.sizes.mean(), 8, _MIN_BAGS))
         self.training, self.sample = training, training.sample(size, min_bags, seed)
         is_sampled = np.isin(training.first, self.sample.first)
+        self.grouped_sample = replace(self.sample, groups=groups[is_sampled])
         self._rows = slice(None) if is_sampled.all() else np.repeat(is_sampled, training.bags.sizes)
         total, prior = training.num_instances, request.prior
         self._count = self._screened = request.expected_active(total)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import product
 
 import numpy as np
+from scipy.special import xlogy
 
 from bkm_jax.data.folds import held_out_masks
 from bkm_jax.data.training import Training
@@ -19,7 +20,8 @@ from bkm_jax.search.grid import Candidate
 from bkm_jax.search.likelihood import Likelihood
 from bkm_jax.search.widths import learn_widths
 
-# While the narrowest kernel wins, one so much narrower is tried, so many times at most.
+# While the narrowest kernel wins, or none beats chance, one so much narrower is tried, so many
+# times at most.
 _NARROWER, _MOST_NARROWER = 0.3, 4
 # The other priors and supervisions are tried with so many of the best kernels.
 _BEST_KERNELS = 3
@@ -50,7 +52,7 @@ def _fit(
         if request.doubts_direction and (gain := _gain_by_swapping(candidates, evidence)):
             posterior = replace(posterior, left_out={SWAPPED: gain})
     if not request.learns_widths:
-        return posterior, sample
+        return posterior, candidates.grouped_sample
     settings, loaded = posterior.settings, replace(sample, bags=sample.bags.loaded())
     response = posterior.response(loaded.bags.features)
     chances = Likelihood(loaded, settings.supervision, True).instance_probabilities(response)
@@ -61,8 +63,8 @@ def _fit(
     variance = settings.prior.intercept_scale**2 * settings.fit_intercept
     prior = settings.prior.epsilon * share, posterior.draws.delta2 * share, variance
     factors = learn_widths(settings.kernel, posterior.draws.centres, points, chances, prior, seed)
-    fixed = {"standardize": settings.standardize, "prior": settings.prior, "num_active": None}
-    request = replace(request, kernel_width=settings.kernel_width * factors, **fixed)
+    request = replace(request, standardize=settings.standardize, prior=settings.prior)
+    request = replace(request, kernel_width=settings.kernel_width * factors, num_active=None)
     return _fit(request, training, num_draws, seed, for_chains)
 
 
@@ -76,14 +78,22 @@ def _screen(candidates: Candidates) -> dict[Candidate, float]:
     if not (evidence := candidates.screen([line[0] for line in lines], sample)):
         raise request.kernel.overflow()
     for _ in range(_MOST_NARROWER if len(widths) > 1 else 0):
-        standardize, width = _ranked(evidence, sample)[0][:2]
-        if width > min(one.width for one in evidence):
+        leader, narrowest = _ranked(evidence, sample)[0], min(one.width for one in evidence)
+        if leader.width > narrowest and evidence[leader] > _chance(sample):
             break
-        narrower = grid.at_width(request, sample, standardize, width * _NARROWER)
+        narrower = grid.at_width(request, sample, leader.standardize, narrowest * _NARROWER)
         evidence |= candidates.screen(narrower[:1], sample)
     best = _ranked(evidence, sample)[:_BEST_KERNELS]
     rest = [other for one in best for other in grid.at_width(request, sample, *one[:2])[1:]]
     return evidence | candidates.screen(rest, sample)
+
+
+def _chance(training: Training) -> float:
+    """Return the log-likelihood of the bags' labels at their base rate, if they are all it has."""
+    if training.has_proportions or training.has_constraints or np.any(training.known != UNKNOWN):
+        return -np.inf
+    counts = np.array([np.sum(training.label == label) for label in (0, 1)])
+    return float(xlogy(counts, counts / counts.sum()).sum())
 
 
 def _ranked(evidence: dict[Candidate, float], training: Training) -> list[Candidate]:

@@ -1,7 +1,7 @@
 """Which candidates are tried."""
 
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bkm_jax.data.training import Training
 from bkm_jax.model.request import Request
@@ -24,7 +24,7 @@ _FOR_INSTANCES = [*_FOR_BAGS, (0.003, 1), (0.003, 3)]
 _FOR_PROPORTIONS = list(product((5, 0.1, 200), (3, 1, 8)))
 # These give the bags' labels a probability, as "at least one" does, so the evidence can compare
 # them. It cannot compare one least share with another.
-_THRESHOLDS = {
+_THRESHOLDS: dict[Supervision, list[Any]] = {
     NoisyThreshold(0.15): list(product((5, 200), (1, 3))),
     NoisyThreshold(0.5): list(product((5, 200), (1.5, 4))),
 }

@@ -105,6 +105,7 @@ def _roll(by_bag: list[Any], centres: np.ndarray, is_split: bool) -> Record:
 
 
 def _from_2(value: Any) -> Any:
+    fields: Any
     match value:
         case Record("Posterior", {"components": (first, *_)} as fields):
             rule = first.fields["settings"].fields["supervision"]

@@ -1,4 +1,4 @@
-"""Settings that the paper's model chooses for itself."""
+"""Settings that a fit chooses: under the paper's model, unless a test says otherwise."""
 
 import numpy as np
 import pytest
@@ -76,7 +76,7 @@ def test_easy_bags_do_not_blur_the_instance_labels(quick, seed):
     rng, y = np.random.default_rng(seed), np.arange(40) % 2
     bags, angles = rng.normal(0, 0.8, size=(40, 8, 2)), rng.uniform(0, np.pi, size=(20, 2))
     bags[1::2, :2] = 3 * np.stack([np.cos(angles), np.sin(angles)], axis=-1)
-    found = np.array(auto(quick).fit(bags, y).instance_proba_[1::2])
+    found = np.array(auto(quick, inference="auto").fit(bags, y).instance_proba_[1::2])
     assert found[:, :2].mean() > 0.9 and found[:, 2:].mean() < 0.1
 
 

@@ -143,7 +143,11 @@ def test_a_bag_that_no_class_claims_is_not_given_to_one():
 
 @pytest.mark.parametrize(
     "settings",
-    [{"inference": "auto", "num_chains": 16}, {"num_samples": 500}, {"prior": Prior()}],
+    [
+        {"inference": "auto", "num_chains": 16, "num_samples": 400},
+        {"num_samples": 500},
+        {"prior": Prior()},
+    ],
     ids=str,
 )
 def test_renaming_classes_moves_no_probability_beyond_sampling_noise(settings):

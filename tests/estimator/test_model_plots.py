@@ -15,7 +15,7 @@ class KnownModel:
     def __init__(self):
         self.posterior_ = {"delta2": np.arange(1, 7).reshape(2, 3), "centres": np.zeros((2, 3, 4))}
 
-    def predict_instance_proba(self, bags, return_std):
+    def predict_instance_proba(self, bags, return_std, context):
         return [expit(bag[:, 0] - 3) for bag in bags], [np.full(len(bag), 0.1) for bag in bags]
 
 

@@ -4,9 +4,11 @@ import warnings
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import bkm_jax
 from bkm_jax import BayesianKernelRegressor, Prior
+from bkm_jax.outcomes.numbers import FREEDOM
 
 POOLS = {"mean": np.mean, "sum": np.sum, "max": np.max, "min": np.min}
 
@@ -50,7 +52,9 @@ def test_weights_settle_a_contradiction():
     bags, y, _ = make("mean", 40, 0)
     model = regressor(pooling="mean", kernel_width=3.0)
     model.fit(bags * 2, [*y, *(y + 4)], [3] * 40 + [1] * 40, groups=[*range(40)] * 2)
-    assert np.mean(model.predict(bags) - y) == pytest.approx(1, abs=0.1)
+    # Under heavy tails the answer lies nearer to the heavier side than the weighted mean does.
+    expected = stats.t.fit([0, 0, 0, 4], fdf=FREEDOM)[1]
+    assert np.mean(model.predict(bags) - y) == pytest.approx(expected, abs=0.1)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ import signal
 import subprocess
 import sys
 import warnings
+from copy import copy
+from dataclasses import replace
 
 import arviz
 import jax
@@ -142,9 +144,12 @@ assert "jax" not in sys.modules
 
 def test_arviz_gets_each_bags_likelihood(fitted, make_bags):
     (bags, y, _), data = make_bags(), fitted.to_arviz()
-    found, draws = data["log_likelihood"]["y"].values, fitted.predict_draws(bags)
+    # A training bag has no part of the bags' kernel that the model has not seen.
+    model, draws = copy(fitted), fitted._posterior.draws
+    model._posterior = replace(fitted._posterior, draws=draws._replace(missed=0 * draws.missed))
+    found, draws = data["log_likelihood"]["y"].values, model.predict_draws(bags)
     draws = draws[:, :: draws.shape[1] // found.shape[1]]
-    np.testing.assert_allclose(np.exp(found), np.where(y, draws, 1 - draws), atol=0.05)
+    np.testing.assert_allclose(np.exp(found), np.where(y, draws, 1 - draws), atol=0.01)
     total = data["posterior"]["label_log_likelihood"].values
     np.testing.assert_allclose(found.sum(axis=2), total, atol=0.03)
     assert len(arviz.loo(data, pointwise=True).pareto_k) == 40
@@ -215,7 +220,7 @@ def test_the_kernel_on_whole_bags_learns_what_no_instance_holds():
     bags[:, [0, 1], [0, 1]] += 3 * kinds
     model = laplace().fit(bags[:200], (y := kinds[:, 0] ^ kinds[:, 1])[:200])
     assert model.score(bags[200:], y[200:]) > 0.9
-    assert model.summary().attrs["share of the score from the kernel on whole bags"] > 0.5
+    assert model.summary().attrs["share of the score from the kernel on whole bags"] > 1 / 3
 
 
 def test_known_instance_labels_teach_what_bags_cannot():

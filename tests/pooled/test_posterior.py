@@ -98,7 +98,8 @@ def test_the_density_and_its_gradient_are_the_plain_ones(case):
 def test_the_chains_match_importance_sampling_from_the_prior(case):
     (model, problem), rng = case, np.random.default_rng(1)
     logs, found = [], []
-    for _ in range(12):
+    while len(logs) < 12 or np.sum(softmax(np.concatenate(logs)) ** 2) > 0.01:
+        assert len(logs) < 200
         positions = rng.standard_normal((25_000, *problem.mode.shape), np.float32)
         logs.append(plain_log_likelihood(positions, problem))
         scores, _, _ = plain_scores(positions, problem)
@@ -114,7 +115,6 @@ def test_the_chains_match_importance_sampling_from_the_prior(case):
     weights, found = softmax(np.concatenate(logs)), np.vstack(found)
     expected = weights @ found
     their_error = np.sqrt(weights**2 @ (found - expected) ** 2)
-    assert 1 / np.sum(weights**2) > 100
 
     first = getattr(model, "estimators_", [model])[0]
     if isinstance(model, BayesianKernelRegressor):

@@ -1,6 +1,7 @@
 """What release 2 stored, and the examples that it published. Later changes leave these alone."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -20,7 +21,8 @@ PAGES = sorted(Path(__file__).parent.glob("pages/*.txt"))
 def assert_settings(model, name):
     found, stored = settings_of(model), dict(SETTINGS[name])
     assert stored.pop("summary").items() <= found.pop("summary").items()
-    assert found == stored
+    # A NumPy scalar is stored as a plain number.
+    assert found == {key: re.sub(r"np\.float64\((.*?)\)", r"\1", v) for key, v in stored.items()}
 
 
 def assert_outputs(model, name, new):

@@ -151,14 +151,14 @@ def test_pickle_and_clone(fitted):
     np.testing.assert_array_equal(refitted.predict_proba(NEW_IMAGES[:2]), expected)
 
 
-def test_named_sift_knows_its_place_unless_the_width_is_set(fitted):
+def test_named_sift_knows_its_place_whatever_the_width(fitted):
     image = np.dstack([IMAGES[1]] * 3)
     regions, placed = fitted.features_.extract(image)
     np.testing.assert_allclose(np.linalg.norm(placed[:, :128], axis=1), 1, rtol=1e-5)
     places = np.column_stack([regions.x, regions.y, np.log(regions.radius)])
     assert np.diag(np.corrcoef(places.T, placed[:, 128:].T), 3).min() > 0.999
     plain = ObjectRecognizer("log", model=Recorder(Constraints(), kernel_width=0.3))
-    assert plain.fit(IMAGES[:2], [0, 1]).features_.extract(image)[1].shape[1] == 128
+    assert plain.fit(IMAGES[:2], [0, 1]).features_.extract(image)[1].shape[1] == 131
 
 
 def test_the_object_is_not_taken_for_a_side_of_the_image(fitted):
