@@ -25,6 +25,8 @@ _FIRMNESS = 4.0
 _SETTLED = 0.3
 # The weights then take so many more steps, or fewer if one gains less than that.
 _LAST_STEPS = 2
+# The most steps and the least gain of a patient search.
+_PATIENT = 24, 0.05
 
 
 class Mode(NamedTuple):
@@ -149,14 +151,15 @@ class _Newton:
         return linalg.cho_solve((self.root, True), np.float32(vectors), check_finite=False)
 
 
-def find_mode(target: Target) -> Mode:
+def find_mode(target: Target, patient: bool = False) -> Mode:
     """Start from the prior's centre, so that a refit owes nothing to left-out bags."""
     prior, outputs = target.prior, range(target.design.targets.shape[1])
     start, count = np.zeros((len(outputs), prior.size)), prior.num_hyperparameters
     start[:, SCALE] = _FIRST_SCALE
     expansion = Expansion(target, start)
     caution, earlier = np.ones((len(outputs), count)), np.zeros((len(outputs), count))
-    remaining = _MOST_STEPS + _LAST_STEPS
+    most_steps, settled = _PATIENT if patient else (_MOST_STEPS, _SETTLED)
+    remaining = most_steps + _LAST_STEPS
     for number in range(remaining):
         # The weights must be near their mode before the evidence means anything.
         tunes = number > 0 and remaining > _LAST_STEPS
@@ -180,7 +183,7 @@ def find_mode(target: Target) -> Mode:
             # A hyperparameter that turns back has overshot, and takes shorter steps from now on.
             caution *= np.where(tuning[:, :count] * earlier < 0, 2.5, 1)
             earlier = tuning[:, :count]
-            if tuning_gain < _SETTLED * len(outputs):
+            if tuning_gain < settled * len(outputs):
                 remaining = _LAST_STEPS
     volume = sum(np.log(root.diagonal()).sum(dtype=float) for root in roots)
     return Mode(expansion.position, roots, expansion.log_density - volume)

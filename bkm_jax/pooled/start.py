@@ -197,7 +197,9 @@ def _best(variants: Variants, used: np.ndarray) -> _Fitted:
         )
 
     model, target = max(variants, key=evidence) if variants[1:] else variants[0]
-    return _Fitted(model, target, find_mode(target.select(used)))
+    # The noise of numbers falls slowly as f finds its smoothness, and the intervals hang on it.
+    patient = isinstance(model.outcome, Numbers) and bool(used.all())
+    return _Fitted(model, target, find_mode(target.select(used), patient))
 
 
 def _standardized_values(fitted: _Fitted, used: np.ndarray) -> np.ndarray:

@@ -36,7 +36,7 @@ def test_a_weak_shift_of_every_instance_gets_a_large_share(quick):
 def test_fine_structure_gets_a_narrow_kernel(quick):
     points = np.random.default_rng(0).uniform(size=(400, 1, 2))
     y = np.sin(24 * points[:, 0, 0]) > 0
-    model = auto(quick, standardize=True).fit(points, y)
+    model = auto(quick, standardize=True, num_active=None).fit(points, y)
     assert model.kernel_width_ < 1 and model.score(points, y) > 0.85
 
 
