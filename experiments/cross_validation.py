@@ -20,7 +20,7 @@ from experiments.runner import Runner
 
 PROPORTION_BAG_SIZE = 32
 # How each figure on the chains is summed up over the folds: by the worst fold, or by all.
-_AGREEMENT = {"warned": np.sum, "ess": np.min, "share_agreeing": np.mean}
+_AGREEMENT: dict[str, Any] = {"warned": np.sum, "ess": np.min, "share_agreeing": np.mean}
 
 
 def cross_validate(

@@ -53,7 +53,7 @@ def bags(
 ) -> pd.DataFrame:
     """Cross-validate each method on each set, and add the mean of every family that is whole."""
     every = [name for family in FAMILIES.values() for name in family]
-    makers = {method: partial(new_model, method, vgpmil) for method in methods}
+    makers: dict[str, Any] = {method: partial(new_model, method, vgpmil) for method in methods}
     table = cross_validate(runner, sets or every[: 1 if runner.quick else None], makers)
     table = runner.with_earlier("scoreboard_bags", table)
     table = table[~table.index.isin(list(FAMILIES), level="set")]

@@ -75,7 +75,9 @@ def scale(runner: Runner, folder: Path) -> pd.DataFrame:
         for cohort in folder, large:
             model, count = Path(scratch, "model.bkm"), len(read_bags(cohort))
             fit = "fit", cohort, "--labels", "labels.csv", "-q", "-o", model, "--inference"
-            commands = {f"fit, {kind}": (*fit, kind) for kind in ("laplace", "auto")}
+            commands: dict[str, tuple[object, ...]] = {
+                f"fit, {kind}": (*fit, kind) for kind in ("laplace", "auto")
+            }
             commands["predict"] = "predict", model, cohort, "--instances", "-o", f"{model}.csv"
             for name, command in commands.items():
                 rows[name, count] = alone(_measured, *map(str, command))

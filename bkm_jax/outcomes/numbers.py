@@ -7,9 +7,9 @@ import numpy as np
 
 from bkm_jax.outcomes.outcome import ScorePrior
 
-FREEDOM = 6
-"""The degrees of freedom of Student's t. A wild number then hardly pulls the fit, and noise that
-is in fact normal costs about a twentieth of the information."""
+FREEDOM = 20
+"""The degrees of freedom of Student's t. A wild number then hardly pulls the fit. With far fewer,
+light-tailed noise, as of ratings, would be taken for the bags' kernel, which is normal."""
 SPREAD_OF_T = math.sqrt(FREEDOM / (FREEDOM - 2))
 """The standard deviation of that distribution at unit scale."""
 

@@ -20,6 +20,7 @@ from bkm_jax import BayesianKernelMachine
 from bkm_jax.chains.gibbs_run import GibbsRun
 from bkm_jax.chains.run import numerics
 from bkm_jax.chains.schedule import Schedule
+from bkm_jax.data.bag_array import BagArray
 from bkm_jax.fit.intake import Intake
 from bkm_jax.fit.paper import PaperFit
 from bkm_jax.posterior.draws import collect
@@ -81,7 +82,9 @@ class Bench:
 
     def _score(self, record: dict[str, np.ndarray], elapsed: float) -> Result:
         draws = collect(record, self.fit.training.bags.features.__getitem__, self.model.settings)
-        values = self.model._replace(draws=draws).instance_draws(self.points)
+        points = BagArray(self.points, np.array([len(self.points)]))
+        blocks = replace(self.model, draws=draws).instance_draws(points)
+        values = np.hstack([block for _, block in blocks])
         r_hat, ess = r_hat_and_ess(values.reshape(*record["intercept"].shape, -1))
         return {
             "draws": len(draws),

@@ -42,8 +42,8 @@ def make_model(**changes: Any) -> BayesianKernelMachine:
 def sweeps(problem: Problem, num_chains: int) -> tuple[GibbsRun, Iterator[float]]:
     """Start and warm up chains. The iterator runs a chunk and gives its seconds a chain-sweep."""
     seeds = np.random.default_rng(0).integers(2**32, size=(num_chains, 2), dtype=np.uint32)
-    run = GibbsRun(seeds, [problem])
-    chunks = run.advance(Schedule(0, 10**6), grow=False)
+    run = GibbsRun(seeds, [problem], grow=False)
+    chunks = run.advance(Schedule(0, 10**6))
     while not run.record():
         next(chunks)
 

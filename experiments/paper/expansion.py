@@ -31,10 +31,9 @@ def mixing(runner: Runner, prior: str, expand: bool) -> dict[str, Any]:
     model.set_params(kernel_width=data.bags[0].shape[1], pool_size=96, progress_bar=False)
     problem = replace(model.make_problem(data.bags, data.labels), num_cycles=np.int32(1))
     schedule = Schedule(4, 20) if runner.quick else Schedule(1000, 12_000)
-    run = GibbsRun(
-        np.random.default_rng(0).integers(2**32, size=(4, 2), dtype=np.uint32), [problem]
-    )
-    for _ in run.advance(schedule, grow=False):
+    seeds = np.random.default_rng(0).integers(2**32, size=(4, 2), dtype=np.uint32)
+    run = GibbsRun(seeds, [problem], grow=False)
+    for _ in run.advance(schedule):
         pass
     summary = diagnose(run.record())
     rates = summary["ess_bulk"] / run.record()["num_active"].size

@@ -22,9 +22,11 @@ def sample(
     kernel = NUTS(potential_fn=lambda position: -log_density(position, problem)[0])
     chain = MCMC(kernel, num_warmup=count, num_samples=count, progress_bar=False)
     compiling: list[float] = []
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda event, duration, **_: compiling.append(duration * ("/jax/core/compile" in event))
-    )
+
+    def listen(event: str, duration_secs: float, **_: str | int) -> None:
+        compiling.append(duration_secs * ("/jax/core/compile" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
     begin = time.perf_counter()
     chain.run(jax.random.key(0), init_params=problem.mode)
     positions = jax.block_until_ready(chain.get_samples())
