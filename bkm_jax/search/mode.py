@@ -1,7 +1,7 @@
 """The posterior mode of β on fixed centres, with its Gaussian approximation.
 
 w holds the intercept, then β in a `Basis`, so that f = `design` @ w and the prior is diagonal.
-The log-likelihood is a `Sum` for each of the design's blocks.
+The log-likelihood is a `Likelihood` for each of the design's blocks.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,8 @@ from bkm_jax.model.prior import Prior
 from bkm_jax.model.products import matmul
 from bkm_jax.search.basis import Basis
 from bkm_jax.search.blocks import Blocks, in_order
-from bkm_jax.search.terms import Local, Sum
+from bkm_jax.search.likelihood import Likelihood
+from bkm_jax.search.terms import Local
 
 _MAX_STEPS, _MAX_HALVINGS = 40, 10
 _BLOCK = 1024
@@ -29,7 +30,7 @@ _FIRM, _MAX_ROUNDS = 50, 10
 class Part(NamedTuple):
     """The log-likelihood of one block's bags, around their f."""
 
-    likelihood: Sum
+    likelihood: Likelihood
     response: np.ndarray
     local: Local
 
@@ -109,7 +110,9 @@ class Mode:
         jacobians = self.curvature.jacobians()
         return self._by_instance([self._left_out(one, inverse) for one in jacobians])
 
-    def draw(self, likelihoods: Sequence[Sum], count: int, rng: np.random.Generator) -> np.ndarray:
+    def draw(
+        self, likelihoods: Sequence[Likelihood], count: int, rng: np.random.Generator
+    ) -> np.ndarray:
         """Return (count, w) draws, with the curvature of `likelihoods`. Their mean is the mode."""
         parts = _parts(likelihoods, [part.response for part in self.parts])
         factor = Curvature(self.design, self.precision, parts).factor
@@ -144,7 +147,7 @@ class Mode:
 def find_mode(
     basis: Basis,
     design: Blocks,
-    likelihoods: Sequence[Sum],
+    likelihoods: Sequence[Likelihood],
     prior: Prior,
     fit_intercept: bool,
     start: np.ndarray | None = None,
@@ -175,7 +178,7 @@ def find_mode(
 
 def _climb(
     design: Blocks,
-    likelihoods: Sequence[Sum],
+    likelihoods: Sequence[Likelihood],
     delta2: float,
     precision: np.ndarray,
     weights: np.ndarray,
@@ -207,7 +210,7 @@ def _climb(
     return Mode(design, parts, delta2, precision, weights, curvature)
 
 
-def _parts(likelihoods: Sequence[Sum], responses: Sequence[np.ndarray]) -> list[Part]:
+def _parts(likelihoods: Sequence[Likelihood], responses: Sequence[np.ndarray]) -> list[Part]:
     return [Part(one, f, one(f)) for one, f in zip(likelihoods, responses, strict=True)]
 
 

@@ -71,11 +71,6 @@ class Sum:
         value, drift = np.concatenate(values) @ weights, drift * np.repeat(weights, self.sizes)
         return Local(value, score * weights, curvature * weights, slope, drift)
 
-    @property
-    def rate(self) -> float:
-        """Φ of the constant f from which to look for the mode."""
-        raise NotImplementedError
-
     def by_term(self, values: np.ndarray) -> sparse.csr_array:
         """Arrange one value for each of `rows` as a float32 matrix of (terms, instances)."""
         sizes = np.abs(values)
