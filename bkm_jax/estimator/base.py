@@ -1,7 +1,7 @@
 """What the classifier and the regressor have in common once they are fitted."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -106,10 +106,11 @@ class BagModel(BaseEstimator):
         marks = [self._check_bags(part, None).fingerprints() for part in parts(bags)]
         return int(np.isin(np.concatenate(marks), seen).sum())
 
-    def _score(
-        self, metric: Callable[..., Any], bags: Any, bag_ids: Any, y: Any, weights: Any
-    ) -> float:
+    def _score(self, metric: str, bags: Any, bag_ids: Any, y: Any, weights: Any) -> float:
         """Compare the predictions with labels and weights given in any form that `fit` takes."""
+        # This import is slow, and a process that only predicts is spared it.
+        from sklearn import metrics
+
         if y is None and (y := bags.labels if isinstance(bags, Bags) else None) is None:
             raise ValueError("score needs labels: pass y, or Bags that have labels.")
         # The bags are read twice.
@@ -117,7 +118,8 @@ class BagModel(BaseEstimator):
         read = self._read_bags(bags, bag_ids)
         y = read.per_bag(bags[y] if isinstance(y, str) else y, "y", columns=True)
         weights = None if weights is None else read.per_bag(weights, "sample_weight")
-        return float(metric(y, self.predict(bags, bag_ids=bag_ids), sample_weight=weights))
+        predicted = self.predict(bags, bag_ids=bag_ids)
+        return float(getattr(metrics, metric)(y, predicted, sample_weight=weights))
 
     def _keep_input(self, intake: Intake) -> None:
         """Forget any earlier fit, and note the form of this one's input."""

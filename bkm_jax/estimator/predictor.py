@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 from sklearn.base import ClassifierMixin
-from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import check_is_fitted
 
 from bkm_jax.data.bag_array import BagArray
@@ -58,7 +57,7 @@ class BagPredictor(ClassifierMixin, BagModel):
         self, X: Any, y: Any = None, sample_weight: Any = None, *, bag_ids: Any = None
     ) -> float:
         """Return the accuracy on the bags X. `y` is as in `fit`."""
-        return self._score(accuracy_score, X, bag_ids, y, sample_weight)
+        return self._score("accuracy_score", X, bag_ids, y, sample_weight)
 
     @in_parts
     def predict_instance_proba(

@@ -6,7 +6,6 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from sklearn.base import RegressorMixin
-from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted
 
 from bkm_jax.data.bag_array import BagArray
@@ -170,7 +169,7 @@ class BayesianKernelRegressor(RegressorMixin, BagModel):
         self, X: Any, y: Any = None, sample_weight: Any = None, *, bag_ids: Any = None
     ) -> float:
         """Return R² on the bags X. `y` is as in `fit`."""
-        return self._score(r2_score, X, bag_ids, y, sample_weight)
+        return self._score("r2_score", X, bag_ids, y, sample_weight)
 
     def to_arviz(self) -> Any:
         """Return the draws for ArviZ, as `BayesianKernelMachine.to_arviz` does."""
