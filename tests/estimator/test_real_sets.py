@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import average_precision_score, log_loss, roc_auc_score
 
 from bkm_jax import BayesianKernelMachine, Constraints
-from experiments import labels, scoreboard
+from experiments import labels
 from experiments.bag_tasks import read_bag_set
 from experiments.runner import Runner
 
@@ -13,18 +13,28 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("data_dir")]
 
 
 @pytest.mark.parametrize(
-    ("name", "least", "most_log_loss"),
+    ("name", "num_folds", "least", "most_log_loss"),
     [
-        ("musk1", {"accuracy": 0.85, "auc": 0.95}, 0.30),
-        ("rsna_ich", {"accuracy": 0.90, "auc": 0.965, "instance_ap": 0.845}, 0.22),
+        ("musk1", 10, {"accuracy": 0.85, "auc": 0.95}, 0.30),
+        ("rsna_ich", 5, {"accuracy": 0.90, "auc": 0.965, "instance_ap": 0.845}, 0.22),
     ],
 )
-def test_the_default_keeps_its_accuracy(name, least, most_log_loss, tmp_path):
-    """The bounds are a few bags below the figures of docs/results.md."""
-    table = scoreboard.bags(Runner(quick=True, cache=tmp_path), ["default"], [name], None)
-    scores = table.loc[(name, "default")]
+@pytest.mark.filterwarnings("error::bkm_jax.ConvergenceWarning")
+def test_the_default_keeps_its_accuracy(name, num_folds, least, most_log_loss):
+    data, found = read_bag_set(name, num_folds), []
+    for fold in range(num_folds):
+        train, test = data.select(data.folds != fold), data.select(data.folds == fold)
+        model = BayesianKernelMachine(progress_bar=False).fit(train.bags, train.labels)
+        instances = map(
+            np.concatenate, (test.instance_labels, model.predict_instance_proba(test.bags))
+        )
+        found.append((test.labels, model.predict_proba(test.bags)[:, 1], *instances))
+    y, chance, truth, own = map(np.concatenate, zip(*found, strict=True))
+    scores = {"accuracy": np.mean((chance > 0.5) == y), "auc": roc_auc_score(y, chance)}
+    if "instance_ap" in least:
+        scores["instance_ap"] = average_precision_score(truth[truth >= 0], own[truth >= 0])
     assert {key: scores[key] for key in least if scores[key] < least[key]} == {}
-    assert scores["log_loss"] < most_log_loss and not scores["warned"]
+    assert log_loss(y, chance) < most_log_loss
 
 
 @pytest.mark.parametrize(
