@@ -35,7 +35,7 @@ def mixing(runner: Runner, prior: str, expand: bool) -> dict[str, Any]:
     run = GibbsRun(seeds, [problem], grow=False)
     for _ in run.advance(schedule):
         pass
-    summary = diagnose(run.record())
+    summary = diagnose({name: trace for name, trace in run.record().items() if trace.ndim == 2})
     rates = summary["ess_bulk"] / run.record()["num_active"].size
     return rates.to_dict() | {"largest_r_hat": summary["r_hat"].max()}
 
