@@ -36,7 +36,7 @@ class PooledClassifier(PooledPosterior, Classifier):
             log_odds[:, part.sizes > 0] = found
             return log_odds
 
-        return self.by_bag(bags, of_stretch)
+        return self.by_sorted_stretch(bags, of_stretch)
 
     def instance_draws(self, bags: BagArray, context: bool = True) -> Blocks:
         return ((rows, block[..., self._shown]) for rows, block in self._chances(bags, context))

@@ -128,7 +128,7 @@ class PooledPosterior(Posterior):
         most_bags = max(4 * _BLOCK_CELLS // len(self.draws.centre), 1)
         return np.concatenate(in_threads(compute, bags.stretches(_STRETCH, most_bags)), axis)
 
-    def by_bag(self, bags: BagArray, compute: Any) -> np.ndarray:
+    def by_sorted_stretch(self, bags: BagArray, compute: Any) -> np.ndarray:
         """Do as `by_stretch` does, for results with a bag on each place of their second axis.
 
         BLAS rounds a row by its place. So the bags are sorted, and their order changes no result.

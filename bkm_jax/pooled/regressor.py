@@ -30,7 +30,7 @@ class PooledRegressor(PooledPosterior):
 
     def number_draws(self, bags: BagArray) -> np.ndarray:
         """Return (draws, bags): each bag's number, but for noise."""
-        return self.by_bag(bags, lambda part: self._numbers(self.see(part)))
+        return self.by_sorted_stretch(bags, lambda part: self._numbers(self.see(part)))
 
     def noise_draws(self, sizes: np.ndarray) -> np.ndarray:
         """Return (draws, bags): the scale of each bag's noise."""
@@ -45,7 +45,7 @@ class PooledRegressor(PooledPosterior):
             noise = SPREAD_OF_T**2 * np.mean(self.noise_draws(part.sizes) ** 2, axis=0)
             return np.stack([mean, np.sqrt(spread**2 + noise)])
 
-        return self.by_bag(bags, of_stretch)
+        return self.by_sorted_stretch(bags, of_stretch)
 
     def interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
         """Return (bags, 2): quantiles of a new measurement."""

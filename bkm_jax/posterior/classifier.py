@@ -95,14 +95,14 @@ class Classifier(ABC):
         """Return (bags, outputs, 2): quantiles of the log odds."""
 
         def ends(part: BagArray) -> np.ndarray:
-            middle = self._middle(part, draws := self.log_odds_draws(part))
+            middle = self._log_odds_given_draws(part, draws := self.log_odds_draws(part))
             low, high = np.quantile(draws, tails, axis=0)
             # A very skewed posterior can have its mean in a tail.
             return np.stack([np.minimum(low, middle), np.maximum(high, middle)], axis=2)
 
         return self._by_part(bags, ends)
 
-    def _middle(self, bags: BagArray, draws: np.ndarray) -> np.ndarray:
+    def _log_odds_given_draws(self, bags: BagArray, draws: np.ndarray) -> np.ndarray:
         """Return `log_odds`, given the bags' draws."""
         return mean_log_odds(draws)
 

@@ -138,7 +138,7 @@ class PaperPosterior(Posterior, Classifier):
                 break
         return draws[..., None]
 
-    def _middle(self, bags: BagArray, draws: np.ndarray) -> np.ndarray:
+    def _log_odds_given_draws(self, bags: BagArray, draws: np.ndarray) -> np.ndarray:
         return self.log_odds(bags)
 
     def pooled_draws(self, bags: BagArray) -> tuple[np.ndarray, np.ndarray]:

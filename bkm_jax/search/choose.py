@@ -79,7 +79,7 @@ def _screen(candidates: Candidates) -> dict[Candidate, float]:
         raise request.kernel.overflow()
     for _ in range(_MOST_NARROWER if len(widths) > 1 else 0):
         leader, narrowest = _ranked(evidence, sample)[0], min(one.width for one in evidence)
-        if leader.width > narrowest and evidence[leader] > _chance(sample):
+        if leader.width > narrowest and evidence[leader] > _evidence_of_chance(sample):
             break
         narrower = grid.at_width(request, sample, leader.standardize, narrowest * _NARROWER)
         evidence |= candidates.screen(narrower[:1], sample)
@@ -88,9 +88,13 @@ def _screen(candidates: Candidates) -> dict[Candidate, float]:
     return evidence | candidates.screen(rest, sample)
 
 
-def _chance(training: Training) -> float:
+def _has_counts_or_instance_labels(training: Training) -> bool:
+    return training.has_constraints or bool(np.any(training.known != UNKNOWN))
+
+
+def _evidence_of_chance(training: Training) -> float:
     """Return the log-likelihood of the bags' labels at their base rate, if they are all it has."""
-    if training.has_proportions or training.has_constraints or np.any(training.known != UNKNOWN):
+    if training.has_proportions or _has_counts_or_instance_labels(training):
         return -np.inf
     counts = np.array([np.sum(training.label == label) for label in (0, 1)])
     return float(xlogy(counts, counts / counts.sum()).sum())
@@ -113,7 +117,7 @@ def _gain_by_swapping(candidates: Candidates, evidence: dict[Candidate, float]) 
     """Return the log evidence that the other direction gains, if it is clearly better; else 0."""
     request, sample = candidates.request, candidates.sample
     own = [one for one in _ranked(evidence, sample) if one.supervision == Constraints()]
-    has_more = sample.has_constraints or np.any(sample.known != UNKNOWN)
+    has_more = _has_counts_or_instance_labels(sample)
     if has_more or len(own) < 2 or np.median(sample.bags.sizes) < 2 or not request.has_choices:
         return 0.0
     swapped = replace(sample, label=1 - sample.label, class_counts=sample.class_counts[::-1])
