@@ -11,11 +11,14 @@ import numpy as np
 from scipy import linalg
 
 from bkm_jax.pooled.expansion import STEP, Expansion, Jacobian, Target, Terms
-from bkm_jax.pooled.parameters import SCALE, SHARPNESS
+from bkm_jax.pooled.parameters import BAG_AMPLITUDES, SCALE, SHARPNESS
 
 _MOST_STEPS, _MOST_HALVINGS = 12, 8
 # The scale starts so far below its median, where the posterior has fewer false modes.
 _FIRST_SCALE = -1.2
+# So do the terms of whole bags. They could learn the labels by heart before f had found a few
+# positives among thousands, and f would then have nothing left to learn from.
+_FIRST_BAG_AMPLITUDE = -2.0
 # The hyperparameters move by at most this much in a step, in their prior's standard deviations.
 _LONGEST = 0.7
 # The data flatter a sharp pooling, whose cost in volume is not counted here. The precision of its
@@ -152,10 +155,10 @@ class _Newton:
 
 
 def find_mode(target: Target, patient: bool = False) -> Mode:
-    """Start from the prior's centre, so that a refit owes nothing to left-out bags."""
+    """Start from one fixed position, so that a refit owes nothing to left-out bags."""
     prior, outputs = target.prior, range(target.design.targets.shape[1])
     start, count = np.zeros((len(outputs), prior.size)), prior.num_hyperparameters
-    start[:, SCALE] = _FIRST_SCALE
+    start[:, SCALE], start[:, BAG_AMPLITUDES] = _FIRST_SCALE, _FIRST_BAG_AMPLITUDE
     expansion = Expansion(target, start)
     caution, earlier = np.ones((len(outputs), count)), np.zeros((len(outputs), count))
     most_steps, settled = _PATIENT if patient else (_MOST_STEPS, _SETTLED)

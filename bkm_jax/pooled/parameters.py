@@ -14,8 +14,8 @@ from bkm_jax.pooled.basis import Spectrum
 
 NUM_LINEAR = 3
 """The intercept, the slope on the log of a bag's size, and the offset of known instance labels."""
-SCALE, SHARPNESS = 0, 1
-"""The places of these two hyperparameters in a row."""
+SCALE, SHARPNESS, BAG_AMPLITUDES = 0, 1, slice(3, 5)
+"""The places of these hyperparameters in a row."""
 _NUM_SCALARS = 9
 
 # The prior standard deviations of the three linear terms, in units of the score.
