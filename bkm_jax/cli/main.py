@@ -1,5 +1,7 @@
 """The command's entry point: runs a subcommand, and turns mistakes into one plain message."""
 
+import atexit
+import gc
 import os
 import re
 import sys
@@ -21,6 +23,11 @@ _FLAGS.remove("instance_labels")
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run `bkm`."""
+    if arguments is None:
+        # Imports make a great many objects that last. Looking through them for garbage, as they
+        # come and again on leaving, would take a quarter of a short command's time.
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
     # The sampler keeps its own compiled code. JAX's cache, a global setting, keeps all the rest.
     if folder := code_cache():
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))

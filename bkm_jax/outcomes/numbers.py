@@ -7,14 +7,16 @@ import numpy as np
 
 from bkm_jax.outcomes.outcome import ScorePrior
 
-FREEDOM = 20
+DEGREES_OF_FREEDOM = 20
 """The degrees of freedom of Student's t. A wild number then hardly pulls the fit. With far fewer,
 light-tailed noise, as of ratings, would be taken for the bags' kernel, which is normal."""
-SPREAD_OF_T = math.sqrt(FREEDOM / (FREEDOM - 2))
+SPREAD_OF_T = math.sqrt(DEGREES_OF_FREEDOM / (DEGREES_OF_FREEDOM - 2))
 """The standard deviation of that distribution at unit scale."""
 
 _LOG_NORMALISER = (
-    math.lgamma((FREEDOM + 1) / 2) - math.lgamma(FREEDOM / 2) - math.log(FREEDOM * math.pi) / 2
+    math.lgamma((DEGREES_OF_FREEDOM + 1) / 2)
+    - math.lgamma(DEGREES_OF_FREEDOM / 2)
+    - math.log(DEGREES_OF_FREEDOM * math.pi) / 2
 )
 _PRIOR = ScorePrior(scale=1.5, scale_ceiling=20.0, bag_amplitude=0.2, least_bag_variance=0.02)
 
@@ -53,14 +55,18 @@ class Numbers(NamedTuple):
     def log_likelihood(self, scores: Any, targets: Any, log_noise: Any) -> Any:
         xp = scores.__array_namespace__()
         errors = (targets - scores) * xp.exp(-log_noise)
-        return _LOG_NORMALISER - log_noise - (FREEDOM + 1) / 2 * xp.log1p(errors**2 / FREEDOM)
+        return (
+            _LOG_NORMALISER
+            - log_noise
+            - (DEGREES_OF_FREEDOM + 1) / 2 * xp.log1p(errors**2 / DEGREES_OF_FREEDOM)
+        )
 
     def derivatives(
         self, scores: np.ndarray, targets: np.ndarray, log_noise: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         errors, variance = targets - scores, np.exp(2 * log_noise)
-        slope = (FREEDOM + 1) * errors / (FREEDOM * variance + errors**2)
-        return slope, (FREEDOM + 1) / (FREEDOM + 3) / variance
+        slope = (DEGREES_OF_FREEDOM + 1) * errors / (DEGREES_OF_FREEDOM * variance + errors**2)
+        return slope, (DEGREES_OF_FREEDOM + 1) / (DEGREES_OF_FREEDOM + 3) / variance
 
     def around_mode(self, scores: np.ndarray, deviations: np.ndarray) -> np.ndarray:
         return scores + deviations
@@ -71,7 +77,7 @@ class Numbers(NamedTuple):
     def simulate(
         self, scores: np.ndarray, log_noise: np.ndarray, sizes: np.ndarray, rng: np.random.Generator
     ) -> np.ndarray:
-        noise = np.exp(log_noise) * rng.standard_t(FREEDOM, scores.shape)
+        noise = np.exp(log_noise) * rng.standard_t(DEGREES_OF_FREEDOM, scores.shape)
         return self.predict(scores + noise, sizes).astype(np.float32)
 
     def measure(

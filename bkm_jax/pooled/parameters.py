@@ -40,8 +40,10 @@ _SAMPLED_SHARPNESS = {
 }
 # It approaches this and never passes it. A sharper pooling differs little, and needs shorter steps.
 _SHARPNESS_CEILING = 40.0
-# The sharpness of each named pooling. Nearer to zero, float32 would lose the mean in its rounding.
-_NAMED_SHARPNESS = {"mean": 0.01, "sum": 0.01, "max": 60.0, "min": -60.0}
+# The least sharpness that is sampled. Nearer to zero, float32 would lose the mean in its rounding.
+_LEAST_SHARPNESS = 0.01
+# The sharpness of each named pooling. That of a mean only spares a division by zero: see `is_mean`.
+_NAMED_SHARPNESS = {"mean": 1e-9, "sum": 1e-9, "max": 60.0, "min": -60.0}
 # The prior spread of the power of a bag's size by which its pooled value is multiplied.
 _SIZE_POWER_SPREAD = 0.25
 # The noise in a bag of typical size has about this median, and seldom a tenth of it. A log-normal
@@ -101,7 +103,7 @@ class PooledPrior(NamedTuple):
             amplitude_of=amplitude_of,
             linear_spreads=np.multiply(_LINEAR_SPREADS, [fit_intercept, uses_size, 1]),
             scale=(scores.scale, scores.scale_ceiling),
-            sharpness=(_NAMED_SHARPNESS["mean"], *sampled)
+            sharpness=(_LEAST_SHARPNESS, *sampled)
             if sampled
             else (_NAMED_SHARPNESS[pooling], 0, 0),
             bag_amplitude=scores.bag_amplitude,
@@ -161,6 +163,11 @@ class Coefficients(NamedTuple):
     size_power: Any
     log_noise: Any
     noise_power: Any
+
+
+def is_mean(sharpness: np.ndarray) -> bool:
+    """Say whether the pooling is a plain mean, which is then taken with no exponentials."""
+    return bool(np.abs(sharpness).max() < 1e-5)
 
 
 def hyperparameters(position: Any, prior: PooledPrior) -> Hyperparameters:

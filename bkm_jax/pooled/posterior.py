@@ -13,9 +13,9 @@ from bkm_jax.model.products import in_threads
 from bkm_jax.outcomes.outcome import Outcome
 from bkm_jax.pooled.bag_terms import BagTerms, Summaries
 from bkm_jax.pooled.basis import Basis
-from bkm_jax.pooled.parameters import Coefficients
+from bkm_jax.pooled.parameters import Coefficients, is_mean
 from bkm_jax.pooled.scores import SizeScale, bag_scores
-from bkm_jax.posterior.classifier import Posterior
+from bkm_jax.posterior.classifier import Blocks, Posterior
 from bkm_jax.posterior.diagnostics import describe_settings
 
 # Values are worked out for so many instances and draws at a time, which fit in a processor's cache.
@@ -141,7 +141,12 @@ class PooledPosterior(Posterior):
         if not len(seen.sizes):
             return np.zeros((self.num_draws, 0, self.num_outputs), np.float32)
         summaries = Summaries.of(self.basis, *seen)
-        pooled = self._log_totals(seen)[0] - np.log(seen.sizes, dtype=np.float32)[:, None]
+        coefficients = self._columns.coefficients
+        if is_mean(coefficients.sharpness):
+            pooled = summaries.of_functions @ coefficients.of_functions.T
+        else:
+            pooled = self._log_totals(seen)[0] - np.log(seen.sizes, dtype=np.float32)[:, None]
+            pooled /= coefficients.sharpness
         return self._scores(pooled, summaries, seen.sizes)
 
     def scores_without_each(self, seen: Seen) -> Iterator[tuple[slice, np.ndarray]]:
@@ -149,8 +154,21 @@ class PooledPosterior(Posterior):
 
         The scores for a lone instance are finite, and mean nothing.
         """
+        others = np.repeat(np.maximum(seen.sizes - 1, 1), seen.sizes)
+        of_features, means = Summaries.without_each(self.basis, *seen)
+        coefficients = self._columns.coefficients
+        if is_mean(coefficients.sharpness):
+            found: Blocks = (
+                (at, means[at] @ coefficients.of_functions.T) for at in self._blocks(seen)
+            )
+        else:
+            found = self._pooled_without_each(seen)
+        for rows, pooled in found:
+            summaries = Summaries([summary[rows] for summary in of_features], means[rows])
+            yield rows, self._scores(pooled, summaries, others[rows])
+
+    def _pooled_without_each(self, seen: Seen) -> Iterator[tuple[slice, np.ndarray]]:
         owners = np.repeat(np.arange(len(seen.sizes)), seen.sizes)
-        of_features, of_functions = Summaries.without_each(self.basis, *seen)
         totals, highest = self._log_totals(seen)
         # Taken from the whole sum, the highest value would leave only its rounding.
         lesser, ties = self._log_totals(seen, highest)[0], np.zeros_like(highest)
@@ -167,8 +185,8 @@ class PooledPosterior(Posterior):
             rest = np.where(
                 (values == highest[bags]) & (seen.sizes[bags, None] > 1), lesser[bags], rest
             )
-            summaries = Summaries([summary[rows] for summary in of_features], of_functions[rows])
-            yield rows, self._scores(rest - np.log(others, dtype="f4")[:, None], summaries, others)
+            rest -= np.log(others, dtype="f4")[:, None]
+            yield rows, rest / self._columns.coefficients.sharpness
 
     def values(self, seen: Seen) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield instances, with their values as (instances, draws, outputs) float32."""
@@ -218,10 +236,10 @@ class PooledPosterior(Posterior):
                 highest[bag] = top
         return highest + np.log(totals), highest
 
-    def _scores(self, sharpened: np.ndarray, summaries: Summaries, sizes: np.ndarray) -> np.ndarray:
+    def _scores(self, pooled: np.ndarray, summaries: Summaries, sizes: np.ndarray) -> np.ndarray:
         coefficients, centre, missed = self._columns
         features, missed_spread = self.bag_terms(self.basis.kernel, summaries)
-        inner = sharpened / coefficients.sharpness - centre + features @ coefficients.of_bags.T
+        inner = pooled - centre + features @ coefficients.of_bags.T
         inner += np.outer(missed_spread, missed)
         scores = bag_scores(inner, self.size_scale(sizes), coefficients)
         scores = scores.reshape(len(sizes), -1, self.num_outputs).swapaxes(0, 1)

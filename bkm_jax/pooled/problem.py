@@ -9,7 +9,7 @@ import numpy as np
 from bkm_jax.model.shapes import pad, round_up
 from bkm_jax.outcomes.outcome import Outcome
 from bkm_jax.pooled.expansion import Target
-from bkm_jax.pooled.parameters import PooledPrior
+from bkm_jax.pooled.parameters import PooledPrior, is_mean
 
 STEP_SIZE = 0.1
 """The step size from which warm-up starts. Fits settle on about 0.05 to 0.3."""
@@ -75,11 +75,17 @@ def build_problem(
 
     Devices that split the bags must agree on `num_bags`, and on `num_labelled` instances.
     """
-    design, (num_tiles, length) = target.design, target.design.functions.shape[:2]
+    design, labelled = target.design, target.design.labelled
     num_bags = num_bags or padded_bags(len(design.sizes))
-    tile_bags = np.repeat(np.arange(len(design.sizes)), -(-design.sizes // length))
+    functions, rows, sizes = design.functions, design.rows, design.sizes
+    if is_mean(target.prior.sharpness):
+        # A bag's mean then stands for all its instances, which spares every step a pass over them.
+        means = pad(design.sum_by_bag(np.repeat(1 / sizes, sizes)), num_bags)
+        functions, rows, sizes = means[:, None], np.arange(len(sizes)), np.ones_like(sizes)
+    num_tiles, length = functions.shape[:2]
+    tile_bags = np.repeat(np.arange(len(sizes)), -(-sizes // length))
     is_instance = np.zeros(num_tiles * length, bool)
-    is_instance[design.rows], labelled = True, design.labelled
+    is_instance[rows] = True
     labelled_functions = label_weights = None
     if num_labelled := num_labelled or len(labelled):
         count, signs = round_up(num_labelled, 64, 4), 2 * design.known[labelled] - 1
@@ -87,12 +93,13 @@ def build_problem(
         label_weights = pad((signs * design.label_weights(labelled)).astype(np.float32), count)
     by_bag: dict[str, Any] = {
         name: pad(getattr(design, name).astype(np.float32), num_bags)
-        for name in ("sizes", "bag_features", "linear", "targets", "weights")
+        for name in ("bag_features", "linear", "targets", "weights")
     }
     return PooledProblem(
-        functions=design.functions,
+        functions=functions,
         is_instance=is_instance.reshape(num_tiles, length),
         tile_bags=pad(tile_bags.astype(np.int32), num_tiles, num_bags - 1),
+        sizes=pad(sizes.astype(np.float32), num_bags),
         **by_bag,
         labelled_functions=labelled_functions,
         label_weights=label_weights,

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from bkm_jax.data.bag_array import BagArray
-from bkm_jax.outcomes.numbers import FREEDOM, SPREAD_OF_T, Numbers
+from bkm_jax.outcomes.numbers import DEGREES_OF_FREEDOM, SPREAD_OF_T, Numbers
 from bkm_jax.pooled.posterior import PooledPosterior, Seen
 from bkm_jax.pooled.scores import log_noise
 from bkm_jax.posterior.classifier import Blocks, moments
@@ -51,7 +51,7 @@ class PooledRegressor(PooledPosterior):
         """Return (bags, 2): quantiles of a new measurement."""
         repeats = -(-_SIMULATIONS // self.num_draws)
         levels = (np.arange(repeats * self.num_draws) + 0.5) / (repeats * self.num_draws)
-        errors = np.random.default_rng(0).permutation(stdtrit(FREEDOM, levels))
+        errors = np.random.default_rng(0).permutation(stdtrit(DEGREES_OF_FREEDOM, levels))
 
         def of_stretch(part: BagArray) -> np.ndarray:
             noise = errors.reshape(repeats, -1, 1) * self.noise_draws(part.sizes)[None]

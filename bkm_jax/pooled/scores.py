@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bkm_jax.pooled.parameters import Coefficients
+from bkm_jax.pooled.parameters import Coefficients, is_mean
 
 
 class SizeScale(NamedTuple):
@@ -35,7 +35,12 @@ class SizeScale(NamedTuple):
 
 def pool(values: np.ndarray, sharpness: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
     """Return log mean exp(sharpness · value) / sharpness by bag, and each instance's share."""
-    starts, sharp = np.cumsum(sizes) - sizes, values * sharpness.astype(values.dtype)
+    starts = np.cumsum(sizes) - sizes
+    if is_mean(sharpness):
+        shares = np.repeat(1 / sizes, sizes).astype(values.dtype)[:, None]
+        means = np.add.reduceat(values, starts, dtype=float) / sizes[:, None]
+        return means, np.broadcast_to(shares, values.shape)
+    sharp = values * sharpness.astype(values.dtype)
     highest = np.maximum.reduceat(sharp, starts)
     odds = np.exp(sharp - np.repeat(highest, sizes, axis=0))
     totals = np.add.reduceat(odds, starts, dtype=float)

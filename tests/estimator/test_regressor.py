@@ -8,7 +8,7 @@ from scipy import stats
 
 import bkm_jax
 from bkm_jax import BayesianKernelRegressor, Prior
-from bkm_jax.outcomes.numbers import FREEDOM
+from bkm_jax.outcomes.numbers import DEGREES_OF_FREEDOM
 
 POOLS = {"mean": np.mean, "sum": np.sum, "max": np.max, "min": np.min}
 
@@ -53,7 +53,7 @@ def test_weights_settle_a_contradiction():
     model = regressor(pooling="mean", kernel_width=3.0)
     model.fit(bags * 2, [*y, *(y + 4)], [3] * 40 + [1] * 40, groups=[*range(40)] * 2)
     # Under heavy tails the answer lies nearer to the heavier side than the weighted mean does.
-    expected = stats.t.fit([0, 0, 0, 4], fdf=FREEDOM)[1]
+    expected = stats.t.fit([0, 0, 0, 4], fdf=DEGREES_OF_FREEDOM)[1]
     assert np.mean(model.predict(bags) - y) == pytest.approx(expected, abs=0.1)
 
 

@@ -104,6 +104,12 @@ def test_a_drop_is_the_change_without_that_instance(either, make_bags):
         np.testing.assert_allclose(either.explain([own])["log_odds_drop"], expected, atol=0.02)
 
 
+def test_a_drop_under_a_mean(make_bags):
+    bags, y = make_bags(seed=1)[:2]
+    model = BayesianKernelMachine(pooling="mean", inference="laplace", progress_bar=False)
+    test_a_drop_is_the_change_without_that_instance(model.fit(bags, y), make_bags)
+
+
 def test_a_prediction_does_not_depend_on_how_the_work_is_cut(either, make_bags, monkeypatch):
     bags = [*make_bags(seed=1)[0][:5], np.random.default_rng(0).normal(1, 2, (300, 2))]
     expected = either.explain(bags)
@@ -185,7 +191,7 @@ def test_gibbs_is_refused_for_the_pooled_model(make_bags):
         pooled(supervision=Pooled(), inference="gibbs").fit(*make_bags()[:2])
 
 
-@pytest.mark.parametrize(("pooling", "sharpness"), [("max", 60), ("mean", 0.01)])
+@pytest.mark.parametrize(("pooling", "sharpness"), [("max", 60), ("mean", 1e-9)])
 def test_what_the_user_sets_stays_fixed(pooling, sharpness, make_bags):
     model = laplace(pooling=pooling, standardize="rank", kernel_width=0.3, num_active=20)
     basis = model.fit(*make_bags()[:2])._posterior.basis

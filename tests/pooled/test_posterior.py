@@ -12,7 +12,7 @@ from scipy.special import expit, log_expit, log_softmax, logsumexp, softmax
 from bkm_jax import BayesianKernelMachine, BayesianKernelRegressor, sampler
 from bkm_jax.fit.pooled import PooledFit
 from bkm_jax.outcomes.classes import Classes
-from bkm_jax.outcomes.numbers import FREEDOM, Numbers
+from bkm_jax.outcomes.numbers import DEGREES_OF_FREEDOM, Numbers
 from bkm_jax.pooled.density import log_density
 from bkm_jax.pooled.parameters import unpack
 from bkm_jax.posterior.mixing import r_hat_and_ess
@@ -33,6 +33,8 @@ CASES = {
     "a maximum": (BayesianKernelRegressor("max"), {"y": [0.3, 1.0, 2.0, 1.4, 0.1, 1.1]}),
     "a sum": (BayesianKernelRegressor("sum", noise=0.8), {"y": [0.3, 1.0, 2.0, 3.4, 0.1, 1.1]}),
 }
+# The basis at every instance, for each problem. That of a sum holds only the bags' means.
+FUNCTIONS = {}
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -42,6 +44,10 @@ def case(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(PooledFit, "problems", lambda *a: given.extend(problems(*a)) or list(given))
         model.set_params(num_chains=16, num_samples=500, progress_bar=False).fit(BAGS, **labels)
+    fitted = getattr(model, "estimators_", [model])[0]
+    FUNCTIONS[id(given[0].functions)] = fitted._posterior.see(
+        model._check_bags(BAGS, None)
+    ).functions
     return model, given[0]
 
 
@@ -49,9 +55,12 @@ def plain_scores(positions, problem):
     """Return (draws, bags, outputs) scores and log noise, and the known labels' log odds."""
     count, outputs, size = positions.shape
     hyper, c = unpack(positions.reshape(-1, size), problem.prior)
-    values = problem.functions[problem.is_instance] @ c.of_functions.T
+    values = FUNCTIONS[id(problem.functions)] @ c.of_functions.T
     bags = np.split(values, np.cumsum([len(bag) for bag in BAGS])[:-1])
-    pooled = np.array([logsumexp(c.sharpness * bag, 0, 1 / len(bag)) / c.sharpness for bag in bags])
+    if not getattr(problem.outcome, "is_sum", False):
+        pooled = np.array([logsumexp(c.sharpness * b, 0, 1 / len(b)) / c.sharpness for b in bags])
+    else:
+        pooled = np.array([bag.mean(axis=0) for bag in bags])
     ones, log_sizes = problem.linear[:6].T[..., None]
     inner = pooled - pooled.mean(axis=0) + problem.bag_features[:6] @ c.of_bags.T
     scores = np.exp(c.size_power * log_sizes) * inner
@@ -69,7 +78,7 @@ def plain_log_likelihood(positions, problem, targets=None):
     scores, log_noise, known = plain_scores(positions, problem)
     targets = problem.targets[:6] if targets is None else targets
     if isinstance(problem.outcome, Numbers):
-        terms = stats.t.logpdf(targets, FREEDOM, scores, np.exp(log_noise))
+        terms = stats.t.logpdf(targets, DEGREES_OF_FREEDOM, scores, np.exp(log_noise))
     elif isinstance(problem.outcome, Classes):
         terms = targets * log_softmax(scores, axis=2)
     else:
@@ -104,7 +113,7 @@ def test_the_chains_match_importance_sampling_from_the_prior(case):
         logs.append(plain_log_likelihood(positions, problem))
         scores, _, _ = plain_scores(positions, problem)
         if isinstance(problem.outcome, Numbers):
-            predictions = problem.outcome.predict(scores, problem.sizes[:6])
+            predictions = problem.outcome.predict(scores, np.array([*map(len, BAGS)]))
         else:
             predictions = (
                 softmax(scores, 2) if isinstance(problem.outcome, Classes) else expit(scores)
@@ -143,7 +152,7 @@ def test_simulation_based_calibration(case):
     truths = rng.standard_normal((count, *problem.mode.shape), np.float32)
     scores, log_noise, _ = plain_scores(truths, problem)
     if isinstance(problem.outcome, Numbers):
-        targets = scores + np.exp(log_noise) * rng.standard_t(FREEDOM, scores.shape)
+        targets = scores + np.exp(log_noise) * rng.standard_t(DEGREES_OF_FREEDOM, scores.shape)
     else:
         targets = problem.outcome.simulate(scores, log_noise, problem.sizes[:6], rng)
     padded = np.pad(np.float32(targets), ((0, 0), (0, len(problem.sizes) - 6), (0, 0)))
