@@ -14,28 +14,44 @@ from scipy.spatial import KDTree
 from bkm_jax.data.bags import slide_files
 from bkm_jax.io import Bags
 from bkm_jax.io.atomic import atomic_write
-from bkm_jax.io.cohort import read_slides
+from bkm_jax.io.cohort import read_slide
+from bkm_jax.io.placement import Placement, stride
 from bkm_jax.io.source import MAX_BYTES
+from bkm_jax.thumbnails import Thumbnail
 
 _COLOURS = "inferno"
-_THUMBNAIL_PIXELS = 2**21
+# A picture's proportions may differ from its slide's by this share, besides its rounding.
+_SLACK = 0.02
 _CORNERS = np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]])
 
 
 class PatchMap(NamedTuple):
-    """Positions are in the slide's pixels at level 0, with y downwards."""
+    """Positions have y downwards. They are in the slide's pixels, unless `placement` says not."""
 
     coords: np.ndarray
-    size: float
-    extent: tuple[float, float] | None
+    placement: Placement
     probability: np.ndarray
     spread: np.ndarray
+    thumbnail: Thumbnail | None
 
     @classmethod
-    def of(cls, model: Any, slide: Any, smooth: bool = False, label: Any = None) -> "PatchMap":
-        """Predict for a slide's file, or for `Bags` of one slide."""
+    def of(
+        cls,
+        model: Any,
+        slide: Any,
+        smooth: bool = False,
+        label: Any = None,
+        thumbnail: Any = None,
+        pixel_size: float | None = None,
+        slide_size: tuple[float, float] | None = None,
+        needs_pixels: bool = False,
+    ) -> "PatchMap":
+        """Predict for a slide's file, or for `Bags` of one slide. See `plot_heatmap`.
+
+        GeoJSON `needs_pixels`, as a thumbnail does. A plain figure can be in micrometres.
+        """
         if isinstance(slide, str | os.PathLike):
-            slide = read_slides([Path(slide)], MAX_BYTES)
+            slide = read_slide(Path(slide), MAX_BYTES)
         if not isinstance(slide, Bags) or len(slide) != 1:
             raise ValueError(
                 "A heat map is of one slide. Give its file, or Bags such as bags[[0]]."
@@ -48,6 +64,15 @@ class PatchMap(NamedTuple):
             raise ValueError(
                 "A heat map shows probabilities. Give a model of classes, fitted on bags."
             )
+        picture = None if thumbnail is None else Thumbnail.of(thumbnail)
+        coords, placement = _in_pixels(slide, coords, picture, pixel_size, slide_size)
+        if placement.in_micrometres and (needs_pixels or picture):
+            raise ValueError(
+                f"The coordinates of slide {slide.ids[0]!r} are in micrometres (um), and the size "
+                "of its pixels is not known. Set pixel_size, in micrometres, or give the "
+                "whole-slide file as `thumbnail`."
+            )
+        picture = picture and _placed(picture, coords, placement, f"slide {slide.ids[0]!r}")
         [mean], [spread] = model.predict_instance_proba(slide, return_std=True)
         names = [str(name) for name in model.classes_]
         if mean.ndim == 2:
@@ -56,30 +81,28 @@ class PatchMap(NamedTuple):
             mean, spread = (one[:, names.index(str(label))] for one in (mean, spread))
         elif label is not None and str(label) != str(model.pos_label_):
             raise ValueError(f"This model maps only {model.pos_label_!r}. Give no label.")
-        size = (slide.patch_sizes or [None])[0] or _spacing(coords)
-        extent = files.slides[0].extent if (files := slide_files(slide)) else None
-        return cls(coords, size, extent, smoothed(mean, coords, size) if smooth else mean, spread)
+        mean = smoothed(mean, coords, stride(coords)) if smooth else mean
+        return cls(coords, placement, mean, spread, picture)
 
-    def outlines(self) -> np.ndarray:
-        """Return (patches, 5, 2): each square, closed."""
-        return self.coords[:, None] + self.size * _CORNERS
+    def outlines(self, side: float | None = None) -> np.ndarray:
+        """Return (patches, 5, 2): each square, closed, or its middle part with a shorter `side`."""
+        size = self.placement.patch_size or 1.0
+        side = min(side or size, size)
+        return self.coords[:, None] + (size - side) / 2 + side * _CORNERS
 
-    def draw(self, ax: Axes, uncertainty: bool, thumbnail: Any) -> Axes:
-        """Shade the patches by probability or by spread, over a picture of the slide if given."""
-        low, high = self.coords.min(axis=0), self.coords.max(axis=0) + self.size
-        if thumbnail is not None:
-            from bkm_jax.vision.images import load_image
-
-            picture = load_image(thumbnail, _THUMBNAIL_PIXELS)
-            shape = np.array(picture.shape[1::-1])
-            low, high = np.zeros(2), np.array(self.extent or shape * max(high / shape))
-            ax.imshow(picture, extent=(0, high[0], high[1], 0))
+    def draw(self, ax: Axes, uncertainty: bool) -> Axes:
+        """Shade the patches by probability or by spread, over any picture of the slide."""
+        low, high = self.outlines().min(axis=(0, 1)), self.outlines().max(axis=(0, 1))
+        if self.thumbnail and self.thumbnail.bounds:
+            low, high = np.cumsum(np.reshape(self.thumbnail.bounds, (2, 2)), axis=0)
+            ax.imshow(self.thumbnail.picture, extent=(low[0], high[0], high[1], low[1]))
         squares = PolyCollection(
-            list(self.outlines()),
+            # Overlapping patches would hide one another.
+            list(self.outlines(stride(self.coords))),
             array=self.spread if uncertainty else self.probability,
             cmap="viridis" if uncertainty else _COLOURS,
             clim=(0, max(self.spread.max(), 0.1) if uncertainty else 1),
-            alpha=1 if thumbnail is None else 0.55,
+            alpha=1 if self.thumbnail is None else 0.55,
             antialiased=False,
             linewidth=0,
         )
@@ -87,10 +110,13 @@ class PatchMap(NamedTuple):
         name = "posterior standard deviation" if uncertainty else "P(patch is positive)"
         ax.figure.colorbar(squares, ax=ax, label=name, shrink=0.8)
         ax.set(xlim=(low[0], high[0]), ylim=(high[1], low[1]), aspect="equal")
+        ax.set_xlabel("micrometres" if self.placement.in_micrometres else "pixels")
         return ax
 
     def write_geojson(self, path: Path) -> None:
         """Write each patch as one of QuPath's tiles, with its colour and two measurements."""
+        # QuPath counts from the corner of the part that was scanned.
+        origin = self.thumbnail.bounds[:2] if self.thumbnail and self.thumbnail.bounds else 0
         colours = colormaps[_COLOURS](self.probability, bytes=True)[:, :3]
         values = np.column_stack([self.probability, self.spread]).astype(float).round(5)
         tiles = [
@@ -103,29 +129,68 @@ class PatchMap(NamedTuple):
                     "measurements": dict(zip(("probability", "std"), own.tolist(), strict=True)),
                 },
             }
-            for outline, colour, own in zip(self.outlines(), colours, values, strict=True)
+            for outline, colour, own in zip(self.outlines() - origin, colours, values, strict=True)
         ]
         with atomic_write(path, "w") as file:
             json.dump({"type": "FeatureCollection", "features": tiles}, file)
 
 
-def smoothed(probability: np.ndarray, coords: np.ndarray, size: float) -> np.ndarray:
-    """Return the marginals of the paper's CRF, with each patch for a segment."""
+def _in_pixels(
+    slide: Bags,
+    coords: np.ndarray,
+    thumbnail: Thumbnail | None,
+    pixel_size: float | None,
+    slide_size: tuple[float, float] | None,
+) -> tuple[np.ndarray, Placement]:
+    """Complete what a slide's file says, and convert any micrometres if a pixel's size is known."""
+    lengths = [one for one in (pixel_size, *(slide_size or ())) if one is not None]
+    if not all(0 < one < np.inf for one in lengths):
+        raise ValueError("pixel_size and slide_size must be above zero. Correct them.")
+    own = files.slides[0].placement if (files := slide_files(slide)) else Placement()
+    size = (slide.patch_sizes or [None])[0] or stride(coords) or 1.0
+    pixel_size = pixel_size or (thumbnail.pixel_size if thumbnail else None)
+    if own.in_micrometres and pixel_size:
+        return coords / float(pixel_size), Placement(size / pixel_size, slide_size)
+    return coords, Placement(size, slide_size or own.extent, own.in_micrometres)
+
+
+def _placed(thumbnail: Thumbnail, coords: np.ndarray, placement: Placement, name: str) -> Thumbnail:
+    """Say which part of the slide a picture covers, or refuse one that may not fit it."""
+    if (extent := thumbnail.extent or placement.extent) is None:
+        raise ValueError(
+            f"Nothing gives the size of {name}, so the picture cannot be put in its place. Set "
+            "slide_size to its width and height in pixels, give the whole-slide file as "
+            "`thumbnail`, or leave that out."
+        )
+    (height, width), stated = thumbnail.picture.shape[:2], placement.extent or extent
+    if thumbnail.extent:
+        fits, shown = np.allclose(extent, stated, rtol=_SLACK), f"{extent[0]} x {extent[1]} pixels"
+    else:
+        fits = np.isclose(width / height, extent[0] / extent[1], _SLACK + 2 / min(height, width))
+        shown = f"{width / height:.2f} times as wide as it is high"
+    if not fits:
+        raise ValueError(
+            f"The picture is {shown}, but {name} is {stated[0]:.0f} x {stated[1]:.0f} pixels. Give "
+            "a picture of all of that slide, with no margins."
+        )
+    if np.any(coords.max(axis=0) > extent):
+        raise ValueError(
+            f"Some patches of {name} lie beyond its {extent[0]:.0f} x {extent[1]:.0f} pixels. "
+            "Check that the picture is of this slide, and any pixel_size or slide_size."
+        )
+    return thumbnail._replace(bounds=thumbnail.bounds or (0, 0, *extent))
+
+
+def smoothed(probability: np.ndarray, coords: np.ndarray, step: float) -> np.ndarray:
+    """Return the marginals of the paper's CRF, with patches a `step` apart for neighbours."""
     # These need OpenCV, which nothing else about slides does.
     from bkm_jax.vision.crf.model import CRF, Field, Weights, log_potentials
     from bkm_jax.vision.crf.tree_sampler import marginals
 
-    edges, crf = KDTree(coords).query_pairs(1.2 * size, output_type="ndarray"), CRF.paper()
+    edges, crf = KDTree(coords).query_pairs(1.2 * step, output_type="ndarray"), CRF.paper()
     if not len(edges):
         return probability
     # Two squares share a quarter of each one's border.
     evidence, border = np.column_stack([1 - probability, probability]), np.full(len(edges), 0.25)
     log_odds, coupling = log_potentials(Weights.of(crf), Field(evidence, edges, border, 0 * border))
     return marginals(log_odds, edges, coupling, crf.num_sweeps, crf.random_state)
-
-
-def _spacing(coords: np.ndarray) -> float:
-    """Return the usual distance from a patch to the next."""
-    if len(distinct := np.unique(coords, axis=0)) < 2:
-        return 1.0
-    return float(np.median(KDTree(distinct).query(distinct, k=[2], p=np.inf)[0]))

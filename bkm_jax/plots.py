@@ -114,6 +114,8 @@ def plot_heatmap(
     uncertainty: bool = False,
     smooth: bool = False,
     thumbnail: Any = None,
+    pixel_size: float | None = None,
+    slide_size: tuple[float, float] | None = None,
     label: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -129,13 +131,17 @@ def plot_heatmap(
     smooth : bool
         Let neighbouring patches inform one another, through the paper's CRF.
     thumbnail : path, PIL image or array, optional
-        A picture of the whole slide, to draw over. Unless the slide's file gives its size, the
-        picture is scaled to just cover the patches.
+        A whole-slide file, or a picture of all of the slide, to draw over.
+    pixel_size : float, optional
+        In micrometres. It turns coordinates in that unit, as STAMP writes them, into pixels.
+    slide_size : (width, height), optional
+        In pixels. A plain picture needs it, unless the slide's files give it.
     label : optional
         Of several classes, the one to show.
     ax : Axes, optional
     """
-    return PatchMap.of(model, slide, smooth, label).draw(_axes(ax), uncertainty, thumbnail)
+    patches = PatchMap.of(model, slide, smooth, label, thumbnail, pixel_size, slide_size)
+    return patches.draw(_axes(ax), uncertainty)
 
 
 def _scatter_by_label(ax: Axes, points: np.ndarray, labels: np.ndarray) -> None:

@@ -62,7 +62,7 @@ def picture(runner: Runner, folder: Path) -> None:
     patches = PatchMap.of(model.fit(slides[slides.groups != slides.groups[at]]), slides[[at]])
     figure = Figure((12, 4), layout="constrained")
     for ax, uncertainty in zip(figure.subplots(1, 2), (False, True), strict=True):
-        patches.draw(ax, uncertainty, None)
+        patches.draw(ax, uncertainty)
         ax.plot(*patches.outlines()[truth[at] == 1].T, color="white", linewidth=0.4)
     runner.figure("heatmap", figure)
 

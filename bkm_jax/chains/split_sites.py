@@ -10,6 +10,7 @@ import pandas as pd
 
 from bkm_jax.chains.devices import AllDevices, exchange
 from bkm_jax.chains.site import Site, Value
+from bkm_jax.data.alignment import per_bag
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.encoding import Encoding
 from bkm_jax.data.gathering import gather
@@ -72,7 +73,7 @@ class SplitBags(SplitChains):
     ) -> tuple[Training, Training]:
         if y is not None:
             values = self.everyone(
-                lambda: pd.Series(bags.per_bag(y, "y")).drop_duplicates().tolist()
+                lambda: pd.Series(per_bag(bags, y, "y")).drop_duplicates().tolist()
             )
             labels["other_labels"] = np.concatenate(values)
         own = self.mine(lambda: gather(bags, y, pos_label, **labels))

@@ -127,11 +127,15 @@ def localize(
     output: Annotated[Path, Option("--output", "-o", help="The folder to write to.")],
     crf: Annotated[bool, Option(help="Whether to smooth the regions over superpixels.")] = True,
     threshold: Annotated[float, Option(min=0, max=1, help="The mask's least probability.")] = 0.5,
+    ground_truth: Annotated[
+        Path | None,
+        Option(exists=True, dir_okay=False, help="A COCO file, whose ids results.json then has."),
+    ] = None,
 ) -> None:
     """Write an overlay and a mask of the object for each image, and tables of its boxes."""
     from bkm_jax.cli.localize import run_localize
 
-    run_localize(model, images, output, crf, threshold)
+    run_localize(model, images, output, crf, threshold, ground_truth)
 
 
 @app.command()
@@ -143,7 +147,18 @@ def heatmap(
     ],
     output: Annotated[Path, Option("--output", "-o", help="The folder to write to.")],
     thumbnail: Annotated[
-        Path | None, Option(exists=True, help="A picture to draw over, or a folder of them.")
+        Path | None,
+        Option(
+            exists=True, help="A whole-slide file or a picture to draw over, or a folder of them."
+        ),
+    ] = None,
+    pixel_size: Annotated[
+        float | None,
+        Option("--pixel-size", "--mpp", help="In micrometres, for coordinates in those."),
+    ] = None,
+    slide_size: Annotated[
+        tuple[float, float] | None,
+        Option(metavar="WIDTH HEIGHT", help="In pixels, if no file gives it."),
     ] = None,
     smooth: Annotated[
         bool, Option("--smooth", "--crf", help="Smooth neighbouring patches with the paper's CRF.")
@@ -153,7 +168,7 @@ def heatmap(
     """Draw each slide's probabilities and their spread, and write them as GeoJSON for QuPath."""
     from bkm_jax.cli.heatmap import run_heatmap
 
-    run_heatmap(model, slides, output, thumbnail, smooth, label)
+    run_heatmap(model, slides, output, thumbnail, smooth, label, pixel_size, slide_size)
 
 
 @app.command()

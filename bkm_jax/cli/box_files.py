@@ -1,4 +1,4 @@
-"""The boxes of a batch of images, as CSV and as COCO JSON."""
+"""The boxes of a batch of images, as CSV, as a COCO data set and as a COCO list of results."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bkm_jax.cli.coco import CocoIds
 from bkm_jax.io.atomic import atomic_write, write_csv
 from bkm_jax.io.source import readable
 
@@ -14,14 +15,17 @@ from bkm_jax.io.source import readable
 class BoxFiles:
     """Gathers boxes image by image. An image with none is still listed in the JSON."""
 
-    def __init__(self, folder: Path, classes: list[str]) -> None:
-        self.paths = folder / "boxes.csv", folder / "boxes.json"
-        self._classes = classes
+    def __init__(self, folder: Path, classes: list[str], ids: CocoIds | None = None) -> None:
+        """The results take the `ids` of a ground truth, or else those of the data set."""
+        self.paths = folder / "boxes.csv", folder / "boxes.json", folder / "results.json"
+        self._classes, self._ids = classes, ids
+        self._files: list[Path] = []
         self._images: list[dict[str, Any]] = []
         self._rows: list[tuple[Any, ...]] = []
 
     def add(self, image: Path, shape: tuple[int, ...], boxes: list[np.ndarray]) -> None:
         """Note an image's boxes, which come as one array a class."""
+        self._files.append(image)
         size = {"height": shape[0], "width": shape[1]}
         self._images.append({"id": len(self._images) + 1, "file_name": readable(image)} | size)
         for number, own in enumerate(boxes, 1):
@@ -41,8 +45,15 @@ class BoxFiles:
             "categories": [{"id": at, "name": name} for at, name in enumerate(self._classes, 1)],
             "annotations": [{"id": at} | _annotation(*row) for at, row in enumerate(self._rows, 1)],
         }
-        with atomic_write(self.paths[1], "w") as file:
-            json.dump(coco, file)
+        results = [_annotation(*self._ids_of(*row[:2]), *row[2:]) for row in self._rows]
+        for path, content in zip(self.paths[1:], (coco, results), strict=True):
+            with atomic_write(path, "w") as file:
+                json.dump(content, file)
+
+    def _ids_of(self, image: int, category: int) -> tuple[Any, Any]:
+        if self._ids is None:
+            return image, category
+        return self._ids.images[self._files[image - 1]], self._ids.categories[category - 1]
 
 
 def _annotation(

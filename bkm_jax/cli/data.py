@@ -1,6 +1,7 @@
 """DATA on the command line, whether bags or images, in one form."""
 
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -8,21 +9,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from bkm_jax.cli.options import ReadOptions
 from bkm_jax.data.bags import slide_files
 from bkm_jax.estimator.in_parts import stretches
-from bkm_jax.io import DataFileError, read_bags, read_image_table
-from bkm_jax.io.cohort import FEATURE_FOLDER, list_slides, read_slides
+from bkm_jax.io import BagFile, DataFileError, read_bags, read_image_table
+from bkm_jax.io.cohort import FEATURE_FOLDER, list_slides, read_slide
+from bkm_jax.io.errors import quote
 from bkm_jax.io.images import IMAGE_SUFFIXES
 from bkm_jax.io.slide import ONE_BAG_SUFFIXES
 from bkm_jax.io.source import MAX_BYTES, readable
 
 _FOR_BAGS = (
     *("label_columns", "target_column", "weight_column", "categorical_columns"),
-    *("labels", "splits"),
+    *("labels", "splits", "split_column"),
 )
 _IMAGE_NAME = re.compile(rf"(?i)({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b".encode())
+_MOST_COUNTED = 12
 _MAX_IMAGE_TABLE_BYTES = 64 * 2**20
 
 
@@ -125,16 +129,49 @@ def read_dataset(
     for name in "feature_columns", "ignore_columns", "label_columns", "categorical_columns":
         if text := getattr(options, name):
             shared[name] = [column.strip() for column in text.split(",")]
-    roles = "bag", "instance_label", "proportion", "target", "weight"
+    roles = "bag", "instance_label", "proportion", "target", "weight", "split"
     for name in *(f"{role}_column" for role in roles), "decimal", "max_bytes", "labels", "splits":
         if getattr(options, name) is not None:
             shared[name] = getattr(options, name)
     if not read_labels and path.suffix.lower() in ONE_BAG_SUFFIXES and path.is_file():
-        file = read_slides([path], options.max_bytes or MAX_BYTES)
+        file = read_slide(path, options.max_bytes or MAX_BYTES)
     else:
         file = read_bags(path, keep_sparse=True, **shared)
+    if read_labels:
+        print(_account(file), file=sys.stderr)
     names = "labels", "groups", "splits", "proportions", "weights", "instance_labels", "lines"
     return Dataset(path, False, file, file.ids, {n: getattr(file, n) for n in names})
+
+
+def _account(file: BagFile) -> str:
+    """Say what was taken for the bag, the patient, the label and the split, with counts."""
+    unit = "slide" if slide_files(file) else "bag"
+    counts = {
+        "bag": f"{len(file):,} {unit}s",
+        "label": _tally(file.labels),
+        "split": _tally(file.splits),
+    }
+    counts["group"] = "" if file.groups is None else f"{len(set(file.groups)):,} groups"
+    titles = {"bag": unit, "group": "patient or group", "label": "label", "split": "split"}
+    return "\n".join(
+        f"Took {file.sources[role]} for the {title}: {counts[role]}."
+        if role in file.sources and counts[role]
+        else f"Found no {title}."
+        for role, title in titles.items()
+    )
+
+
+def _tally(values: Any) -> str:
+    if values is None:
+        return ""
+    if values.ndim == 1 and values.dtype.kind == "f":
+        return f"numbers from {values.min():g} to {values.max():g}"
+    counts = values.sum() if values.ndim == 2 else pd.Series(values).value_counts().sort_index()
+    listed = [
+        f"{count:,} {quote(str(name)) if name != '' else 'in none'}"
+        for name, count in counts.items()
+    ]
+    return ", ".join(listed[:_MOST_COUNTED]) + ", ..." * (len(listed) > _MOST_COUNTED)
 
 
 def _table_arguments(options: ReadOptions) -> dict[str, Any]:

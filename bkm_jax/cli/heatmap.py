@@ -1,6 +1,7 @@
 """`bkm heatmap`."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -10,9 +11,13 @@ from bkm_jax.cli.batch import run_batch
 from bkm_jax.cli.outputs import batch_targets
 from bkm_jax.io.atomic import atomic_write
 from bkm_jax.io.cohort import list_slides
+from bkm_jax.io.errors import DataFileError
 from bkm_jax.io.images import IMAGE_SUFFIXES
-from bkm_jax.io.source import readable
+from bkm_jax.io.keys import slide_name
+from bkm_jax.io.slide import EmptySlideError, look_at
+from bkm_jax.io.source import MAX_BYTES, readable
 from bkm_jax.patches import PatchMap
+from bkm_jax.thumbnails import WHOLE_SLIDE_SUFFIXES
 
 
 def run_heatmap(
@@ -22,19 +27,23 @@ def run_heatmap(
     thumbnail: Path | None,
     smooth: bool,
     label: str | None,
+    pixel_size: float | None,
+    slide_size: tuple[float, float] | None,
 ) -> None:
     model = load(model_path)
-    slides = [one for path in paths for one in (list_slides(path) if path.is_dir() else [path])]
+    slides = [one for path in paths for one in (_with_tissue(path) if path.is_dir() else [path])]
     if not (slides := list(dict.fromkeys(one.absolute() for one in slides))):
         raise ValueError(f"{paths[0]} has no files of slides. Give their features, such as .h5.")
     pictures = dict(zip(slides, _thumbnails(slides, thumbnail), strict=True))
 
     def draw(slide: Path) -> tuple[PatchMap, Figure]:
-        patches = PatchMap.of(model, slide, smooth, label)
+        patches = PatchMap.of(
+            model, slide, smooth, label, pictures[slide], pixel_size, slide_size, needs_pixels=True
+        )
         figure = Figure((13, 5.5), layout="constrained")
         figure.suptitle(readable(slide.stem), parse_math=False)
         for ax, uncertainty in zip(figure.subplots(1, 2), (False, True), strict=True):
-            patches.draw(ax, uncertainty, pictures[slide])
+            patches.draw(ax, uncertainty)
         return patches, figure
 
     def write(slide: Path, drawn: tuple[PatchMap, Figure]) -> list[tuple[Path, Path, float]]:
@@ -54,7 +63,29 @@ def _thumbnails(slides: list[Path], given: Path | None) -> list[Path | None]:
         if given and len(slides) > 1:
             raise ValueError("One thumbnail is for one slide. Give --thumbnail their folder.")
         return [given] * len(slides)
-    found = {path.stem: path for path in given.iterdir() if path.suffix.lower() in IMAGE_SUFFIXES}
-    if missing := [slide.stem for slide in slides if slide.stem not in found]:
+    # A whole-slide file comes later, and so takes the place of a picture of the same name.
+    found = {
+        slide_name(path.stem): path
+        for suffixes in (IMAGE_SUFFIXES, WHOLE_SLIDE_SUFFIXES)
+        for path in sorted(given.glob("*/*")) + sorted(given.iterdir())
+        if path.suffix.lower() in suffixes
+    }
+    if missing := [slide.stem for slide in slides if slide_name(slide.stem) not in found]:
         print(f"Warning: {given} has no thumbnail for {', '.join(missing)}.", file=sys.stderr)
-    return [found.get(slide.stem) for slide in slides]
+    return [found.get(slide_name(slide.stem)) for slide in slides]
+
+
+def _with_tissue(folder: Path) -> list[Path]:
+    """List a folder's slides, less those with no patches. Other faults come up in their turn."""
+    paths = list_slides(folder)
+    for path in list(paths):
+        with suppress(DataFileError):
+            try:
+                look_at(path, MAX_BYTES)
+            except EmptySlideError:
+                print(
+                    f"Warning: left out {readable(path.stem)}, which has no patches.",
+                    file=sys.stderr,
+                )
+                paths.remove(path)
+    return paths

@@ -8,6 +8,7 @@ from PIL import Image
 
 from bkm_jax.cli.batch import run_batch
 from bkm_jax.cli.box_files import BoxFiles
+from bkm_jax.cli.coco import CocoIds
 from bkm_jax.cli.data import read_dataset
 from bkm_jax.cli.options import ReadOptions
 from bkm_jax.cli.outputs import batch_targets, check_output, folder_names
@@ -21,7 +22,12 @@ _ENDINGS = ("_overlay.png", "_mask.png")
 
 
 def run_localize(
-    model_path: Path, paths: list[Path], output: Path, crf: bool, threshold: float
+    model_path: Path,
+    paths: list[Path],
+    output: Path,
+    crf: bool,
+    threshold: float,
+    ground_truth: Path | None,
 ) -> None:
     model = load_for_use(model_path)
     if not is_recognizer(model):
@@ -43,12 +49,15 @@ def run_localize(
             f"{clash[0]} holds the images, which could be overwritten. Give -o another."
         )
     listed = [file for data in datasets for file in data.files if file not in earlier]
+    listed += [ground_truth] if ground_truth else []
 
     several = has_several(model)
     classes = list(map(str, model.classes_)) if several else [str(model.pos_label_)]
     folders = [output / name for name in folder_names(classes)] if several else [output]
     targets = [batch_targets(images, one, _ENDINGS, [model_path, *listed]) for one in folders]
-    box_files = BoxFiles(output, classes)
+    box_files = BoxFiles(
+        output, classes, CocoIds.of(ground_truth, images, classes) if ground_truth else None
+    )
     for path in box_files.paths:
         check_output(path, model_path, *listed)
 

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import os
 import re
 import sys
@@ -17,6 +18,7 @@ from bkm_jax.folders import code_cache
 # The library's messages name Python arguments, whose flags are the same words.
 _ARGUMENT = re.compile(r"(?<![\w'\"/.-])`?([a-z]+(?:_[a-z]+)+|(?<=`)[a-z]+)`?(?![\w'\"/]|\.\w)(=?)")
 _FLAGS = {field.name for kind in (ModelOptions, ReadOptions) for field in fields(kind)}
+_FLAGS |= {"thumbnail", "pixel_size", "slide_size"}
 # Messages use this word for the labels themselves, wherever they came from.
 _FLAGS.remove("instance_labels")
 
@@ -28,6 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # come and again on leaving, would take a quarter of a short command's time.
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A redirected table would otherwise take the console's code page.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     # The sampler keeps its own compiled code. JAX's cache, a global setting, keeps all the rest.
     if folder := code_cache():
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))

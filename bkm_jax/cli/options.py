@@ -14,8 +14,12 @@ from typer import Option
 class ReadOptions:
     """How to read a table."""
 
-    labels: Annotated[Path | None, Option(help="For a folder of slides: their table.")] = None
-    splits: Annotated[Path | None, Option(help="And their names under train, val and test.")] = None
+    labels: Annotated[
+        list[Path] | None, Option(help="For slides: a table of them or their patients. Repeatable.")
+    ] = None
+    splits: Annotated[
+        list[Path] | None, Option(help="And one that puts them in train, val and test.")
+    ] = None
     bag_column: Annotated[str | None, Option(help="The column of bag ids.")] = None
     label_column: Annotated[str | None, Option(help="The column of bag labels.")] = None
     label_columns: Annotated[str | None, Option(help="Or: several of 0 and 1, between commas.")] = (
@@ -23,6 +27,7 @@ class ReadOptions:
     )
     target_column: Annotated[str | None, Option(help="Or: a number to predict.")] = None
     weight_column: Annotated[str | None, Option(help="Each bag's weight.")] = None
+    split_column: Annotated[str | None, Option(help="The column of train and test.")] = None
     categorical_columns: Annotated[str | None, Option(help="Features that are names.")] = None
     feature_columns: Annotated[str | None, Option(help="The features, between commas.")] = None
     ignore_columns: Annotated[str | None, Option(help="Columns to skip, between commas.")] = None
@@ -45,7 +50,7 @@ class ReadOptions:
 
     def tables(self, folder: Path) -> list[Path]:
         """Return the places where the tables about a folder of slides may be."""
-        named = filter(None, (self.labels, self.splits))
+        named = *(self.labels or ()), *(self.splits or ())
         return [place for path in named for place in (path, folder / path)]
 
 

@@ -1,8 +1,7 @@
 """The instances of all bags in one array, and values that go with the bags."""
 
-import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
@@ -24,8 +23,6 @@ class BagArray:
     feature_names: list[str] | None = None
     ids: pd.Index | None = None
     """The bags' ids, if they have any."""
-    rows: np.ndarray | None = None
-    """Each instance's row, if they came as one table."""
     categories: dict[int, list[str]] = field(default_factory=dict)
     """For each column that holds codes, what they stand for."""
     read_places: Callable[[], dict[str, np.ndarray]] = dict
@@ -105,7 +102,7 @@ class BagArray:
         else:
             features = self.features[np.repeat(chosen, self.sizes)]
         sizes, ids = self.sizes[chosen], self.index[chosen]
-        return replace(self, features=features, sizes=sizes, ids=ids, rows=None, read_places=dict)
+        return replace(self, features=features, sizes=sizes, ids=ids, read_places=dict)
 
     def reordered(self, order: np.ndarray) -> "BagArray":
         """Return the bare bags in another order. Their features must be in memory."""
@@ -155,81 +152,3 @@ class BagArray:
         # Taken from the whole sum, the highest value would leave only its rounding.
         lesser = self.sum(np.where(is_top, 0, values))
         return np.where(is_top, lesser[owners], self.sum(values)[owners] - values)
-
-    def per_bag(self, values: Any, argument: str, columns: bool = False) -> np.ndarray:
-        """Return one value a bag, from that, from a map by id or, for a table, from one a row.
-
-        With `columns`, a bag may have a row of values.
-        """
-        if is_keyed := self.ids is not None and self._is_keyed_by_id(values):
-            values = pd.Series(values) if isinstance(values, Mapping) else values
-            if len(missing := self.ids[~self.ids.isin(values.index)]):
-                raise ValueError(
-                    f"{argument} has no value for bag {missing.tolist()[0]!r}. Add one; for "
-                    "cross-validation, put the values in the order of the bags."
-                )
-            values = values.loc[self.ids]
-        array = np.asarray(values)
-        if array.ndim == 2 and array.shape[1] == 1:
-            array = array[:, 0]
-        if array.ndim == 1 or (array.ndim == 2 and columns):
-            if len(array) == len(self):
-                if self.rows is not None and not is_keyed:
-                    self._warn_of_order(argument)
-                return array
-            if self.rows is not None and len(array) == len(self.rows):
-                return self._from_rows(array[self.rows], argument)
-        raise ValueError(
-            f"{argument} must have one value for each of the {len(self)} bags; "
-            f"got shape {array.shape}."
-        )
-
-    def per_instance(self, values: Any, argument: str) -> list[Any]:
-        """Return one array a bag, from that or, for a table, from one value a row."""
-        entries = list(values.to_numpy() if isinstance(values, pd.DataFrame) else values)
-        is_by_row = len(entries) != len(self) or all(np.ndim(entry) == 0 for entry in entries)
-        if self.rows is not None and len(entries) == self.num_instances and is_by_row:
-            entries = self.split(np.array(entries, object)[self.rows])
-        if len(entries) != len(self):
-            raise ValueError(
-                f"{argument} must have one array for each of the {len(self)} bags (None for a "
-                f"bag with no labels); got {len(entries)} entries."
-            )
-        return entries
-
-    def _from_rows(self, array: np.ndarray, argument: str) -> np.ndarray:
-        codes = pd.factorize(array.ravel())[0].reshape(len(array), -1)
-        differs = np.any(codes != codes[self.starts][self.owners()], axis=1)
-        if differs.any():
-            raise ValueError(
-                f"{argument} differs between the rows of {self.name(self.owners()[differs][0])}"
-                ". Give a bag one value; labels of single rows go in instance_labels."
-            )
-        return array[self.starts]
-
-    def _warn_of_order(self, argument: str) -> None:
-        ids = self.index
-        # With a row for each bag, the values are those of the rows.
-        if len(self) < self.num_instances and not ids.is_monotonic_increasing:
-            warnings.warn(
-                f"{argument} is matched to the bags in the order in which their ids first appear "
-                f"({', '.join(map(repr, ids[:3].tolist()))}, ...), which is not their sorted "
-                "order. To leave no doubt, give one value a row, or a Series indexed by id.",
-                stacklevel=2,
-            )
-
-    def _is_keyed_by_id(self, values: Any) -> bool:
-        if not isinstance(values, pd.Series | pd.DataFrame):
-            return isinstance(values, Mapping)
-        ids = self.index
-        # Some of the ids, as when scikit-learn has sliced the values in another order.
-        if self.rows is None and values.index.dtype.kind == "O" and ids.isin(values.index).any():
-            return values.index.is_unique
-        if not (values.index.is_unique and ids.isin(values.index).all()):
-            return False
-        if self.rows is None:
-            # Row numbers are not ids, though ids may be numbers.
-            return values.index.name is not None or values.index.dtype.kind not in "iu"
-        # A column of the table can have row numbers that look like ids.
-        is_named = ids.name is not None and values.index.name == ids.name
-        return is_named or len(values) != self.num_instances

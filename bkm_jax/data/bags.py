@@ -1,6 +1,6 @@
 """Turns the features that users pass into one checked array."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from scipy import sparse
 
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.streamed import Streamed, float_type
-from bkm_jax.io.bag_sequence import LEFT_OUT, Bags, column_names, group_rows
+from bkm_jax.io.bag_sequence import LEFT_OUT, Bags, TableRows, column_names, group_rows
 from bkm_jax.io.slide import SlideFiles
 
 _FORMS = (
@@ -23,9 +23,32 @@ MAX_BAG_SIZE = 10_000_000
 Categories = dict[int, list[str]]
 
 
+def from_table(data: Any, bag_ids: Any) -> Any:
+    """Turn a table and its rows' `bag_ids` into `Bags`. Without those, it is bags already."""
+    if bag_ids is None:
+        return list(data) if isinstance(data, Iterator) else data
+    if isinstance(data, Bags):
+        raise ValueError("Bags have their ids already. Drop bag_ids.")
+    if isinstance(bag_ids, str):
+        if bag_ids not in getattr(data, "columns", ()):
+            raise ValueError(
+                f"The table has no column {bag_ids!r}. Name a DataFrame's column in bag_ids, "
+                "or pass one id for each row."
+            )
+        data, bag_ids = data.drop(columns=bag_ids), data[bag_ids]
+    count = data.shape[0] if hasattr(data, "shape") else len(data)
+    if np.shape(bag_ids) != (count,) or not count:
+        raise ValueError(
+            f"bag_ids must have one id for each of the table's {count} rows (at least one); got "
+            f"shape {np.shape(bag_ids)}."
+        )
+    ids, codes, order = group_rows(pd.Series(bag_ids))
+    rows = np.split(order, np.cumsum(np.bincount(codes))[:-1])
+    return Bags(TableRows(data, rows), ids=ids.tolist(), rows=rows)
+
+
 def as_bags(
     data: Any,
-    bag_ids: Any = None,
     feature_names: Sequence[str] | None = None,
     num_features: int | None = None,
     categories: Categories | None = None,
@@ -37,27 +60,27 @@ def as_bags(
     columns to do `without`. Slides stay on disk, as `Streamed`.
     """
     names = None if feature_names is None else list(feature_names)
-    if bag_ids is not None:
-        if isinstance(data, Bags):
-            raise ValueError("Bags have their ids already. Drop bag_ids.")
-        data, bag_ids = _without_ids(data, bag_ids)
-    elif (files := slide_files(data)) and not categories:
+    if (files := slide_files(data)) and not categories:
         own, features = getattr(data, "feature_names", None), Streamed.of(files)
         is_alike = not own or (names in (None, own) and set(own).isdisjoint(without))
         if is_alike and num_features in (None, features.width):
             return _checked(BagArray(features, features.sizes, names or own), data)
-    tables = list_bags(data) if bag_ids is None else [data]
+    if is_table := isinstance(data, Bags) and isinstance(data.bags, TableRows):
+        tables, places = [data.bags.table], ["the table"]
+    else:
+        tables = list_bags(data)
+        places = [
+            f"bag {id!r}" for id in (data.ids if isinstance(data, Bags) else range(len(tables)))
+        ]
     tables = [_drop(table, without) for table in tables] if without else tables
     if names is None and num_features is None:
         names = next(filter(None, map(column_names, tables)), None)
-    places = [f"bag {id!r}" for id in (data.ids if isinstance(data, Bags) else range(len(tables)))]
-    places = places if bag_ids is None else ["the table"]
     tables = [_by_name(*both, names) for both in zip(tables, places, strict=True)]
     categories = _categories_of(tables) if categories is None else categories
     arrays = [_to_array(*both, categories) for both in zip(tables, places, strict=True)]
     bags = _stack(arrays, places, num_features)
-    if bag_ids is not None:
-        bags = _grouped(bags.features, bag_ids)
+    if is_table:
+        bags = BagArray(bags.features[np.concatenate(data.rows)], np.array([*map(len, data.rows)]))
     return _checked(replace(bags, feature_names=names, categories=categories), data)
 
 
@@ -87,17 +110,6 @@ def stack_rows(tables: list[Any]) -> Any:
     if all(isinstance(table, pd.DataFrame | pd.Series) for table in tables):
         return pd.concat(tables, ignore_index=True)
     return np.concatenate(tables) if len(tables) > 1 else tables[0]
-
-
-def _without_ids(table: Any, bag_ids: Any) -> tuple[Any, Any]:
-    if not isinstance(bag_ids, str):
-        return table, bag_ids
-    if bag_ids not in getattr(table, "columns", ()):
-        raise ValueError(
-            f"The table has no column {bag_ids!r}. Name a DataFrame's column in bag_ids, "
-            "or pass one id for each row."
-        )
-    return table.drop(columns=bag_ids), table[bag_ids]
 
 
 def _drop(table: Any, columns: Collection[Any]) -> Any:
@@ -189,16 +201,6 @@ def _stack(arrays: list[Any], places: list[str], width: int | None) -> BagArray:
         raise ValueError(f"There are no instances. {_FORMS}")
     filled = [array for array in arrays if array.shape[0]] or [np.zeros((0, width))]
     return BagArray(stack_rows(filled), np.array([array.shape[0] for array in arrays]))
-
-
-def _grouped(features: Any, bag_ids: Any) -> BagArray:
-    if np.shape(bag_ids) != features.shape[:1] or not features.shape[0]:
-        raise ValueError(
-            f"bag_ids must have one id for each of the table's {features.shape[0]} rows (at least "
-            f"one); got shape {np.shape(bag_ids)}."
-        )
-    ids, codes, rows = group_rows(pd.Series(bag_ids))
-    return BagArray(features[rows], np.bincount(codes), ids=ids, rows=rows)
 
 
 def _checked(bags: BagArray, data: Any) -> BagArray:

@@ -1,6 +1,7 @@
 """Finds which of two class labels means "holds a positive instance", and splits up more."""
 
 import re
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,12 +76,24 @@ def split_classes(
 
 def class_weights(class_weight: dict[Any, float], classes: list[Any]) -> np.ndarray:
     """Return the weight of each class, which is 1 where the user's dict has none."""
-    if not set(class_weight) & set(classes):
-        raise ValueError(
-            f"class_weight has the keys {list(class_weight)}, but the classes are {classes}. Use "
-            "those, or 'balanced'."
-        )
+    if strangers := [key for key in class_weight if key not in classes]:
+        problem = f"class_weight has the keys {strangers}, but the classes are {classes}. "
+        # A fold may lack a rare class. That does no harm if each of its own has a weight.
+        if not set(classes) <= set(class_weight):
+            raise ValueError(problem + "Use those, or 'balanced'.")
+        warnings.warn(problem + "They are not used.", stacklevel=2)
     return np.array([class_weight.get(name, 1) for name in classes], float)
+
+
+def with_codes(given: dict[str, Any], codes: dict[Any, int]) -> dict[str, Any]:
+    """Restate an estimator's arguments for labels in which each class has become its code."""
+    pos_label, weights = given["pos_label"], given["class_weight"]
+    if pos_label is None and len(codes) == 2:
+        first, second = codes
+        pos_label = first if _negates(second, first) else None
+    if isinstance(weights, dict):
+        weights = {codes.get(name, name): weight for name, weight in weights.items()}
+    return given | {"pos_label": codes.get(pos_label, pos_label), "class_weight": weights}
 
 
 def _distinct(labels: np.ndarray) -> np.ndarray:

@@ -50,6 +50,34 @@ class Encoding(NamedTuple):
                 fill[column] = np.nanmedian(features[:, column])
         return cls(fill, categories)
 
+    def check_new(self, bags: BagArray) -> None:
+        """Refuse a bag in which nothing is known, and name the columns that say nothing at all."""
+        rows, columns, _ = bags.not_finite()
+        coded = [column for column, _ in self.categories]
+        width, owners = bags.features.shape[1], bags.owners()
+        by_bag = np.bincount(owners[rows], minlength=len(bags))
+        by_column = np.bincount(columns, minlength=width)
+        if coded:
+            # A category that is missing, or was not seen in training, has a code below zero.
+            is_unknown = bags.features[:, coded] < 0
+            by_column[coded] = is_unknown.sum(axis=0)
+            by_bag += np.bincount(owners, is_unknown.sum(axis=1), len(bags)).astype(int)
+        if (is_blank := (by_bag == width * bags.sizes) & (bags.sizes > 0)).any():
+            raise ValueError(
+                f"Every value in {bags.name(is_blank.argmax())} is missing{' or new' * bool(coded)}"
+                ", so there is nothing to predict from. Fill them in, or drop the bag."
+            )
+        was_known = True if self.fill is None else ~np.isnan(self.fill)
+        lost = np.flatnonzero((by_column == bags.num_instances) & (by_column > 0) & was_known)
+        if len(lost):
+            names = [bags.feature_names[at] if bags.feature_names else at for at in lost.tolist()]
+            warnings.warn(
+                f"In {len(lost)} of the columns ({', '.join(map(repr, names[:8]))}) every value is "
+                "missing, or is a category that training never saw. The predictions do without "
+                "them, and may be far less accurate. Check their spelling and their source.",
+                stacklevel=2,
+            )
+
     def __call__(self, bags: BagArray) -> BagArray:
         """Return the bags with finite features, in the form that training had."""
         if isinstance(bags.features, Streamed):

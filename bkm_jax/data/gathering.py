@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bkm_jax.data.alignment import per_bag, per_instance
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.classes import encode_classes
 from bkm_jax.data.training import Training
@@ -34,9 +35,9 @@ def gather(
     classes, positive_index = np.array([0, 1]), 1
     if y is not None and other_labels is None and (shares > 0).all():
         # Bags that all hold some positives have one class, and y then adds nothing.
-        y = None if len(set(bags.per_bag(y, "y").tolist())) == 1 else y
+        y = None if len(set(per_bag(bags, y, "y").tolist())) == 1 else y
     if y is not None:
-        own = bags.per_bag(y, "y")
+        own = per_bag(bags, y, "y")
         every = own if other_labels is None else np.concatenate([own, other_labels])
         classes, positive_index, is_positive = encode_classes(every, pos_label)
         is_positive = is_positive[: len(own)]
@@ -78,7 +79,7 @@ def gather_values(
     """Do as `gather` does, for a regressor."""
     if y is None:
         raise ValueError("fit needs labels: pass y, with one number a bag.")
-    given = bags.per_bag(y, "y")
+    given = per_bag(bags, y, "y")
     values = np.asarray(pd.to_numeric(given, errors="coerce"), float)
     if (wrong := ~np.isfinite(values) | (given.dtype.kind in "cMm")).any():
         raise ValueError(
@@ -95,7 +96,7 @@ def gather_values(
 def _unlabelled(bags: BagArray, groups: Any, weights: np.ndarray | None) -> Training:
     codes, unknown = np.arange(len(bags)), np.full(len(bags), np.nan)
     if groups is not None:
-        codes = pd.factorize(bags.per_bag(groups, "groups"), use_na_sentinel=False)[0]
+        codes = pd.factorize(per_bag(bags, groups, "groups"), use_na_sentinel=False)[0]
     return Training(
         bags=bags,
         classes=np.array([0, 1]),
@@ -117,7 +118,7 @@ def _unlabelled(bags: BagArray, groups: Any, weights: np.ndarray | None) -> Trai
 def _numbers(bags: BagArray, values: Any, argument: str, whole: bool) -> np.ndarray:
     if values is None:
         return np.full(len(bags), np.nan)
-    given = bags.per_bag(values, argument)
+    given = per_bag(bags, values, argument)
     numbers = np.asarray(pd.to_numeric(given, errors="coerce"), float)
     sound = (numbers >= 0) & ((numbers == np.floor(numbers)) if whole else numbers <= 1)
     if (wrong := ~(sound & np.isfinite(numbers)) & ~pd.isna(given)).any():
@@ -136,7 +137,7 @@ def _known_labels(bags: BagArray, instance_labels: Any) -> np.ndarray:
         flat[listed["row"]] = listed["label"]
         entries = bags.split(flat)
     else:
-        entries = bags.per_instance(instance_labels, "instance_labels")
+        entries = per_instance(bags, instance_labels, "instance_labels")
     known = []
     for index, (entry, size) in enumerate(zip(entries, bags.sizes, strict=True)):
         values = np.full(size, np.nan) if entry is None else np.ravel(entry)

@@ -2,17 +2,19 @@
 
 import math
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from bkm_jax.data.alignment import per_bag, per_instance
 from bkm_jax.data.bag_array import BagArray
-from bkm_jax.data.bags import as_bags
+from bkm_jax.data.bags import as_bags, from_table
 from bkm_jax.data.streamed import in_blocks
 from bkm_jax.io.bag_sequence import Bags
+from bkm_jax.io.leaks import repeats_label
 
 # Slides with more numbers than this stay on disk, for a fit that can leave them there.
 _MOST_LOADED = 2**26
@@ -37,6 +39,8 @@ class Inputs:
     is_kept: np.ndarray
     """This and `ids` are for all the bags given."""
     dropped: BagArray
+    codes: dict[Any, int]
+    """If y numbers the classes of the bags' own labels, as `cross_val_predict` does: by name."""
 
 
 def read_inputs(
@@ -55,7 +59,7 @@ def read_inputs(
     names = [one.name for one in taught if isinstance(one, pd.Series) and isinstance(one.name, str)]
     if isinstance(y, pd.DataFrame):
         names += [name for name in y.columns if isinstance(name, str)]
-    bags = as_bags(data, bag_ids, without=names)
+    bags = as_bags(data := from_table(data, bag_ids), without=names)
     if not (may_stream and math.prod(bags.features.shape) > _MOST_LOADED):
         bags = bags.loaded()
     num_classes = len(y.dtype.categories) if hasattr(getattr(y, "dtype", 0), "categories") else 0
@@ -69,10 +73,10 @@ def read_inputs(
 
     label_names = y.columns.to_numpy() if isinstance(y, pd.DataFrame) else None
     if y is not None:
-        y = bags.per_bag(y.toarray() if sparse.issparse(y) else y, "y", columns=True)
+        y = per_bag(data, y.toarray() if sparse.issparse(y) else y, "y", columns=True)
         _warn_of_leaks(bags, y)
     labels: dict[str, Any] = {
-        name: bags.per_bag(one, name) for name, one in others.items() if one is not None
+        name: per_bag(data, one, name) for name, one in others.items() if one is not None
     }
     is_kept = np.ones(len(bags), bool)
     if "sample_weight" in labels:
@@ -82,10 +86,10 @@ def read_inputs(
     if isinstance(instance_labels, pd.DataFrame) and "position" in instance_labels:
         labels["instance_labels"] = _listed_labels(instance_labels, bags, is_kept)
     elif instance_labels is not None:
-        entries = bags.per_instance(instance_labels, "instance_labels")
+        entries = per_instance(data, instance_labels, "instance_labels")
         labels["instance_labels"] = [entries[index] for index in np.flatnonzero(is_kept)]
     return Inputs(
-        bags=replace(bags, rows=None) if is_kept.all() else bags.select(is_kept),
+        bags=bags if is_kept.all() else bags.select(is_kept),
         y=None if y is None else y[is_kept],
         labels=labels,
         label_names=label_names,
@@ -93,7 +97,17 @@ def read_inputs(
         ids=bags.index,
         is_kept=is_kept,
         dropped=bags.select(~is_kept).loaded(),
+        codes=_codes_of_names(data.labels, y) if isinstance(data, Bags) else {},
     )
+
+
+def _codes_of_names(own: Any, y: np.ndarray | None) -> dict[Any, int]:
+    if y is None or y.dtype.kind not in "iu" or np.shape(own) != y.shape or y.ndim != 1:
+        return {}
+    codes, names = pd.factorize(np.asarray(own), sort=True)
+    are_words = all(isinstance(name, str) for name in names.tolist())
+    is_recoded = are_words and np.array_equal(codes, y)
+    return {name: code for code, name in enumerate(names.tolist())} if is_recoded else {}
 
 
 def check_weights(given: np.ndarray, bags: BagArray) -> np.ndarray:
@@ -138,14 +152,7 @@ def _warn_of_leaks(bags: BagArray, y: np.ndarray) -> None:
     filled = bags.sizes > 0
     of_bag = bags.features[bags.starts[filled]]
     for values in y[filled].reshape(len(of_bag), -1).T:
-        codes, classes = pd.factorize(values.astype(str))
-        firsts = np.unique(codes, return_index=True)[1]
-        if 2 * len(classes) <= len(codes):
-            same = np.all(of_bag == of_bag[firsts][codes], axis=0)
-            same &= np.all(np.diff(np.sort(of_bag[firsts], axis=0), axis=0) > 0, axis=0)
-        else:
-            same = np.all(of_bag == pd.to_numeric(values, errors="coerce")[:, None], axis=0)
-        for column in np.flatnonzero(same & (len(classes) > 1))[:5].tolist():
+        for column in np.flatnonzero(repeats_label(of_bag, values))[:5].tolist():
             own = np.concatenate([block[:, column].copy() for block in in_blocks(bags.features)])
             if (own == np.repeat(of_bag[:, column], bags.sizes[filled])).all():
                 name = repr(bags.feature_names[column]) if bags.feature_names else column

@@ -1,7 +1,6 @@
 """What the classifier and the regressor have in common once they are fitted."""
 
 import os
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,8 +8,9 @@ import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
+from bkm_jax.data.alignment import per_bag
 from bkm_jax.data.bag_array import BagArray
-from bkm_jax.data.bags import as_bags
+from bkm_jax.data.bags import as_bags, from_table
 from bkm_jax.data.encoding import Encoding
 from bkm_jax.data.training import Training
 from bkm_jax.estimator.in_parts import parts
@@ -92,12 +92,14 @@ class BagModel(BaseEstimator):
         return [self]
 
     def _check_bags(self, bags: Any, bag_ids: Any) -> BagArray:
-        return self._encoding(self._read_bags(bags, bag_ids).loaded())
+        read = self._read_bags(bags, bag_ids).loaded()
+        self._encoding.check_new(read)
+        return self._encoding(read)
 
     def _read_bags(self, bags: Any, bag_ids: Any) -> BagArray:
         check_is_fitted(self)
         names, categories = getattr(self, "feature_names_in_", None), self._encoding.categories
-        return as_bags(bags, bag_ids, names, self.n_features_in_, dict(categories))
+        return as_bags(from_table(bags, bag_ids), names, self.n_features_in_, dict(categories))
 
     def _count_seen(self, bags: Any) -> int | None:
         """Return how many of these bags were in training, or None for a model of format 1."""
@@ -113,13 +115,25 @@ class BagModel(BaseEstimator):
 
         if y is None and (y := bags.labels if isinstance(bags, Bags) else None) is None:
             raise ValueError("score needs labels: pass y, or Bags that have labels.")
-        # The bags are read twice.
-        bags = list(bags) if isinstance(bags, Iterator) else bags
-        read = self._read_bags(bags, bag_ids)
-        y = read.per_bag(bags[y] if isinstance(y, str) else y, "y", columns=True)
-        weights = None if weights is None else read.per_bag(weights, "sample_weight")
-        predicted = self.predict(bags, bag_ids=bag_ids)
+        check_is_fitted(self)
+        y = bags[y] if isinstance(y, str) else y
+        predicted = self.predict(bags := from_table(bags, bag_ids))
+        y = per_bag(bags, self._in_order(y), "y", columns=True)
+        weights = None if weights is None else per_bag(bags, weights, "sample_weight")
         return float(getattr(metrics, metric)(y, predicted, sample_weight=weights))
+
+    def _in_order(self, y: Any) -> Any:
+        """Put the columns of several labels in the order of the model's, by their names."""
+        names = np.asarray(getattr(self, "classes_", [])).tolist()
+        if not isinstance(y, pd.DataFrame) or y.shape[1] == 1:
+            return y
+        if set(names) == set(y.columns):
+            return y[names]
+        if all(isinstance(name, str) for name in (*names, *y.columns)):
+            raise ValueError(
+                f"y has the labels {list(y.columns)}, but the model {names}. Use those."
+            )
+        return y
 
     def _keep_input(self, intake: Intake) -> None:
         """Forget any earlier fit, and note the form of this one's input."""

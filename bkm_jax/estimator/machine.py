@@ -266,7 +266,7 @@ class BayesianKernelMachine(BagPredictor):
         inputs, several = intake.inputs, None
         if draws is None and self.distribute != "bags":
             several = split_classes(
-                inputs.y, inputs.label_names, self.pos_label, inputs.num_classes
+                inputs.y, inputs.label_names, intake.given["pos_label"], inputs.num_classes
             )
         if several:
             interrupted = self._fit_several(intake, several, checkpoint)

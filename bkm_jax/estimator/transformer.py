@@ -8,7 +8,8 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
-from bkm_jax.data.bags import list_bags, stack_rows
+from bkm_jax.data.alignment import per_bag
+from bkm_jax.data.bags import from_table, list_bags, stack_rows
 from bkm_jax.io.bag_sequence import Bags, column_names
 
 
@@ -71,11 +72,11 @@ def _joined(data: Any) -> tuple[np.ndarray, Any]:
 
 
 def _labelled(data: Any, y: Any) -> tuple[np.ndarray, Any, Any]:
-    sizes, instances = _joined(data)
+    sizes, instances = _joined(data := from_table(data, None))
     y = data.labels if y is None and isinstance(data, Bags) else y
-    if y is not None and len(y) != len(sizes):
-        raise ValueError(f"y must have one value for each of the {len(sizes)} bags; got {len(y)}.")
-    return sizes, instances, None if y is None else np.repeat(np.asarray(y), sizes, axis=0)
+    if y is not None:
+        y = np.repeat(per_bag(data, y, "y", columns=True), sizes, axis=0)
+    return sizes, instances, y
 
 
 def _split(instances: Any, sizes: np.ndarray, like: Any) -> Any:

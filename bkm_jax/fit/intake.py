@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bkm_jax.chains.site import Site
+from bkm_jax.data.classes import with_codes
 from bkm_jax.data.encoding import Encoding
 from bkm_jax.data.inputs import read_inputs
 from bkm_jax.data.training import Training
@@ -58,6 +59,8 @@ class Intake:
         )
         may_stream = not given.get("distribute")
         self.inputs = inputs = site.mine(lambda: read_inputs(bags, y, may_stream, **others))
+        if inputs.codes and "pos_label" in given:
+            self.given = with_codes(given, inputs.codes)
         usual = PAPER if own_chains else None
         if checkpoint is not None and given["inference"] != "laplace":
             from bkm_jax.chains.checkpoint import stored_model

@@ -22,15 +22,18 @@ class BagFile(Bags):
     ids : list of str
         The bags' names as written, or their numbers.
     groups : ndarray of str or None
-        The values of `group_column`.
+        The patients, or the values of `group_column`.
     lines : list of ndarray
         Each instance's line in the file, or row in the sheet or array, counted from 1.
     weights : ndarray or None
         The values of `weight_column`, or Weka's weights, for `sample_weight`.
     splits : ndarray of str or None
         'train', 'validation' or 'test', or '' for a slide that `splits` does not list.
+    sources : dict
+        What was taken for each role, such as 'bag', 'group', 'label' and 'split', in words.
     """
 
     lines: list[np.ndarray] = field(default_factory=list)
     weights: np.ndarray | None = None
     splits: np.ndarray | None = None
+    sources: dict[str, str] = field(default_factory=dict)

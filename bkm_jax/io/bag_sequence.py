@@ -10,7 +10,8 @@ import pandas as pd
 
 LEFT_OUT = "bkm_jax.left_out"
 """The key, in a named bag's `attrs`, of the float64 bytes of columns that were left out."""
-_OF_ALL_BAGS = ("feature_names", "_num_classes")
+_UNSET = ...
+_OF_ALL_BAGS = ("feature_names", "sources", "_num_classes", "_all_ids")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,8 +62,12 @@ class Bags:
     _left_out: list[dict[str, np.ndarray]] | None = field(default=None, kw_only=True)
     # Before any slicing, by which a fold with two classes is known to be part of more.
     _num_classes: int = field(default=0, kw_only=True)
+    # The ids before any slicing, or None if the bags were given none and are only numbered.
+    _all_ids: Any = field(default=_UNSET, kw_only=True)
 
     def __post_init__(self) -> None:
+        if self._all_ids is _UNSET:
+            object.__setattr__(self, "_all_ids", self.ids)
         if self.ids is None:
             object.__setattr__(self, "ids", list(range(len(self))))
         for name, values in self._by_bag().items():
@@ -199,6 +204,20 @@ class Bags:
     def _by_bag(self) -> dict[str, Any]:
         names = (one.name for one in fields(self) if one.name not in _OF_ALL_BAGS)
         return {name: values for name in names if (values := getattr(self, name)) is not None}
+
+
+@dataclass(frozen=True, eq=False)
+class TableRows(Sequence[Any]):
+    """The bags of one table, which can then be checked whole instead of bag by bag."""
+
+    table: Any
+    rows: list[np.ndarray]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, key: Any) -> Any:
+        return getattr(self.table, "iloc", self.table)[self.rows[key]]
 
 
 def group_rows(bag_ids: pd.Series) -> tuple[pd.Index, np.ndarray, np.ndarray]:

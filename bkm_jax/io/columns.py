@@ -7,10 +7,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from bkm_jax.io.errors import listing, quote, warn
+from bkm_jax.io.grammar import as_number
 from bkm_jax.io.labels import is_binary, spellings
-from bkm_jax.io.numbers import as_number, holds_numbers
+from bkm_jax.io.numbers import holds_numbers
 from bkm_jax.io.table import Table, name_key
-from bkm_jax.io.words import SPLITS
 
 _ID = "(id|name|index|idx|no|nr|num|number)"
 _OWNERS = "molecule|compound|slide|wsi|image|img|document|doc|patient|subject|case|recording"
@@ -43,7 +43,20 @@ _FOLDS = re.compile(
 _RECORDS = re.compile(
     rf"(mrn|accession|barcode|ssn){_ID}?|(record|serial|study|visit|specimen){_ID}"
 )
-_SPLIT = re.compile("(bag|data)?(split|subset|set|partition)|traintest")
+# In a cohort's tables no column is a feature, so these too may be the label.
+_LIKELY_LABELS = [
+    "condition|disease(state|status)?|phenotype|tags?",
+    "status|subtype|category|response",
+]
+_PERSON = re.compile(
+    "(bag|bcr|tcga|anon|anonymi[sz]ed|deidentified)?"
+    "(patient|subject|case|participant|donor|individual|person|pat|pt|subj|mouse|animal)"
+    f"(submitter)?({_ID}|barcode|uuid|code|identifier)?|pid|mrn|eid|usubjid|submitterid"
+)
+_SLIDE = re.compile(
+    "(bag|molecule|compound|slide|wsi|svs|image|img|document|doc|recording|file|(bio)?sample"
+    f"|specimen|library|h5|features?)(submitter|file)?({_ID}|barcode|path|stem)?s?|path|fname|origident"
+)
 _ANY_ROLE = re.compile("|".join(name for names in _NAMES.values() for name in names))
 _ID_OR_LABEL = re.compile(
     r"^(No|no|Nr|nr)\.?$|"
@@ -59,7 +72,39 @@ def is_known(name: str) -> bool:
 
 def is_person(name: str) -> bool:
     """Say whether a column's name is that of a patient's id."""
-    return re.fullmatch(f"(patient|subject|case){_ID}?", name_key(name)) is not None
+    # Alone, these are more often the names of measurements.
+    return name_key(name) not in ("pt", "pat") and bool(_PERSON.fullmatch(name_key(name)))
+
+
+def is_slide(name: str) -> bool:
+    """Say whether a column's name is that of a slide, a sample or a file."""
+    return bool(_SLIDE.fullmatch(name_key(name)))
+
+
+def is_row_number(name: str) -> bool:
+    """Say whether a column's name is one under which pandas or R write the numbers of rows."""
+    return bool(
+        _ROW_NAMES.fullmatch(name) or re.fullmatch(r"|unnamed\d+|index|row", name_key(name))
+    )
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Say whether a column's name is that of row numbers, folds or an id."""
+    patterns = _BOOKKEEPING, _FOLDS, _RECORDS, _SLIDE
+    return is_row_number(name) or any(pattern.fullmatch(name_key(name)) for pattern in patterns)
+
+
+def describes_bag(name: str) -> bool:
+    """Say whether a column's name is that of a label or a proportion."""
+    return bool(surest("label", [name]) or surest("proportion", [name]))
+
+
+def surest(role: str, names: list[str]) -> list[int]:
+    """Return the positions of the names that have the best claim to a role."""
+    for pattern in _LIKELY_LABELS if role == "likely_label" else _NAMES[role]:
+        if found := [at for at, name in enumerate(names) if re.fullmatch(pattern, name_key(name))]:
+            return found
+    return []
 
 
 def find_roles(table: Table, named: Mapping[str, int], taken: set[int]) -> dict[str, int]:
@@ -77,10 +122,6 @@ def find_roles(table: Table, named: Mapping[str, int], taken: set[int]) -> dict[
             continue
         if (column := _role_by_name(table, role, free, roles.get("group"))) is not None:
             roles[role] = column
-    for j in set(range(len(table.names))) - busy - set(roles.values()):
-        is_named = _SPLIT.fullmatch(name_key(table.names[j]))
-        if is_named and any(cell.casefold() in SPLITS for cell in table.factorize(j)[1]):
-            roles.setdefault("split", j)
     if "bag" not in roles:
         raise table.error(
             f"none of the columns {listing(table.names)} is plainly the bag. "
@@ -90,26 +131,20 @@ def find_roles(table: Table, named: Mapping[str, int], taken: set[int]) -> dict[
 
 
 def _role_by_name(table: Table, role: str, free: list[int], group: int | None) -> int | None:
-    for pattern in _NAMES[role]:
-        found = [
-            j
-            for j in free
-            if re.fullmatch(pattern, name_key(table.names[j])) and not _is_coordinate(table, j)
-        ]
-        found = [j for j in found if j != group] or found
-        if len(found) > 1:
-            names, remedy = [table.names[j] for j in found], f"Set `{role}_column`"
-            if role == "bag" and (person := next(filter(is_person, names), None)):
-                remedy += f", or `group_column` to {quote(person)} to keep its bags together"
-            raise table.error(
-                f"any of {listing(names)} could be the {role.replace('_', ' ')}. {remedy}."
-            )
-        if found:
-            return found[0]
-    return None
+    free = [j for j in free if not is_coordinate(table, j)]
+    found = [free[at] for at in surest(role, [table.names[j] for j in free])]
+    found = [j for j in found if j != group] or found
+    if len(found) > 1:
+        names, remedy = [table.names[j] for j in found], f"Set `{role}_column`"
+        if role == "bag" and (person := next(filter(is_person, names), None)):
+            remedy += f", or `group_column` to {quote(person)} to keep its bags together"
+        raise table.error(
+            f"any of {listing(names)} could be the {role.replace('_', ' ')}. {remedy}."
+        )
+    return found[0] if found else None
 
 
-def _is_coordinate(table: Table, column: int) -> bool:
+def is_coordinate(table: Table, column: int) -> bool:
     """Tell the measurement y from the label y."""
     return (
         name_key(table.names[column]) == "y"
@@ -160,12 +195,14 @@ def find_features(table: Table, used: set[int]) -> tuple[list[int], list[int]]:
     for j, name in enumerate(table.names):
         if j in used or (_BOOKKEEPING.fullmatch(name_key(name)) and not _has_fractions(table, j)):
             continue
-        if name in ("", "#"):
-            # pandas and R write their row numbers first, under no name.
-            if _has_fractions(table, j) or (j > 0 and any(table.factorize(j)[1])):
-                problem = f"column {j + 1} has values but no name. Name it or delete it."
-                raise table.error(problem)
-        elif (is_known(name) or _ID_OR_LABEL.search(name)) and not _is_coordinate(table, j):
+        if name in ("", "#") or re.fullmatch(r"unnamed\d+", name_key(name)):
+            # pandas and R write the names of their rows under no name of their own.
+            cells, has_fractions = table.factorize(j)[1], _has_fractions(table, j)
+            if has_fractions or (j > 0 and any(cells)):
+                if len(cells) == 1 or (has_fractions and not _names_rows(table, j)):
+                    raise table.error(f"column {j + 1} has values but no name. Name or delete it.")
+                warn(table.path, f"left out column {j + 1}, which has no name. To use it, name it.")
+        elif (is_known(name) or _ID_OR_LABEL.search(name)) and not is_coordinate(table, j):
             surprising.append(name)
         elif _is_instance_name(table, j):
             continue
@@ -195,14 +232,23 @@ def _is_clerical(table: Table, column: int) -> bool:
     name, key = table.names[column], name_key(table.names[column])
     # Beside a Y, an X is a position.
     is_row = _ROW_NAMES.fullmatch(name) and not (name == "X" and "Y" in table.names)
-    if not (is_row or _FOLDS.fullmatch(key) or _RECORDS.fullmatch(key)):
+    if is_row:
+        return _names_rows(table, column)
+    is_record = _RECORDS.fullmatch(key) or is_person(name)
+    if not (is_record or _FOLDS.fullmatch(key)):
         return False
     values = [cell for cell in spellings(table, column)[1] if cell]
     if not values or not all(as_number(cell).is_integer() for cell in values):
         return False
-    if is_row:
-        return len(values) == len(table.lines) and min(map(as_number, values)) >= 0
-    return bool(_RECORDS.fullmatch(key)) or len(values) <= (100 if "fold" in key else 2)
+    return bool(is_record) or len(values) <= (100 if "fold" in key else 2)
+
+
+def _names_rows(table: Table, column: int) -> bool:
+    """Recognise distinct row numbers, among which R writes 3.1 for a second copy of row 3."""
+    cells = table.factorize(column)[1]
+    numbers = np.array([as_number(cell) for cell in cells])
+    is_distinct = len(cells) == len(table.lines)
+    return is_distinct and bool((numbers >= 0).all() and np.isin(np.floor(numbers), numbers).all())
 
 
 def _has_fractions(table: Table, column: int) -> bool:

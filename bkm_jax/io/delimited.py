@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from bkm_jax.io.errors import DataFileError
+from bkm_jax.io.grammar import decimal_marks, looks_numeric
 from bkm_jax.io.table import (
     HEAD_ROWS,
     PADDING,
@@ -25,12 +26,9 @@ from bkm_jax.io.table import (
     find_start,
     finish,
     gather,
-    looks_numeric,
 )
 
 _COMMENT = re.compile(rb"\s*+%[^\n]*+\n")
-# A number that no convention reads as thousands, unlike 1.234.
-_PLAIN_DECIMAL = re.compile(r"[-+]?(?![1-9]\d{0,2}[.,]\d{3}$)\d*([.,])\d+(?:[eE][-+]?\d+)?")
 
 
 def read_delimited(
@@ -165,8 +163,8 @@ def _numeric_columns(rows: list[list[str]], delimiter: str) -> tuple[set[int], s
     columns = list(zip(*rows, strict=False))
     numeric = {j for j, cells in enumerate(columns) if all(map(looks_numeric, cells))}
     cells = [cell for j in numeric for cell in columns[j]]
-    plain = next(filter(None, map(_PLAIN_DECIMAL.fullmatch, cells)), None)
-    mark = plain[1] if plain else "."
+    plain = next((marks for marks in map(decimal_marks, cells) if len(marks) == 1), None)
+    mark = plain or "."
     is_mixed = {".": ",", ",": "."}[mark] in "".join(cells)
     return numeric if (plain or delimiter == ",") and not is_mixed else set(), mark
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from bkm_jax.io import labels
 from bkm_jax.io.errors import listing, quote
-from bkm_jax.io.numbers import is_missing
+from bkm_jax.io.grammar import is_missing
 from bkm_jax.io.source import open_source
+from bkm_jax.io.splits import read_splits
 from bkm_jax.io.table import Table, name_key
 from bkm_jax.io.tabular import read_table
 from bkm_jax.io.words import SPLITS
@@ -170,8 +171,7 @@ def _locate(table: Table, row: int, column: int, name: str) -> Path:
 def _splits(table: Table, column: int) -> np.ndarray | None:
     if table.factorize(column)[1] == [""]:
         return None
-    codes, names = labels.splits(table, column)
-    return names[codes]
+    return read_splits(table, [column], may_lack=False)
 
 
 def _check_repeats(table: Table, column: int, images: list[Path], values: np.ndarray) -> None:

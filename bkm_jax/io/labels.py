@@ -1,16 +1,20 @@
 """Labels, proportions and groups: the columns that describe a bag or an instance."""
 
 import math
+import re
+from collections import Counter
 
 import numpy as np
 import pandas as pd
 
-from bkm_jax.io.errors import quote
-from bkm_jax.io.numbers import as_number, is_missing, number_matrix
-from bkm_jax.io.table import Table, merge_equal
-from bkm_jax.io.words import PAIRED, PLAIN, SPLITS
+from bkm_jax.io.errors import listing, quote, warn
+from bkm_jax.io.grammar import as_number, is_missing, looks_numeric
+from bkm_jax.io.numbers import number_matrix
+from bkm_jax.io.table import Table, merge_equal, name_key
+from bkm_jax.io.words import PAIRED, PLAIN, STAND_IN_CODES, STAND_INS
 
 _WORDS = dict.fromkeys(PLAIN, "1") | dict.fromkeys(PLAIN.values(), "0")
+_LIST_MARKS = "[;|]|,(?! )"
 
 
 def first_row(codes: np.ndarray, code: int) -> int:
@@ -45,6 +49,21 @@ def spellings(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
 def is_binary(values: list[str]) -> bool:
     """Say whether the values from `spellings` are plainly positive and negative."""
     return bool(set(values) & {"0", "1"}) and set(values) <= {"0", "1", ""}
+
+
+def is_stand_in(cell: str) -> bool:
+    """Say whether a cell is a word for no value, such as '[Not Available]'."""
+    return name_key(cell) in STAND_INS and cell not in ("+", "-") and bool(cell)
+
+
+def stand_ins(values: list[str]) -> set[str]:
+    """Return those of the values from `spellings` that seem to stand for no label."""
+    words = set(filter(is_stand_in, values))
+    rest = set(values) - words - {""}
+    if rest - STAND_IN_CODES == {"0", "1"}:
+        return words | rest & STAND_IN_CODES
+    # Without them, there would be nothing to tell apart.
+    return words if len(rest) > 1 else set()
 
 
 def identifiers(table: Table, column: int, what: str) -> tuple[np.ndarray, list[str]]:
@@ -102,8 +121,38 @@ def bag_labels(table: Table, column: int, bag: np.ndarray, ids: list[str]) -> np
         else:
             continue
         raise table.error(problem, first_row(codes, code), column)
+    if doubtful := sorted(stand_ins(values)):
+        problem = f"{listing(doubtful)} in {table.place(column)} is read as a class. If it "
+        warn(table.path, problem + "means that the label is not known, delete those rows.")
     labels = np.array(values)[per_bag(table, column, codes, bag, ids, "label")]
     return labels.astype(np.int64) if is_binary(values) else labels
+
+
+def tag_labels(table: Table, column: int, bag: np.ndarray, ids: list[str]) -> pd.DataFrame | None:
+    """Return a column of 0 and 1 for each tag, if the cells are lists such as 'horn,rain'."""
+    codes, cells = table.factorize(column)
+    if (lists := _tag_lists(cells)) is None:
+        return None
+    codes, joined = merge_equal(codes, ["\n".join(sorted(set(tags))) for tags in lists])
+    by_bag = pd.Series(joined, dtype=object)[per_bag(table, column, codes, bag, ids, "label")]
+    return by_bag.reset_index(drop=True).str.get_dummies("\n")
+
+
+def _tag_lists(cells: list[str]) -> list[list[str]] | None:
+    """Split the cells, unless they are rather the names of classes, such as 'Carcinoma, NOS'."""
+    for separator in _LIST_MARKS, "[,;|]", " ":
+        seen: dict[str, str] = {}
+        parts = ((part.strip("[]'\" ") for part in re.split(separator, cell)) for cell in cells)
+        lists = [[seen.setdefault(tag.casefold(), tag) for tag in own if tag] for own in parts]
+        alone = {tags[0] for tags in lists if len(tags) == 1}
+        several = [tags for tags in lists if len(tags) > 1]
+        if any(len(alone.intersection(tags)) > 1 for tags in several):
+            return lists
+        # Prose has no such separator, so it is enough that a tag is found in two cells.
+        counts = Counter(tag for tags in lists for tag in tags if not looks_numeric(tag))
+        if separator == _LIST_MARKS and any(counts[tag] > 1 for tags in several for tag in tags):
+            return lists
+    return None
 
 
 def several_labels(
@@ -138,17 +187,6 @@ def instance_labels(
             problem = f"{quote(value)} is not {what}. Use 1, 0 or an empty cell."
             raise table.error(problem, first_row(codes, code), column)
     return None if values == [""] else np.array([meanings[value] for value in values])[codes]
-
-
-def splits(table: Table, column: int) -> tuple[np.ndarray, np.ndarray]:
-    """Factorize a column of splits, into the names train, validation and test."""
-    codes, cells = table.factorize(column)
-    for code, cell in enumerate(cells):
-        if cell.casefold() not in SPLITS:
-            problem = f"{quote(cell)} is not a split. Use train, validation or test."
-            raise table.error(problem, first_row(codes, code), column)
-    codes, names = merge_equal(codes, [SPLITS[cell.casefold()] for cell in cells])
-    return codes, np.array(names)
 
 
 def proportions(table: Table, column: int, bag: np.ndarray, ids: list[str]) -> np.ndarray | None:

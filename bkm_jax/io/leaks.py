@@ -1,6 +1,7 @@
 """Features whose values are those of a row number, an id, a fold or a label."""
 
 import numpy as np
+import pandas as pd
 
 from bkm_jax.io.errors import quote, warn
 from bkm_jax.io.table import Table
@@ -49,7 +50,7 @@ def _of_rows(values: np.ndarray, bag: np.ndarray, labels: np.ndarray | None) -> 
         and np.isin(values, (0, 1, -1)).all()
     ):
         has_one = np.bincount(bag, values == 1) > 0
-        if not has_one.all() and _same_split(has_one, labels) and len(set(labels)) == 2:
+        if not has_one.all() and repeats_label(1 * has_one[:, None], labels)[0]:
             return "looks like the instances' labels (if so, set `instance_label_column`)"
     return None
 
@@ -68,7 +69,7 @@ def _of_bags(values: np.ndarray, labels: np.ndarray | None, may_label: bool) -> 
         return "has another whole number for each bag, like an id,"
     if len(kinds) == 2 and may_label:
         return "looks like a label (if so, set `label_column`)"
-    if len(kinds) == 2 and labels is not None and _same_split(values, labels):
+    if labels is not None and repeats_label(values[:, None], labels)[0]:
         return "repeats the label"
     is_even = 3 <= len(kinds) <= 10 and counts.min() >= 3 and np.ptp(counts) <= 1
     if is_even and kinds[0] in (0, 1) and (np.diff(kinds) == 1).all():
@@ -76,5 +77,11 @@ def _of_bags(values: np.ndarray, labels: np.ndarray | None, may_label: bool) -> 
     return None
 
 
-def _same_split(first: np.ndarray, second: np.ndarray) -> bool:
-    return bool(((first == first[0]) == (second == second[0])).all())
+def repeats_label(of_bags: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Mark the columns, with a row a bag, that have one value for each class or equal a number."""
+    codes, classes = pd.factorize(labels.astype(str))
+    if len(classes) > max(len(codes) / 2, 2):
+        return np.all(of_bags == pd.to_numeric(labels, errors="coerce")[:, None], axis=0)
+    by_class = of_bags[np.unique(codes, return_index=True)[1]]
+    are_distinct = np.all(np.diff(np.sort(by_class, axis=0), axis=0) > 0, axis=0)
+    return np.all(of_bags == by_class[codes], axis=0) & are_distinct & (len(classes) > 1)

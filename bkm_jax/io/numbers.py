@@ -1,7 +1,5 @@
 """From cells to numbers, under one decimal mark for the whole file."""
 
-import math
-import re
 from typing import Any
 
 import numpy as np
@@ -9,36 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bkm_jax.io.errors import DataFileError, quote, warn
+from bkm_jax.io.grammar import GAP, GRAMMARS, SPACES, decimal_marks, is_missing
 from bkm_jax.io.table import Table
 
-_MISSING = re.compile(r"|\?|-+|\.|n/?a|<na>|nan|null|#(n/a|[a-z/0]+[!?])", re.IGNORECASE)
-# A feature may be missing in these ways. A spreadsheet's other errors are mistakes.
-_GAP = r"(?i)^(|\?|-+|\.|#?n/?a|<na>|nan|null)$"
-_SPACES = "[ '’\xa0\u202f]"
 # An amount with a unit, a currency or accountants' signs was meant as a number.
 _AMOUNT = r"^[$€£(<>~]? ?[-+]?[\p{Nd}.,]*\p{Nd} ?(%|[$€£)-]|[\pL°/]{1,4})?$"
-
-
-def _grammar(mark: str, other: str) -> str:
-    whole = rf"(\d+|[1-9]\d{{0,2}}(([{other}]|{_SPACES})\d{{3}})+)"
-    return rf"^[-+−]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
-
-
-_GRAMMARS = {".": _grammar(".", ","), ",": _grammar(",", ".")}
 _MARK_NAMES = {".": "point", ",": "comma"}
-
-
-def is_missing(cell: str) -> bool:
-    """Say whether a cell is empty, a spreadsheet's error or a usual word for 'no value'."""
-    return _MISSING.fullmatch(cell) is not None
-
-
-def as_number(cell: str) -> float:
-    """Read a label or a share, in which a comma can only be a decimal mark, or return NaN."""
-    try:
-        return math.nan if "_" in cell else float(cell.replace(",", ".").replace("−", "-"))
-    except ValueError:
-        return math.nan
 
 
 def holds_numbers(table: Table, column: int) -> bool:
@@ -47,7 +21,7 @@ def holds_numbers(table: Table, column: int) -> bool:
         return True
     cells = table.text(column)
     for part in (cells[:1], cells):
-        if any(_matches(part, grammar).any() for grammar in _GRAMMARS.values()):
+        if any(_matches(part, grammar).any() for grammar in GRAMMARS.values()):
             return True
     return _truth_values(cells) is not None or bool(_matches(cells, _AMOUNT).all())
 
@@ -71,17 +45,14 @@ def number_matrix(
         matrix[:, k : k + 16] = np.transpose(block)
     is_wrong = ~np.isfinite(matrix)
     for k in np.flatnonzero(is_wrong.any(axis=0)).tolist() if may_lack else ():
-        is_wrong[:, k] &= ~_matches(table.text(columns[k]), _GAP)
+        is_wrong[:, k] &= ~_matches(table.text(columns[k]), GAP)
     if is_wrong.any():
         row, k = divmod(int(is_wrong.argmax()), len(columns))
         column = columns[k]
         cell = table.text(column)[row].as_py()
         if is_missing(cell):
             problem = f"the value is missing ({quote(cell)}). Fill it in or delete the row"
-        elif (
-            re.match(_GRAMMARS["," if decimal == "." else "."], cell, re.ASCII)
-            and "e" not in cell.lower()
-        ):
+        elif decimal_marks(cell) not in ("", ".,", decimal):
             problem = (
                 f"{quote(cell)} is not a number in a file with a decimal {_MARK_NAMES[decimal]}. "
                 "Use one decimal mark throughout"
@@ -141,7 +112,7 @@ def _choose_decimal(table: Table, texts: dict[int, pa.ChunkedArray]) -> str:
     for j, cells in texts.items():
         # A few thousand cells nearly always settle it, and the rest are checked as they are read.
         for part in (cells[:2000], cells):
-            point, comma = (_matches(part, _GRAMMARS[mark]) for mark in ".,")
+            point, comma = (_matches(part, GRAMMARS[mark]) for mark in ".,")
             votes["."] += int((point & ~comma).sum())
             votes[","] += int((comma & ~point).sum())
             if any(votes.values()):
@@ -177,7 +148,7 @@ def _parse(cells: pa.ChunkedArray, decimal: str) -> np.ndarray:
             pass
     if (truth := _truth_values(cells)) is not None:
         return truth
-    cells = pc.if_else(pc.match_substring_regex(cells, _GRAMMARS[decimal]), cells, "nan")
-    cells = pc.replace_substring_regex(cells, f"{_SPACES}|[{',' if decimal == '.' else '.'}]", "")
+    cells = pc.if_else(pc.match_substring_regex(cells, GRAMMARS[decimal]), cells, "nan")
+    cells = pc.replace_substring_regex(cells, f"{SPACES}|[{',' if decimal == '.' else '.'}]", "")
     cells = pc.replace_substring(pc.replace_substring(cells, "−", "-"), ",", ".")
     return cells.cast(pa.float64()).to_numpy()

@@ -1,5 +1,6 @@
 """One file that holds one bag, such as a slide's patches."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -13,14 +14,23 @@ from bkm_jax.io.arrays import npz_arrays
 from bkm_jax.io.delimited import read_delimited
 from bkm_jax.io.errors import DataFileError, library_errors, listing
 from bkm_jax.io.numbers import number_matrix
+from bkm_jax.io.placement import Placement, stride
 from bkm_jax.io.source import check_size, open_source
 from bkm_jax.io.table import name_key
+from bkm_jax.io.tabular import read_binary_table
 
 ONE_BAG_SUFFIXES = (".h5", ".hdf5", ".npy", ".pt")
-# Outside a folder of slides, the last two hold many bags.
-SUFFIXES = (*ONE_BAG_SUFFIXES, ".npz", ".csv")
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
+# Outside a folder of slides, the last four hold many bags.
+SUFFIXES = (*ONE_BAG_SUFFIXES, ".npz", *TABLE_SUFFIXES)
+CENTRES_ENDING = ".index.npz"
+"""Slideflow keeps the centres of a slide's patches in a file beside it, whose name ends so."""
 _FEATURES = ("features", "feats", "embeddings", "x", "arr0")
 _COORDINATES = (("x", "y"), ("coordx", "coordy"), ("xcoord", "ycoord"))
+
+
+class EmptySlideError(DataFileError):
+    """A slide has no patches, as when no tissue was found on it."""
 
 
 class Slide(NamedTuple):
@@ -30,9 +40,7 @@ class Slide(NamedTuple):
     shape: tuple[int, int]
     dtype: np.dtype
     has_coords: bool
-    patch_size: float | None
-    extent: tuple[float, float] | None
-    """The whole slide's width and height, in the pixels of `coords`."""
+    placement: Placement
     feature_names: list[str] | None
     max_bytes: int
 
@@ -42,11 +50,11 @@ class Slide(NamedTuple):
             return np.array(_features(self.path, arrays, self.max_bytes)).reshape(self.shape)
 
     def coords(self) -> np.ndarray | None:
-        """Read each patch's x and y."""
+        """Read the x and y of each patch's top left corner."""
         if not self.has_coords:
             return None
         with _opened(self.path, self.max_bytes) as arrays:
-            return np.array(_coords(self.path, arrays, self.max_bytes)).reshape(-1, 2)
+            return np.array(_coords(self.path, arrays, self.max_bytes)[0]).reshape(-1, 2)
 
 
 @dataclass(frozen=True)
@@ -77,34 +85,57 @@ def look_at(path: Path, max_bytes: int) -> Slide:
     with _opened(path, max_bytes) as arrays:
         stored = _features(path, arrays, max_bytes)
         shape = stored.shape[-2:]
-        coords = _coords(path, arrays, max_bytes)
-        attributes = getattr(coords, "attrs", {})
-        keys = "patch_size_level0", "level0_width", "level0_height"
-        size, width, height = (float(attributes.get(key, 0)) for key in keys)
+        coords, attributes = _coords(path, arrays, max_bytes)
         if coords is not None:
             if coords.shape[-2:] != (shape[0], 2) or coords.size != 2 * shape[0]:
                 problem = f"coords has shape {coords.shape}. Give x and y for {shape[0]} patches."
                 raise DataFileError(path, problem)
             if coords.dtype.kind not in "iuf" or not np.isfinite(coords).all():
                 raise DataFileError(path, "coords must be finite numbers. Write the file again.")
-        names = arrays.get("feature_names") if path.suffix.lower() == ".csv" else None
-        extent = (width, height) if width and height else None
-        return Slide(
-            path, shape, stored.dtype, coords is not None, size or None, extent, names, max_bytes
-        )
+        names = arrays.get("feature_names") if path.suffix.lower() in TABLE_SUFFIXES else None
+        placement = Placement.of(attributes)
+        return Slide(path, shape, stored.dtype, coords is not None, placement, names, max_bytes)
+
+
+def torchmil_root(path: Path) -> Path | None:
+    """Return the folder in which a slide's `features/` stands beside `labels/` and the like."""
+    outer = [one for one in path.absolute().parents[:2] if one.name.startswith("features")]
+    return outer[-1].parent if outer else None
 
 
 def beside(path: Path, folder: str, max_bytes: int) -> np.ndarray | None:
     """Return the array that torchmil keeps for a slide in another folder, if there is one."""
-    file = path.parent.parent / folder / f"{path.stem}.npy"
-    if not path.parent.name.startswith("features") or not file.is_file():
+    if (
+        not (root := torchmil_root(path))
+        or not (file := root / folder / f"{path.stem}.npy").is_file()
+    ):
         return None
     with _opened(file, max_bytes) as arrays:
         return np.array(arrays["features"])
 
 
-def _coords(path: Path, arrays: dict[str, Any], max_bytes: int) -> Any:
-    return arrays["coords"] if "coords" in arrays else beside(path, "coords", max_bytes)
+def _coords(path: Path, arrays: dict[str, Any], max_bytes: int) -> tuple[Any, dict[str, Any]]:
+    """Return a slide's coordinates or None, and the attributes that tell of them."""
+    coords, attributes = _with_attributes(arrays)
+    if Placement.of(attributes) == Placement():
+        # CLAM describes the slide only in the file that it wrote before there were any features.
+        folder = path.absolute().parent.parent / "patches"
+        for file in filter(
+            Path.is_file, (folder / f"{path.stem}{end}.h5" for end in ("", "_patches"))
+        ):
+            with _opened(file, max_bytes) as patches:
+                theirs, attributes = _with_attributes(patches)
+                coords = np.array(theirs) if coords is None and theirs is not None else coords
+    if coords is None and (file := path.with_suffix(CENTRES_ENDING)).is_file():
+        with _opened(file, max_bytes) as index:
+            centres = next(iter(index.values()))
+            coords = centres - int(stride(centres)) // 2
+    return beside(path, "coords", max_bytes) if coords is None else coords, attributes
+
+
+def _with_attributes(arrays: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    coords: Any = arrays.get("coords")
+    return coords, {**coords.file.attrs, **coords.attrs} if hasattr(coords, "attrs") else {}
 
 
 def _features(path: Path, arrays: dict[str, Any], max_bytes: int) -> Any:
@@ -115,7 +146,7 @@ def _features(path: Path, arrays: dict[str, Any], max_bytes: int) -> Any:
     shape, dtype = (array := arrays[key]).shape or (), array.dtype
     check_size(path, int(np.prod(shape, dtype=object)) * dtype.itemsize, max_bytes)
     if 0 in shape:
-        raise DataFileError(path, "the slide has no patches. Remove it, or extract it again.")
+        raise EmptySlideError(path, "the slide has no patches. Remove it, or extract it again.")
     if dtype.kind not in "biuf" or len(shape) < 2 or set(shape[:-2]) - {1}:
         problem = f"its features are {dtype} of shape {shape}. Save numbers, a row a patch."
         raise DataFileError(path, problem)
@@ -133,8 +164,8 @@ def _opened(path: Path, max_bytes: int) -> Iterator[dict[str, Any]]:
                 yield arrays
         elif suffix == ".npy":
             yield {"features": np.lib.format.open_memmap(path, "r")}
-        elif suffix == ".csv":
-            yield _from_text(path, max_bytes)
+        elif suffix in TABLE_SUFFIXES:
+            yield _from_table(path, max_bytes)
         else:
             (source := open_source(path, None, max_bytes)).archive_members()
             yield npz_arrays(source) if suffix == ".npz" else _from_torch(path)
@@ -165,19 +196,15 @@ def _from_torch(path: Path) -> dict[str, Any]:
     }
 
 
-def _from_text(path: Path, max_bytes: int) -> dict[str, Any]:
-    text = open_source(path, None, max_bytes).utf8()
-    # pandas numbers the columns of a frame that has no names.
-    first, _, rest = text.partition(b"\n")
-    numbers = first.decode().removeprefix(",").split(",")
-    if is_numbered := len(numbers) > 1 and numbers == list(map(str, range(len(numbers)))):
-        text = (
-            b"," * first.startswith(b",")
-            + ",".join(f"f{n}" for n in numbers).encode()
-            + b"\n"
-            + rest
-        )
-    table, arrays = read_delimited(path, text, columns.is_known, parse_numbers=True), {}
+def _from_table(path: Path, max_bytes: int) -> dict[str, Any]:
+    source, arrays, is_numbered = open_source(path, None, max_bytes), {}, False
+    if (table := read_binary_table(source, columns.is_known, None)) is None:
+        # pandas numbers the columns of a frame that has no names.
+        header, _, rest = (text := source.utf8()).partition(b"\n")
+        numbers = re.split(b"[,\t]", header.lstrip(b",\t"))
+        if is_numbered := len(numbers) > 1 and numbers == [b"%d" % n for n in range(len(numbers))]:
+            text = re.sub(rb"\d+", rb"f\g<0>", header) + b"\n" + rest
+        table = read_delimited(path, text, columns.is_known, parse_numbers=True)
     keys = [name_key(name) for name in table.names]
     if "bag" in keys and len(table.factorize(keys.index("bag"))[1]) > 1:
         raise table.error("this holds several bags. Give the file itself, not its folder.")

@@ -1,7 +1,7 @@
 """From a path to bytes and text: local files only, gzip, encodings and the size limit."""
 
-import codecs
 import gzip
+import math
 import os
 import re
 import zipfile
@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from bkm_jax.io.errors import DataFileError, library_errors, warn
 
 MAX_BYTES = 8 * 2**30
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _CHUNK_BYTES = 2**24
 _UNCHECKED_BYTES = 2**28
 
@@ -52,22 +55,19 @@ class Source:
         return data
 
     def _decode(self) -> str:
-        from bs4 import UnicodeDammit  # Slow to import, and ASCII does not need it.
-
-        try:
-            asked = codecs.lookup(self.encoding or "utf-8").name
-        except LookupError:
-            problem = f"{self.encoding!r} is not an encoding. Use a name such as 'cp1251'."
-            raise DataFileError(self.path, problem) from None
-        # Left to itself, a detector guesses badly from the few words in a table of numbers.
-        found = UnicodeDammit(self.data, user_encodings=[asked, "windows-1252"])
-        used = found.original_encoding or ""
-        if found.contains_replacement_characters or not used:
-            raise DataFileError(self.path, f"this is not {asked} text. Set `encoding`.")
-        if used != asked and not found.detector.sniffed_encoding:
-            message = f"not {asked.upper()}, so read as {used.title()}. Set `encoding` for another."
-            warn(self.path, message)
-        return found.unicode_markup or ""
+        if self.encoding is not None:
+            try:
+                return self.data.decode(self.encoding)
+            except (LookupError, UnicodeError) as error:
+                problem = f"this is not {self.encoding} text ({error}). Set another `encoding`."
+                raise DataFileError(self.path, problem) from None
+        # A table of numbers has too few words to tell more code pages apart, or to pass as prose.
+        found = from_bytes(self.data, cp_isolation=_ENCODINGS, threshold=math.inf).best()
+        if found is None:
+            raise DataFileError(self.path, "this is not utf-8 text. Set `encoding`.")
+        if found.encoding == "cp1252":
+            warn(self.path, "not UTF-8, so read as Windows-1252. Set `encoding` for another.")
+        return str(found)
 
 
 def readable(name: str | os.PathLike[str]) -> str:

@@ -13,13 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bkm_jax.io.errors import DataFileError, listing, quote
+from bkm_jax.io.grammar import looks_numeric
+from bkm_jax.io.source import readable
 
 NameTest = Callable[[str], bool]
 Record = tuple[int, list[str]]  # A line number and that line's cells.
 
 HEAD_ROWS = 60
 PADDING = " \t\n\r\0\xa0\u202f\u200b\u3000\ufeff"
-_NUMBER = re.compile(r"[-+−]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 _SUMMARY = re.compile(r"((grand |sub)?totals?|summe|gesamt|sum|mean|average):?", re.IGNORECASE)
 
 
@@ -66,6 +67,16 @@ class Table:
             ) from None
         return pc.utf8_trim(cells.fill_null(""), PADDING)
 
+    def is_flat(self, column: int) -> bool:
+        """Say whether a column's cells are single numbers or texts."""
+        kind = self.columns[column].type
+        return not (pa.types.is_nested(kind) or pa.types.is_binary(kind))
+
+    def head(self, column: int) -> list[str]:
+        """Return the first cells of a column, which are a quick sign of what it holds."""
+        first = replace(self, columns=[self.columns[column][:HEAD_ROWS]])
+        return first.text(0).to_pylist() if first.is_flat(0) else []
+
     def factorize(self, column: int) -> tuple[np.ndarray, list[str]]:
         """Return a code for each row and the text of each code, in order of first appearance."""
         encoded = self.text(column).combine_chunks().dictionary_encode()
@@ -77,20 +88,31 @@ class Table:
         columns = [column.take(rows) for column in self.columns]
         return replace(self, columns=columns, lines=self.lines[rows])
 
-    def find(self, wanted: str | int) -> int:
-        """Return the position of a column that the user named or numbered."""
+    def look_up(self, wanted: str | int) -> int | None:
+        """Return the position of a column that the user named or numbered, if it is here."""
         if not isinstance(wanted, str):
-            if -len(self.names) <= wanted < len(self.names):
-                return int(wanted) % len(self.names)
-        elif self.names.count(wanted) == 1:
+            return (
+                int(wanted) % len(self.names)
+                if -len(self.names) <= wanted < len(self.names)
+                else None
+            )
+        if self.names.count(wanted) == 1:
             return self.names.index(wanted)
-        else:
-            alike = [j for j, name in enumerate(self.names) if name_key(name) == name_key(wanted)]
-            if len(alike) == 1:
-                return alike[0]
-            if alike:
-                raise self.error(f"{len(alike)} columns are called {quote(wanted)}. Rename one.")
-        raise self.error(f"there is no column {wanted!r}. Choose from {listing(self.names)}.")
+        alike = [j for j, name in enumerate(self.names) if name_key(name) == name_key(wanted)]
+        if alike[1:]:
+            raise self.error(f"{len(alike)} columns are called {quote(wanted)}. Rename one.")
+        return alike[0] if alike else None
+
+    def find(self, wanted: str | int) -> int:
+        """Do as `look_up` does, for a column that must be here."""
+        if (column := self.look_up(wanted)) is None:
+            raise self.error(f"there is no column {wanted!r}. Choose from {listing(self.names)}.")
+        return column
+
+    def place(self, column: int) -> str:
+        """Name a column and its file for a message."""
+        name = quote(self.names[column]) if self.names[column] else column + 1
+        return f"column {name} of {readable(self.path.name)}"
 
 
 def merge_equal(codes: np.ndarray, values: list[str]) -> tuple[np.ndarray, list[str]]:
@@ -110,11 +132,6 @@ def column_of(values: Sequence[str] | np.ndarray) -> pa.ChunkedArray:
     kind = None if isinstance(values, np.ndarray) else pa.string()
     array = pa.array(values, kind)
     return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
-
-
-def looks_numeric(cell: str) -> bool:
-    """Say whether a cell is a number under some choice of decimal mark."""
-    return _NUMBER.fullmatch(cell) is not None
 
 
 def find_start(rows: list[list[str]], is_known: NameTest) -> tuple[int, bool]:

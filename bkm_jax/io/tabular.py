@@ -28,9 +28,14 @@ from bkm_jax.io.table import (
 )
 
 ZIP = b"PK\x03\x04"
+FLOW_CYTOMETRY = (
+    "flow cytometry (FCS). Save each file as a CSV of its events, for example with fcsparser or "
+    "FlowJo, and give their folder"
+)
 _FOREIGN = {
+    **dict.fromkeys([b"FCS2.0", b"FCS3."], FLOW_CYTOMETRY),
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel workbook. Save it as plain xlsx",
-    b"\x89HDF": "an HDF5 file. If it is one slide, give its folder",
+    b"\x89HDF": "an HDF5 file, not a table. Give a table",
     b"\x93NUMPY": "a single array, with no bags. Use numpy.savez with X, bag and bag_label",
     b"\x80\x04": "a pickle, which is never loaded. Save the data as npz or Parquet",
     b"\x80\x05": "a pickle, which is never loaded. Save the data as npz or Parquet",
@@ -73,6 +78,11 @@ def _read_parquet(source: Source) -> Table:
     table = Table(source.path, [], [], np.arange(1, stored.num_rows + 1), "row", decimal=".")
     for name, column in zip(stored.column_names, stored.columns, strict=True):
         name = column_names([name], True)[0]
+        if isinstance(column.type, pa.BaseExtensionType):
+            # A tensor is stored as a list.
+            column = pa.chunked_array(
+                [one.storage for one in column.chunks], column.type.storage_type
+            )
         if not isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
             table.names.append(name)
             table.columns.append(_widened(column))

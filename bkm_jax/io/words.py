@@ -16,6 +16,15 @@ CLASSES = {
 
 SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev"], "validation"),
-    **dict.fromkeys(["test", "testing", "holdout"], "test"),
+    **dict.fromkeys(["val", "valid", "validation", "dev", "tune", "tuning"], "validation"),
+    **dict.fromkeys(["test", "testing", "holdout", "heldout"], "test"),
 }
+
+STAND_INS = {
+    *("unknown", "unk", "missing", "unlabeled", "unlabelled", "indeterminate", "discrepancy"),
+    *("notavailable", "notapplicable", "notevaluated", "notreported", "notassessed", "notdone"),
+    *("notknown", "notspecified", "nottested", "notperformed", "nodata", "pending", "tbd", ""),
+}
+"""What clinical tables write where they have no label, less any punctuation."""
+STAND_IN_CODES = {"-1", "-9", "-99", "-999", "9", "99", "999"}
+"""And what they write beside the labels 0 and 1."""

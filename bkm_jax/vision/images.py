@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ MAX_PIXELS = 150_000_000
 MAX_ENLARGEMENT = 2.0
 
 _Item = TypeVar("_Item")
+_BITS = ExifTags.Base.BitsPerSample
 _DEEP_MODES = ("I", "F", "I;16", "I;16B", "I;16L", "I;16N")
 
 
@@ -80,15 +81,15 @@ def load_image(source: ImageSource, pixels: int | None = None) -> NDArray[np.uin
         By default the image keeps its own size.
     """
     with _opened(source) as image:
-        deep = _deep_colour(image, source)
+        deep = _deep_pixels(image, source)
         height, width = _working_shape(_upright_shape(image), pixels)
         if pixels is not None and image is not source:
             # JPEG decodes at 1/2, 1/4 or 1/8 scale for a fraction of the cost. Staying above twice
             # the target leaves the last step, and so the sharpness, the same for every format.
             image.draft(None, _working_shape((image.width, image.height), 4 * pixels))
         if deep is not None:
-            opacity = (deep[..., 3:] >> 8).astype(np.uint8)
-            image = Image.fromarray(np.dstack([_to_bytes(deep[..., :3]), opacity]))
+            opacity = (deep[..., 3:4] >> 8).astype(np.uint8)
+            image = _from_array(np.dstack([_to_bytes(deep[..., :3]), opacity]))
         plain = _grey_or_rgb(ImageOps.exif_transpose(image))
         resized = plain.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3.0)
         return np.array(resized.convert("RGB"))
@@ -107,8 +108,8 @@ def load_mask(source: ImageSource, shape: tuple[int, ...] | None = None) -> NDAr
     resized to that (height, width), whose proportions it must share.
     """
     with _opened(source) as image:
-        deep, upright = _deep_colour(image, source), ImageOps.exif_transpose(image)
-        if upright.mode in _DEEP_MODES:
+        deep, upright = _deep_pixels(image, source), ImageOps.exif_transpose(image)
+        if deep is None and upright.mode in _DEEP_MODES:
             values = np.abs(np.asarray(upright))
         else:
             pixels = np.asarray(upright.convert("RGBA")) if deep is None else deep
@@ -162,28 +163,45 @@ def _opened(source: ImageSource) -> Iterator[Image.Image]:
                 f"Cannot read {_name(source)}: it is damaged or in an unknown format. "
                 "Remove it, or save it again as JPEG, PNG, TIFF or WebP."
             ) from error
-        except (OSError, SyntaxError, EOFError, TypeError) as error:
-            # Pillow's decoders report damage with any of these.
+        except (OSError, SyntaxError, EOFError, TypeError, RuntimeError) as error:
+            # The decoders report damage with any of these.
             raise ValueError(
                 f"Cannot read {_name(source)}: it is damaged ({error}). Remove or replace it."
             ) from error
 
 
-def _deep_colour(image: Image.Image, source: ImageSource) -> NDArray | None:
-    """Read a file of 16-bit RGB or RGBA, upright. Pillow would keep only the high bytes."""
-    if image is source or image.mode not in ("RGB", "RGBA"):
-        return None
-    if not isinstance(source, str | os.PathLike) or not any(
-        ";16" in str(t[3]) for t in getattr(image, "tile", ())
-    ):
-        return None
-    from bkm_jax.vision.opencv import cv2
+def _deep_pixels(image: Any, source: ImageSource) -> NDArray | None:
+    """Read a 16-bit TIFF or colour PNG as upright (height, width, channels), or return None.
 
-    flags = cv2.IMREAD_UNCHANGED if image.mode == "RGBA" else cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR
-    pixels = cv2.imdecode(np.fromfile(source, np.uint8), flags)
-    if pixels is None or pixels.dtype != np.uint16:
+    Pillow keeps only the high bytes of colours, and misreads some kinds of such TIFF.
+    """
+    if not isinstance(source, str | os.PathLike):
         return None
-    return pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
+    if image.format == "TIFF" and np.max(image.tag_v2.get(_BITS, 8)) == 16:
+        import tifffile
+
+        with tifffile.TiffFile(source) as file:
+            page: Any = file.pages.first
+            if page.photometric.name not in ("RGB", "MINISWHITE"):
+                return None
+            pixels = (
+                np.moveaxis(page.asarray(), page.axes.index("S"), 2)
+                if "S" in page.axes
+                else page.asarray()[..., None]
+            )
+            pixels = np.invert(pixels) if page.photometric.name == "MINISWHITE" else pixels
+    elif image.format == "PNG" and image.mode in ("RGB", "RGBA") and ";16" in str(image.tile[0][3]):
+        import imagecodecs
+
+        pixels = imagecodecs.png_decode(Path(source).read_bytes())
+    else:
+        return None
+    planes = [Image.fromarray(plane) for plane in np.moveaxis(pixels, 2, 0)]
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = image.getexif().get(ExifTags.Base.Orientation, 1)
+    for plane in planes:
+        plane.info["exif"] = exif.tobytes()
+    return np.dstack([np.asarray(ImageOps.exif_transpose(plane)) for plane in planes])
 
 
 def _check_size(width: int, height: int) -> None:

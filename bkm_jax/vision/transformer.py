@@ -2,17 +2,18 @@
 
 import hashlib
 import json
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-_FILES = ("config.json", "model.safetensors")
+_CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 _REVISIONS = {"facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056"}
 _PATCH_PROJECTION = "embeddings.patch_embeddings.projection"
 
@@ -49,20 +50,32 @@ def load_network(source: str) -> Network:
     except ImportError as error:
         raise _missing_extra("safetensors") from error
 
-    config_file, weights_file = _locate(source)
-    try:
-        config = json.loads(config_file.read_text(encoding="utf-8-sig"))
-        arrays = {name: a.astype(np.float32) for name, a in load_file(weights_file).items()}
-    except (ValueError, SafetensorError) as error:
-        raise ValueError(
-            f"The checkpoint in {weights_file.parent} is damaged ({error}). Download it again."
-        ) from error
+    with _damage_reported(source, SafetensorError):
+        config = json.loads(_locate(source, _CONFIG).read_bytes())
     if config.get("model_type") != "dinov2" or config.get("use_swiglu_ffn"):
         raise ValueError(
             f"{source!r} is not a supported checkpoint: use DINOv2 small, base or large, "
             "without registers."
         )
+    with _damage_reported(source, SafetensorError):
+        stored = load_file(weights_file := _locate(source, _WEIGHTS))
+        # A checkpoint with a head, such as a classifier's, keeps the network under this name.
+        arrays = {name.removeprefix("dinov2."): a.astype(np.float32) for name, a in stored.items()}
+        return _network(config, arrays, weights_file)
 
+
+@contextmanager
+def _damage_reported(source: str, library_error: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, library_error) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(
+            f"The checkpoint {source!r} is damaged ({problem}). Download it again."
+        ) from error
+
+
+def _network(config: dict[str, Any], arrays: dict[str, np.ndarray], weights_file: Path) -> Network:
     with open(weights_file, "rb") as file:
         checksum = hashlib.file_digest(file, "sha256").hexdigest()
     width = config["hidden_size"]
@@ -175,22 +188,21 @@ def _read_block(arrays: dict[str, np.ndarray], index: int) -> Block:
     }
 
 
-def _locate(source: str) -> list[Path]:
-    """Return the paths of the checkpoint's files, downloading them if need be."""
-    remedy = f"a folder that holds {' and '.join(_FILES)}"
+def _locate(source: str, name: str) -> Path:
+    """Return the path of one of the checkpoint's files, downloading it if need be."""
+    remedy = f"a folder that holds {_CONFIG} and {_WEIGHTS}"
     folder = Path(source).expanduser()
     if folder.exists() or folder.is_absolute() or source.startswith("."):
-        for name in _FILES:
-            if not (folder / name).is_file():
-                raise FileNotFoundError(f"{folder / name} does not exist: give {remedy}.")
-        return [folder / name for name in _FILES]
+        if not (folder / name).is_file():
+            raise FileNotFoundError(f"{folder / name} does not exist: give {remedy}.")
+        return folder / name
 
     try:
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
     except ImportError as error:
         raise _missing_extra("huggingface_hub") from error
 
-    def fetch(name: str, revision: str | None) -> Path:
+    def fetch(revision: str | None) -> Path:
         # The cache comes first, so that worker processes never wait for the network.
         cached = try_to_load_from_cache(source, name, revision=revision)
         return Path(
@@ -200,9 +212,9 @@ def _locate(source: str) -> list[Path]:
     if source in _REVISIONS:
         # A mirror may have only the newest revision. A fitted model still checks what it gets.
         with suppress(Exception):
-            return [fetch(name, _REVISIONS[source]) for name in _FILES]
+            return fetch(_REVISIONS[source])
     try:
-        return [fetch(name, None) for name in _FILES]
+        return fetch(None)
     except Exception as error:  # The hub's errors share no base class across its versions.
         raise OSError(
             f"{source!r} is not a folder and could not be fetched from Hugging Face ({error}). "

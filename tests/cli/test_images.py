@@ -119,6 +119,23 @@ def test_localize_writes_the_boxes_as_csv_and_coco(bkm, folder, tmp_path):
     found = coco.loadAnns(coco.getAnnIds(imgIds=1, catIds=coco.getCatIds(["face"])))
     sides = expected[:, 2:4] - expected[:, :2]
     assert [one["bbox"] for one in found] == np.hstack([expected[:, :2], sides]).tolist()
+    assert len(coco.loadRes(str(tmp_path / "results.json")).anns) == len(expected)
+
+    truth = {
+        "info": {},
+        "images": [
+            {"id": 70 + at, "file_name": f"val/{one.name}"} for at, one in enumerate(images)
+        ],
+        "categories": [{"id": 4, "name": "car"}, {"id": 9, "name": "Face"}],
+        "annotations": [],
+    }
+    (path := tmp_path / "truth.json").write_text(json.dumps(truth))
+    bkm("localize", folder / "model.bkm", *images, "-o", tmp_path, "--ground-truth", path)
+    results = type(coco)(path).loadRes(str(tmp_path / "results.json")).anns.values()
+    assert {(one["image_id"], one["category_id"]) for one in results} == {(70, 9)}
+    path.write_text(json.dumps(truth | {"images": truth["images"][:1]}))
+    refused = bkm("localize", folder / "model.bkm", *images, "-o", tmp_path, "--ground-truth", path)
+    assert "no one image here is 'blank.png'" in refused.err
 
 
 def test_a_table_named_like_the_boxes_is_not_replaced(bkm, folder, tmp_path):

@@ -49,7 +49,7 @@ def test_a_model_of_release_1_explains_and_refuses_gaps():
     table = model.explain(bags)[is_centre]
     assert (table[["bag", "position"]].to_numpy() == table.iloc[:, -2:].to_numpy()).all()
     with pytest.raises(ValueError, match="kept no medians"):
-        model.predict(bags[:1] * np.nan)
+        model.predict(bags[:1] * np.array([[[1, np.nan]]]))
 
 
 def test_suggestions_are_doubtful_and_can_be_answered(instant, bags):

@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from bkm_jax import Constraints, GroupStatistics, Prior
-from bkm_jax.data.bags import as_bags
+from bkm_jax.data.alignment import per_bag
+from bkm_jax.data.bags import as_bags, from_table
 from bkm_jax.data.classes import encode_classes
 from bkm_jax.data.gathering import gather
+from bkm_jax.data.inputs import read_inputs
 
 BAGS = [np.array([[1.0, 2], [3, 0]]), np.array([[5.0, 6]]), np.array([[0.0, 8], [9, 1], [2, 2]])]
 Y = [1, 0, 1]
@@ -35,27 +37,27 @@ def test_forms_of_features(form, container):
 
 def test_columns_are_matched_by_name():
     frame = pd.DataFrame({"note": ["x"], "v": [2], "u": [1]})
-    assert as_bags([frame], None, ["u", "v"], 2).features.tolist() == [[1, 2]]
+    assert as_bags([frame], ["u", "v"], 2).features.tolist() == [[1, 2]]
     with pytest.raises(ValueError, match=r"\['w'\] are missing from bag 0"):
-        as_bags([frame], None, ["u", "w"], 2)
+        as_bags([frame], ["u", "w"], 2)
 
 
 @pytest.mark.filterwarnings("ignore:y is matched")
 @given(st.lists(st.sampled_from(["b", "a", "007", "c"]), min_size=1, max_size=20))
 def test_a_table_is_grouped_in_order_of_first_appearance(ids):
     table = pd.DataFrame({"id": ids, "row": range(len(ids))})
-    bags = as_bags(table, "id")
+    bags = as_bags(gathered := from_table(table, "id"))
     expected = [[row for row, own in enumerate(ids) if own == id] for id in dict.fromkeys(ids)]
     assert [bag[:, 0].tolist() for bag in bags.split(bags.features)] == expected
     first_rows = [rows[0] for rows in expected]
     by_id = table.groupby("id")["row"]
     for values in by_id.min(), by_id.min().to_dict(), by_id.transform("min"), first_rows:
-        assert bags.per_bag(values, "y").tolist() == first_rows
+        assert per_bag(gathered, values, "y").tolist() == first_rows
 
 
 def test_instance_labels_follow_the_rows_of_a_table():
-    bags = as_bags(np.eye(4), [7, 3, 7, 3])
-    training = gather(bags, None, None, instance_labels=[np.nan, 0, 1, 0])
+    inputs = read_inputs(np.eye(4), None, False, [7, 3, 7, 3], [np.nan, 0, 1, 0])
+    training = gather(bags := inputs.bags, None, None, **inputs.labels)
     assert [known.tolist() for known in bags.split(training.known)] == [[-1, 1], [0, 0]]
     assert training.label.tolist() == [1, 0]
 

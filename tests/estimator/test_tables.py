@@ -124,7 +124,8 @@ def test_categories_are_matched_by_value(instant, tmp_path):
 
 def test_a_weight_of_zero_drops_the_bag(instant, bags):
     weights = np.arange(40) % 5 > 0
-    model, without = instant().fit(bags, sample_weight=7 * weights), instant().fit(bags[weights])
+    by_id = pd.Series(7 * weights, index=bags.ids)
+    model, without = instant().fit(bags, sample_weight=by_id), instant().fit(bags[weights])
     np.testing.assert_array_equal(model.predict_proba(bags), without.predict_proba(bags))
     pd.testing.assert_frame_equal(model.explain(bags), without.explain(bags))
     pd.testing.assert_frame_equal(model.suggest_labels(), without.suggest_labels())

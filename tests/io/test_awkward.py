@@ -46,6 +46,7 @@ def read(path, **options):
         ("trailing_comma.arff", 4, (8, 2), [0, 1, 0, 1], ""),
         ("prtools.mat", 4, (32, 2), [0, 1, 0, 1], ""),
         ("cell_array.mat", 4, (32, 2), [0, 1, 0, 1], "last column"),
+        ("r_resampled_rows.csv", 4, (8, 2), None, "left out column 1"),
         ("slides_csv", 6, (48, 2), ["normal"] * 3 + ["tumor"] * 3, ""),
         ("slides_h5", 6, (48, 2), ["normal"] * 3 + ["tumor"] * 3, ""),
     ],
@@ -181,3 +182,24 @@ def test_matlab_cells_with_their_labels_apart(tmp_path):
     scipy.io.savemat(tmp_path / "a.mat", {"set": {"bags": cells, "labels": [1, -1]}})
     data = read_bags(tmp_path / "a.mat")
     assert [bag.shape for bag in data] == [(2, 3), (1, 3)] and data.labels.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Unnamed: 0,bag,u\n3,p,0.5\n3.1,p,1.5\n7,q,2.5\n",
+        "X,bag,u\n3,p,0.5\n3.1,p,1.5\n7,q,2.5\n",
+        "bag,,u\np,0,0.5\np,1,1.5\nq,0,2.5\n",
+    ],
+)
+def test_names_of_rows_that_do_not_simply_count(save, text):
+    data, said = read(save(text))
+    assert data.feature_names == ["u"] and "left out" in said
+
+
+def test_a_tensor_column_gives_features():
+    data = read(FILES / "tensor.parquet")[0]
+    stored = pyarrow.parquet.read_table(FILES / "tensor.parquet")
+    [column] = (one for one in stored.columns if isinstance(one.type, pa.FixedShapeTensorType))
+    assert data[0].shape[1] == 3
+    np.testing.assert_array_equal(np.vstack(list(data)), column.combine_chunks().to_numpy_ndarray())

@@ -100,6 +100,18 @@ def test_clam_s_splits(cohort, text):
     assert data.splits.tolist() == ["train", "test", "validation", "train"]
 
 
+def test_a_slide_with_no_patches_is_named_and_left_out(cohort):
+    write(cohort / "h5_files/s2.h5", np.zeros((0, 2)), COORDS[:0])
+    with pytest.warns(DataFileWarning, match="no patches: 's2'"):
+        data = read_bags(cohort, labels="labels.csv")
+    assert (data.ids, data.groups.tolist()) == (["s0", "s1", "s3"], list("ppr"))
+    assert data.labels.tolist() == ["normal", "tumor", "tumor"]
+    for number in 0, 1, 3:
+        (cohort / f"h5_files/s{number}.h5").unlink()
+    with pytest.raises(DataFileError, match="s2.h5: .*no patches"):
+        read_bags(cohort)
+
+
 def truncate(path):
     path.write_bytes(path.read_bytes()[:900])
 
@@ -126,7 +138,6 @@ def link_elsewhere(path):
         (without_features, "no 'features', only 'coords'"),
         (link_elsewhere, "no 'features'"),
         (declare_a_terabyte, "`max_bytes`"),
-        (lambda path: write(path, np.zeros((0, 2)), COORDS[:0]), "no patches"),
         (lambda path: write(path, np.zeros((3, 5))), "5 features, but 's0.h5' has 2"),
         (lambda path: write(path, FEATURES[0], COORDS[:2]), "coords has shape"),
     ],

@@ -198,10 +198,29 @@ def test_mistakes_are_named(checkpoint, tmp_path, monkeypatch):
         DinoV2(checkpoint, num_patches=12).fit(images)
     with pytest.raises(FileNotFoundError, match=r"config\.json"):
         DinoV2(tmp_path).fit(images)
-    (tmp_path / "config.json").write_text("{}")
+    shutil.copy(checkpoint / "config.json", tmp_path)
     (tmp_path / "model.safetensors").write_text("half a download")
     with pytest.raises(ValueError, match="damaged"):
         DinoV2(tmp_path).fit(images)
     monkeypatch.setitem(sys.modules, "safetensors", None)
     with pytest.raises(ImportError, match=r"bkm_jax\[dinov2\]"):
         DinoV2(tmp_path).fit(images)
+
+
+def test_a_checkpoint_with_a_head_gives_the_same_network(checkpoint, tmp_path):
+    arrays = safetensors.load_file(checkpoint / "model.safetensors")
+    arrays = {f"dinov2.{name}": values for name, values in arrays.items()}
+    safetensors.save_file(arrays | {"classifier.bias": np.ones(2)}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_bytes((checkpoint / "config.json").read_bytes())
+    ours, theirs = (load_network(str(folder)) for folder in (tmp_path, checkpoint))
+    np.testing.assert_array_equal(ours.blocks[-1]["key"][0], theirs.blocks[-1]["key"][0])
+
+
+def test_another_model_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
+    hub, asked = pytest.importorskip("huggingface_hub"), []
+    (config := tmp_path / "config.json").write_text('{"model_type": "vit"}')
+    monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr(hub, "hf_hub_download", lambda _, name, **__: asked.append(name) or config)
+    with pytest.raises(ValueError, match="not a supported checkpoint"):
+        load_network("some/vit")
+    assert asked == ["config.json"]

@@ -8,6 +8,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
@@ -197,3 +198,28 @@ def test_a_hot_pixel_does_not_set_the_white_level(tmp_path, name, channels):
     pixels[..., 1:], pixels[0, 0] = 2048, 65535
     cv2.imwrite(str(tmp_path / name), pixels)
     assert load_image(tmp_path / name)[5, 5].tolist() == [255 if channels == 1 else 128] * 2 + [255]
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "corner"),
+    [
+        ("planar16z.tif", (40, 80), np.s_[:10, :20]),
+        ("miniswhite16.tif", (40, 80), np.s_[:10, :20]),
+        ("rgba16_o6.png", (80, 40), np.s_[:20, -10:]),
+    ],
+)
+def test_sixteen_bits_by_plane_inverted_or_turned(name, shape, corner):
+    image, expected = load_image(AWKWARD / name), np.zeros(shape, bool)
+    expected[corner] = True
+    assert image_shape(AWKWARD / name) == shape
+    np.testing.assert_array_equal(image[..., 0] > 127, expected)
+    assert "white" in name or image[expected, 1:].max() < 128
+
+
+@pytest.mark.parametrize(
+    "options", [{"compression": "lzw"}, {"byteorder": ">"}, {"tile": (16, 16)}]
+)
+def test_a_deep_tiff_is_turned_as_a_plain_one_is(tmp_path, options):
+    turned = {"photometric": "rgb", "extratags": [(274, "H", 1, 8)]}
+    tifffile.imwrite(tmp_path / "deep.tif", RGB.astype(np.uint16) * 257, **turned, **options)
+    np.testing.assert_array_equal(load_image(tmp_path / "deep.tif"), np.rot90(RGB))

@@ -1,0 +1,73 @@
+"""The picture under a heat map: a whole-slide file, or a plain picture of all of a slide."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from bkm_jax.io.errors import DataFileError, library_errors
+
+WHOLE_SLIDE_SUFFIXES = {".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide"}
+WHOLE_SLIDE_SUFFIXES |= {".czi", ".dcm"}
+# A picture is reduced to about so many pixels, and a slide is read so many at a time.
+_PIXELS, _PIXELS_A_BAND = 2**21, 2**24
+
+
+class Thumbnail(NamedTuple):
+    """Lengths are in the slide's pixels at its full size. A plain picture says nothing of them."""
+
+    picture: np.ndarray
+    extent: tuple[float, float] | None = None
+    """The whole slide's width and height."""
+    bounds: tuple[float, float, float, float] | None = None
+    """The x, y, width and height of the part that was scanned, which the picture shows."""
+    pixel_size: float | None = None
+    """In micrometres."""
+
+    @classmethod
+    def of(cls, source: Any) -> "Thumbnail":
+        """Read a path, a PIL image or an array."""
+        if isinstance(source, str | os.PathLike) and _is_whole_slide(path := Path(source)):
+            return _from_whole_slide(path)
+        from bkm_jax.vision.images import load_image
+
+        return cls(load_image(source, _PIXELS))
+
+
+def _is_whole_slide(path: Path) -> bool:
+    if path.suffix.lower() not in (".tif", ".tiff"):
+        return path.suffix.lower() in WHOLE_SLIDE_SUFFIXES
+    import tifffile
+
+    # A scanner's TIFF is tiled, and has reduced copies of itself.
+    with library_errors(path, "TIFF"), tifffile.TiffFile(path) as file:
+        return file.pages.first.is_tiled and len(file.pages) > 1
+
+
+def _from_whole_slide(path: Path) -> Thumbnail:
+    try:
+        import openslide
+    except ImportError:
+        problem = "a whole-slide file needs the extra bkm_jax[openslide]: "
+        raise DataFileError(path, problem + "pip install openslide-python openslide-bin") from None
+    with library_errors(path, "whole-slide"), openslide.OpenSlide(path) as slide:
+        whole = dict(zip(("x", "y", "width", "height"), (0, 0, *slide.dimensions), strict=True))
+        x, y, width, height = (
+            int(slide.properties.get(f"openslide.bounds-{name}", own))
+            for name, own in whole.items()
+        )
+        wanted = max((width * height / _PIXELS) ** 0.5, 1)
+        level = slide.get_best_level_for_downsample(wanted)
+        downsample = slide.level_downsamples[level]
+        factor = max(round(wanted / downsample), 1)
+        columns, rows = round(width / downsample), round(height / downsample)
+        step, bands = factor * max(_PIXELS_A_BAND // (factor * columns), 1), []
+        for top in range(0, rows, step):
+            size = columns, min(step, rows - top)
+            band = slide.read_region((x, y + round(top * downsample)), level, size)
+            band = Image.alpha_composite(Image.new("RGBA", size, "white"), band)
+            bands.append(np.asarray(band.convert("RGB").reduce(factor)))
+        pixel_size = float(slide.properties.get("openslide.mpp-x", 0)) or None
+        return Thumbnail(np.vstack(bands), slide.dimensions, (x, y, width, height), pixel_size)
