@@ -80,6 +80,8 @@ class BagKernel(NamedTuple):
     """(centres, directions)"""
     left_over: float
     """The variance that those directions miss in a training bag, and that is taken for noise."""
+    median_variance: float
+    """The median eigenvalue. Where it is large, the kernel is hard to tell from noise."""
 
     @classmethod
     def of(
@@ -99,7 +101,8 @@ class BagKernel(NamedTuple):
         values, vectors = linalg.eigh(matrix - means - means[:, None], driver="evd")
         kept = np.flatnonzero(values * count / len(chosen) > least)[::-1][:most]
         left_over = (values.sum() - values[kept].sum()) / len(chosen)
-        found = cls(tuple(columns), means, vectors[:, kept] / np.sqrt(values[kept]), left_over)
+        projection = vectors[:, kept] / np.sqrt(values[kept])
+        found = cls(tuple(columns), means, projection, left_over, float(np.median(values)))
         centres = [kernels.centres for kernels in columns]
         return found._replace(column_means=found._values(kernel, centres).mean(axis=0))
 

@@ -11,13 +11,13 @@ import numpy as np
 from scipy import linalg
 
 from bkm_jax.pooled.expansion import STEP, Expansion, Jacobian, Target, Terms
-from bkm_jax.pooled.parameters import BAG_AMPLITUDES, SCALE, SHARPNESS
+from bkm_jax.pooled.parameters import BAG_AMPLITUDES, SCALE, SHARPNESS, is_mean
 
 _MOST_STEPS, _MOST_HALVINGS = 12, 8
 # The scale starts so far below its median, where the posterior has fewer false modes.
 _FIRST_SCALE = -1.2
-# So do the terms of whole bags. They could learn the labels by heart before f had found a few
-# positives among thousands, and f would then have nothing left to learn from.
+# So do the terms of whole bags, unless the pooling is a mean. They could learn the labels by heart
+# before f had found a few positives among thousands, and leave it nothing to learn from.
 _FIRST_BAG_AMPLITUDE = -2.0
 # The hyperparameters move by at most this much in a step, in their prior's standard deviations.
 _LONGEST = 0.7
@@ -158,7 +158,8 @@ def find_mode(target: Target, patient: bool = False) -> Mode:
     """Start from one fixed position, so that a refit owes nothing to left-out bags."""
     prior, outputs = target.prior, range(target.design.targets.shape[1])
     start, count = np.zeros((len(outputs), prior.size)), prior.num_hyperparameters
-    start[:, SCALE], start[:, BAG_AMPLITUDES] = _FIRST_SCALE, _FIRST_BAG_AMPLITUDE
+    start[:, SCALE] = _FIRST_SCALE
+    start[:, BAG_AMPLITUDES] = 0 if is_mean(prior.sharpness) else _FIRST_BAG_AMPLITUDE
     expansion = Expansion(target, start)
     caution, earlier = np.ones((len(outputs), count)), np.zeros((len(outputs), count))
     most_steps, settled = _PATIENT if patient else (_MOST_STEPS, _SETTLED)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bkm_jax.outcomes.outcome import ScorePrior
+from bkm_jax.pooled.bag_terms import BagTerms
 from bkm_jax.pooled.basis import Spectrum
 
 NUM_LINEAR = 3
@@ -49,8 +50,10 @@ _SIZE_POWER_SPREAD = 0.25
 # The noise in a bag of typical size has about this median, and seldom a tenth of it. A log-normal
 # prior has much of its mass where f passes through every number, and chains would stick there.
 _NOISE = 0.6
-# The kernel on whole bags comes with noise of this share of its amplitude, for the same reason.
-_NUGGET = 0.25
+# For the same reason, the kernel on whole bags comes with noise. In units of the kernel's variance,
+# that is so many times the square of its median eigenvalue, and no less than the second number. With
+# many features that eigenvalue nears 1, and the kernel could pass for all of the noise.
+_NUGGET, _LEAST_NUGGET = 1.5, 0.06
 # The prior spread of the power of a bag's size by which its noise is multiplied.
 _NOISE_POWER_SPREAD = 0.35
 
@@ -78,12 +81,14 @@ class PooledPrior(NamedTuple):
     """Its mean and its standard deviation."""
     known_noise: Any
     """The scale of the noise if the user gave it, or else 0."""
+    nugget: Any
+    """The variance of the noise that comes with the kernel on whole bags, in units of its own."""
 
     @classmethod
     def of(
         cls,
         spectrum: Spectrum,
-        amplitude_of: np.ndarray,
+        bag_terms: BagTerms,
         scores: ScorePrior,
         pooling: str,
         is_sampled: bool,
@@ -92,7 +97,7 @@ class PooledPrior(NamedTuple):
         noise: float | None,
     ) -> "PooledPrior":
         """Return the prior at or around a `pooling`. `noise` is its scale, if that is known."""
-        variances, parts = spectrum
+        (variances, parts), kernel = spectrum, bag_terms.kernel
         logs = np.log(np.where(variances > 0, variances, 1))
         sampled = _SAMPLED_SHARPNESS.get(pooling) if is_sampled else None
         values = cls(
@@ -100,7 +105,7 @@ class PooledPrior(NamedTuple):
             is_function=variances > 0,
             view_parts=np.hstack(list(parts)),
             view_overlaps=np.einsum("vkl,ukl->vuk", parts, parts).reshape(-1, len(variances)),
-            amplitude_of=amplitude_of,
+            amplitude_of=bag_terms.amplitude_of,
             linear_spreads=np.multiply(_LINEAR_SPREADS, [fit_intercept, uses_size, 1]),
             scale=(scores.scale, scores.scale_ceiling),
             sharpness=(_LEAST_SHARPNESS, *sampled)
@@ -109,6 +114,7 @@ class PooledPrior(NamedTuple):
             bag_amplitude=scores.bag_amplitude,
             size_power=(pooling == "sum", _SIZE_POWER_SPREAD * uses_size),
             known_noise=noise or 0,
+            nugget=max(_NUGGET * kernel.median_variance**2, _LEAST_NUGGET) if kernel else 0,
         )
         return cls(*(np.asarray(value, np.float32) for value in values))
 
@@ -194,7 +200,7 @@ def hyperparameters(position: Any, prior: PooledPrior) -> Hyperparameters:
     kernel = capped(prior.bag_amplitude, _AMPLITUDE_SPREAD * kernel)
     shift = capped(prior.bag_amplitude * _SHIFT_AMPLITUDE, _AMPLITUDE_SPREAD * shift)
     noise_variance = _NOISE**2 * xp.exp(0.8 * noise - 0.25 * xp.logaddexp(0, -noise) ** 2)
-    noise_variance += (_NUGGET * kernel) ** 2 * xp.max(prior.amplitude_of[0])
+    noise_variance += prior.nugget * kernel**2
     spreads = (
         profile * (scale / xp.sqrt(variance))[:, None],
         xp.broadcast_to(prior.linear_spreads, (len(views), NUM_LINEAR)),

@@ -165,8 +165,7 @@ def _variants(request: Request, bags: BagArray, labels: BagLabels, seed: int) ->
         # A number's named pooling says all there is to say of the bag's size.
         uses_size = (is_sampled or not is_number) and pooling != "sum"
         switches = is_sampled, uses_size, request.fit_intercept
-        amplitude_of = bag_terms.amplitude_of
-        prior = PooledPrior.of(spectrum, amplitude_of, outcome.prior, pooling, *switches, noise)
+        prior = PooledPrior.of(spectrum, bag_terms, outcome.prior, pooling, *switches, noise)
         settings = {name: getattr(request, name) for name in ("standardize", "kernel_width")}
         model = PooledModes(
             basis=basis,
@@ -188,7 +187,9 @@ def _best(variants: Variants, used: np.ndarray) -> _Fitted:
 
     def evidence(variant: tuple[PooledModes, Target]) -> float:
         (model, target), weight = variant, variant[1].design.weights[used].sum()
-        mode = find_mode(target.select(used).with_bag_features(_ENOUGH_TO_COMPARE))
+        mode = find_mode(
+            target.select(used).with_bag_features(_ENOUGH_TO_COMPARE), patient=used.all()
+        )
         is_extreme = model.settings["pooling"] in ("max", "min")
         return (
             mode.evidence

@@ -44,7 +44,7 @@ SCHEMA = {
     "View": "standardize ranks scaling",
     "KernelSum": "centres widths amplitudes",
     "BagTerms": "kernel shift",
-    "BagKernel": "columns column_means projection left_over",
+    "BagKernel": "columns column_means projection left_over median_variance",
     "Shift": "mean projection",
     "SizeScale": "typical smallest largest is_sum",
     "Labels": "",
@@ -74,7 +74,7 @@ SCHEMA = {
     "PooledModes": "basis bag_terms size_scale outcome prior settings position link left_out",
     "PooledPrior": """
         log_variances is_function view_parts view_overlaps amplitude_of linear_spreads scale
-        sharpness bag_amplitude size_power known_noise
+        sharpness bag_amplitude size_power known_noise nugget
     """,
     "PooledState": "position centre log_likelihood",
     "Progress": "carry num_done record",
