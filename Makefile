@@ -31,7 +31,7 @@ test-newest:
 gpu-check: $(READY)
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTEST) -m 'not slow' tests/estimator/test_exact.py \
 		tests/sampler/test_joint.py tests/sampler/test_labels.py tests/sampler/test_steps.py \
-		tests/pooled/test_posterior.py
+		tests/sampler/test_frozen.py tests/pooled/test_posterior.py
 	$(BIN)/python -m experiments.benchmarks.gpu_check
 
 # XLA's compiler for CUDA, which needs no card. It is kept apart, or JAX would look for one.

@@ -3,9 +3,19 @@
 import os
 from pathlib import Path
 
+# Beyond so many bytes, JAX removes the compiled programs that have gone unused for longest.
+_CACHE_BYTES = 2**28
 
-def code_cache() -> Path | None:
-    """Return the folder for compiled code, or None if BKM_NO_CACHE turns that off."""
+
+def cache_settings() -> dict[str, object]:
+    """Return JAX's settings for a cache of compiled code, or none if BKM_NO_CACHE is set."""
     if os.environ.get("BKM_NO_CACHE", "0") not in ("", "0"):
-        return None
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "bkm_jax")
+        return {}
+    folder = Path(
+        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "bkm_jax", "jax"
+    )
+    return {
+        "jax_compilation_cache_dir": str(folder),
+        "jax_compilation_cache_max_size": _CACHE_BYTES,
+        "jax_persistent_cache_min_compile_time_secs": 0.1,
+    }

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,12 +19,13 @@ from bkm_jax.data.training import Training
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.prior import Prior
 from bkm_jax.pooled.moves import PooledState
+from bkm_jax.sampler.frozen import FrozenState
 from bkm_jax.sampler.state import Pool, State
 from bkm_jax.storage.archive import read_archive, write_archive
 from bkm_jax.storage.records import POSTERIOR_TYPES
 
 # These change how a fit runs or how far, but not its draws.
-_FREE = ("num_samples", "progress_bar", "max_memory", "inference")
+_FREE = ("num_samples", "freeze_centres", "progress_bar", "max_memory", "inference")
 _MIN_SECONDS = 1.0
 # At most about this share of the time goes to writing.
 _WRITING_SHARE = 0.1
@@ -43,7 +45,7 @@ class Plan(NamedTuple):
 
 
 _TYPES = POSTERIOR_TYPES | {
-    kind.__name__: kind for kind in (Plan, Pool, PooledState, Progress, State)
+    kind.__name__: kind for kind in (FrozenState, Plan, Pool, PooledState, Progress, State)
 }
 
 
@@ -103,7 +105,13 @@ class Checkpoint:
             for name, value in parameters.items()
             if name not in _FREE
         }
-        self._due = time.monotonic() + _MIN_SECONDS
+        self._due, self._stage = time.monotonic() + _MIN_SECONDS, "chains"
+
+    def for_frozen_centres(self) -> "Checkpoint":
+        """Return the same folder, for the chains that follow the moving ones."""
+        other = copy(self)
+        other._stage = "chains-frozen"
+        return other
 
     def read_plan(self) -> Plan | None:
         """Return the plan of an earlier start, if it was on the same data and settings."""
@@ -125,7 +133,7 @@ class Checkpoint:
         self._write("plan", plan)
 
     def read_chains(self, batch: int, schedule: Schedule) -> Progress | None:
-        progress: Progress | None = _read(self.folder, f"chains-{batch}")
+        progress: Progress | None = _read(self.folder, f"{self._stage}-{batch}")
         if progress is not None and progress.num_done > schedule.num_sweeps:
             least = (
                 schedule.num_samples
@@ -146,7 +154,7 @@ class Checkpoint:
         """Save the chains if it is time to."""
         start = time.monotonic()
         if force or start >= self._due:
-            self._write(f"chains-{batch}", run.progress())
+            self._write(f"{self._stage}-{batch}", run.progress())
             now = time.monotonic()
             self._due = now + max(_MIN_SECONDS, (now - start) / _WRITING_SHARE)
 

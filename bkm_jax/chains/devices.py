@@ -11,8 +11,8 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from bkm_jax.chains.compiled import Program
 from bkm_jax.model.shapes import pad, round_up
+from bkm_jax.model.xla import has_accelerator
 
 AXIS = "devices"
 
@@ -49,7 +49,7 @@ class OneDevice:
 
     def compile(self, function: Callable[..., Any], donate: tuple[int, ...] = ()) -> Any:
         """Return `function` compiled to run on each device, on that device's arguments."""
-        return _program(function, donate)
+        return _jit(function, donate, not has_accelerator())
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class AllDevices(OneDevice):
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
     def compile(self, function: Callable[..., Any], donate: tuple[int, ...] = ()) -> Any:
-        return _jit(_on_each_device(function), donate)
+        return super().compile(_on_each_device(function), donate)
 
 
 ONE_DEVICE = OneDevice()
@@ -123,12 +123,19 @@ def _mesh() -> Mesh:
     return Mesh(np.array(sorted(jax.devices(), key=lambda d: (d.process_index, d.id))), (AXIS,))
 
 
-_program = cache(Program)
-
-
 @cache
-def _jit(function: Callable[..., Any], donate: tuple[int, ...]) -> Any:
-    return jax.jit(function, donate_argnums=donate)
+def _jit(function: Callable[..., Any], donate: tuple[int, ...], is_cpu: bool) -> Any:
+    options: dict[str, Any] = {}
+    if is_cpu:
+        # XLA would drop the barriers between the levels of the counts' tree before it fuses them,
+        # which doubles their time.
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+        # Higher levels take a quarter longer to compile, and run no faster.
+        options["xla_backend_optimization_level"] = 1
+        if jax.__version__.startswith("0.10."):
+            # This halves the time to compile. Later versions refuse it.
+            options["xla_cpu_use_fusion_emitters"] = False
+    return jax.jit(function, donate_argnums=donate, compiler_options=options)
 
 
 @cache

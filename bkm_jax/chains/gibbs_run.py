@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array, lax
 
 from bkm_jax.chains.devices import ONE_DEVICE, OneDevice
-from bkm_jax.chains.keys import sweep_key
-from bkm_jax.chains.run import Progress, Run, numerics
+from bkm_jax.chains.run import Progress, Run, numerics, start_key, sweep_key
 from bkm_jax.chains.schedule import Schedule
 from bkm_jax.model.shapes import NUM_SETTLING, grown_pool, round_up
 from bkm_jax.model.xla import has_accelerator
+from bkm_jax.sampler import tuning
 from bkm_jax.sampler.problem import Problem
 from bkm_jax.sampler.state import State
 from bkm_jax.sampler.sweep import fill_pool, recorded_sweep, start
@@ -28,9 +28,6 @@ _ACCELERATION = 64
 _LEAP_FLOPS = 30
 # The pool's size is reviewed after every so many sweeps of warm-up, and at its end.
 _REVIEW = 16
-# Warm-up moves the logs of each chain's step size and jump size towards these acceptances, ever
-# more gently.
-_ACCEPTANCES, _GAIN = (0.8, 0.55), 1.5
 
 
 class GibbsRun(Run):
@@ -66,7 +63,7 @@ class GibbsRun(Run):
         return _chunk_length(self._problem, len(self.seeds) // self.devices.num_teams)
 
     def _run_chunk(self, sweeps: np.ndarray, runs: np.ndarray, schedule: Schedule) -> dict:
-        gains = np.where(sweeps < schedule.num_discarded, _GAIN / (1 + sweeps / 4) ** 0.75, 0)
+        gains = np.where(sweeps < schedule.num_discarded, tuning.gain(sweeps), 0)
         plan = self._on_each_device((sweeps, runs, gains.astype(np.float32)))
         run = self.devices.compile(_run_chunk, donate=(0,))
         self._carry, record = run(self._carry, self._seeds, plan, self._problem)
@@ -110,7 +107,7 @@ def _sizes(problem: Problem) -> Array:
 
 
 def _start_chains(seeds: Array, problem: Problem) -> tuple[State, Array]:
-    return jax.vmap(lambda seed: (start(sweep_key(seed, 0), problem), _sizes(problem)))(seeds)
+    return jax.vmap(lambda seed: (start(start_key(seed), problem), _sizes(problem)))(seeds)
 
 
 def _run_chunk(
@@ -128,9 +125,7 @@ def _run_chunk(
         num_refills = jnp.where(number < NUM_SETTLING, 0, problem.num_refills)
         problem = replace(problem, num_refills=num_refills, step_size=sizes[0], jump_size=sizes[1])
         state, record, acceptances = recorded_sweep(sweep_key(seed, number + 1), state, problem)
-        was_tried = jnp.array([problem.hamiltonian, problem.num_jumps * num_refills > 0])
-        sizes *= jnp.exp(gain * was_tried * (acceptances - jnp.float32(_ACCEPTANCES)))
-        return (state, sizes), record
+        return (state, tuning.tuned(sizes, acceptances, gain)), record
 
     sweep_chains = jax.jit(jax.vmap(sweep_chain, (0, 0, None, None, None)))
     shapes = sweep_chains.eval_shape(carry, seeds, problem, plan[0][0], plan[2][0])[1]

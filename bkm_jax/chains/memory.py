@@ -1,12 +1,17 @@
 """Estimates the chains' memory before anything large is allocated."""
 
+import multiprocessing
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
-import jax
+from jax.errors import JaxRuntimeError
 
 from bkm_jax.data.memory import host_memory, require_memory
 from bkm_jax.model.shapes import padded_rows
-from bkm_jax.model.xla import has_accelerator
+from bkm_jax.model.xla import default_device, has_accelerator
 from bkm_jax.sampler.problem import Effort
 
 
@@ -22,10 +27,34 @@ class Need(NamedTuple):
 
 def device_memory() -> int:
     """Return the bytes free on the default device."""
-    statistics = jax.local_devices()[0].memory_stats() or {}
+    statistics = default_device().memory_stats() or {}
     if "bytes_limit" in statistics:
         return statistics["bytes_limit"] - statistics.get("bytes_in_use", 0)
     return host_memory()
+
+
+@contextmanager
+def device_watched() -> Iterator[None]:
+    """Warn a worker process that reserves most of a GPU, and explain running out of its memory."""
+    is_limited = "XLA_PYTHON_CLIENT_MEM_FRACTION" in os.environ or (
+        os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() in ("false", "0")
+    )
+    if has_accelerator() and multiprocessing.parent_process() and not is_limited:
+        warnings.warn(
+            "This fit runs in a worker process, as under n_jobs, and each such process reserves 75% "
+            "of the GPU's memory. Use n_jobs=1, or set XLA_PYTHON_CLIENT_PREALLOCATE=false before "
+            "Python starts.",
+            stacklevel=2,
+        )
+    try:
+        yield
+    except JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise MemoryError(
+            "The device ran out of memory. Lower num_chains, or set max_memory to run fewer at a "
+            "time; and see whether another process holds the GPU."
+        ) from error
 
 
 def gibbs_need(shape: tuple[int, ...], effort: Effort, num_draws: int) -> Need:

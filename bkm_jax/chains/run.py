@@ -11,10 +11,22 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
 from bkm_jax.chains.devices import OneDevice
 from bkm_jax.chains.schedule import Record, Schedule
 from bkm_jax.model.products import one_blas_thread
+
+
+def start_key(seed: Array) -> Array:
+    """Return the key from which a chain starts. Those whose seeds begin alike start together."""
+    return sweep_key(seed.at[1].set(0), 0)
+
+
+def sweep_key(seed: Array, number: Array | int) -> Array:
+    """Return the key of one sweep of the chain whose seed is two uint32."""
+    # This compiles far more quickly than JAX's default generator.
+    return jax.random.fold_in(jax.random.wrap_key_data(seed, impl="philox4x32"), number)
 
 
 class Progress(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any
 
 from bkm_jax.cli.app import app
 from bkm_jax.cli.options import ModelOptions, ReadOptions
-from bkm_jax.folders import code_cache
+from bkm_jax.folders import cache_settings
 
 # The library's messages name Python arguments, whose flags are the same words.
 _ARGUMENT = re.compile(r"(?<![\w'\"/.-])`?([a-z]+(?:_[a-z]+)+|(?<=`)[a-z]+)`?(?![\w'\"/]|\.\w)(=?)")
@@ -33,9 +33,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A redirected table would otherwise take the console's code page.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    # The sampler keeps its own compiled code. JAX's cache, a global setting, keeps all the rest.
-    if folder := code_cache():
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        # The command has the process to itself, so the cache can serve more than the chains.
+        os.environ.update({name.upper(): str(value) for name, value in cache_settings().items()})
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
@@ -43,7 +43,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
             app(arguments, prog_name="bkm")
         except OSError as error:
             _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error))
-        except MemoryError:
+        except (MemoryError, RuntimeError) as error:
+            # JAX reports a full GPU as a runtime error.
+            if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+                raise
             _fail("Out of memory. Use less data, or lower --num-chains or --num-active.")
         except (ValueError, ImportError) as error:
             _fail(str(error))

@@ -81,6 +81,9 @@ class ModelOptions:
     hamiltonian: Annotated[
         bool | None, Option(help="Whether to add the move that makes chains converge.")
     ] = None
+    freeze_centres: Annotated[
+        bool | None, Option(help="Whether Gibbs chains that disagree go on with fixed centres.")
+    ] = None
     num_chains: Annotated[int | None, Option(help="Chains to run.")] = None
     num_warmup: Annotated[int | None, Option(help="Sweeps to discard in each.")] = None
     num_samples: Annotated[int | None, Option(help="Draws to keep from each.")] = None

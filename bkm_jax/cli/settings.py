@@ -23,7 +23,7 @@ from bkm_jax.model.checks import check_fraction
 
 _FOR_CLASSES = (
     *("pos_label", "class_weight", "min_positive", "min_positive_fraction", "min_negative"),
-    *("fraction", "confidence", "threshold", "hamiltonian", "parameters"),
+    *("fraction", "confidence", "threshold", "hamiltonian", "freeze_centres", "parameters"),
 )
 
 

@@ -1,6 +1,7 @@
 """What the classifier and the regressor have in common once they are fitted."""
 
 import os
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -77,6 +78,23 @@ class BagModel(BaseEstimator):
         )
         self._warn_of_disagreement(summary)
         return summary
+
+    def as_function(self) -> Callable[..., Any]:
+        """Return a pure function of one bag, which JAX's `jit`, `vmap` and `grad` accept.
+
+        It takes an (instances, features) array, with the columns in the order of training, and
+        returns what `decision_function` would, or a regressor's `predict`. Bags of unequal sizes
+        can be padded for `vmap`: pass a boolean mask of the true instances as a second argument.
+        """
+        from bkm_jax.estimator.function import as_function
+
+        check_is_fitted(self)
+        of_outputs = as_function(self._posterior, self._encoding, self.n_features_in_)
+        return lambda features, mask=None: self._of_classes(of_outputs(features, mask))
+
+    def _of_classes(self, values: Any) -> Any:
+        """Drop the last axis, which is over the outputs."""
+        return values[..., 0]
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "n_features_in_")

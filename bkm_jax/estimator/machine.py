@@ -85,6 +85,9 @@ class BayesianKernelMachine(BagPredictor):
     hamiltonian
         † False leaves the paper's five Gibbs kernels alone, with no move of β that sums out the
         instance labels. The chains then seldom converge on real data.
+    freeze_centres
+        † Whether Gibbs chains that will not agree go on with the union of their centres fixed.
+        That is done only if `num_samples` is not set.
     distribute
         "chains" splits the chains over all of JAX's devices. "bags" splits the data instead:
         each process passes `fit` only its own bags.
@@ -148,6 +151,7 @@ class BayesianKernelMachine(BagPredictor):
         pool_size: int | None = None,
         parameter_expansion: bool = True,
         hamiltonian: bool = True,
+        freeze_centres: bool = True,
         distribute: str | None = None,
         max_memory: float | None = None,
         random_state: int | None = 0,
@@ -171,6 +175,7 @@ class BayesianKernelMachine(BagPredictor):
         self.pool_size = pool_size
         self.parameter_expansion = parameter_expansion
         self.hamiltonian = hamiltonian
+        self.freeze_centres = freeze_centres
         self.distribute = distribute
         self.max_memory = max_memory
         self.random_state = random_state
@@ -195,6 +200,7 @@ class BayesianKernelMachine(BagPredictor):
             "fit_intercept": False,
             "pooling": "sum",
             "hamiltonian": False,
+            "freeze_centres": False,
             "num_chains": 1,
             "num_warmup": 100,
             "num_samples": 1900,

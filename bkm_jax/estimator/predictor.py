@@ -132,7 +132,7 @@ class BagPredictor(ClassifierMixin, BagModel):
         else:
             blocks = self._posterior.instance_draws(checked)
             draws = self._squeezed(np.hstack([block for _, block in blocks]))
-        return draws.reshape(*shapes.min(axis=0), *draws.shape[1:])
+        return draws.reshape(chains := shapes[:, 0].min(), len(draws) // chains, *draws.shape[1:])
 
     @in_parts
     def explain(self, bags: Any, *, label: Any = None, bag_ids: Any = None) -> pd.DataFrame:

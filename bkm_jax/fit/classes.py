@@ -51,7 +51,7 @@ def fit_several(
         )
         models, num_chains = (
             tuple(one.posterior for one in results),
-            len(results[0].traces["intercept"]),
+            min(len(one.traces["intercept"]) for one in results),
         )
         posterior: Several = OneVersusRest(models, *shared, num_chains)
     else:

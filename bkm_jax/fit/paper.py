@@ -7,20 +7,40 @@ import numpy as np
 from scipy.special import expit
 
 from bkm_jax.chains import memory
-from bkm_jax.chains.checkpoint import Plan
+from bkm_jax.chains.checkpoint import Checkpoint, Plan
 from bkm_jax.chains.devices import AXIS
+from bkm_jax.chains.frozen_centres import FrozenCentres, chosen_states
 from bkm_jax.chains.gibbs_run import GibbsRun
+from bkm_jax.chains.hamiltonian_run import HamiltonianRun
 from bkm_jax.chains.replay import replay
 from bkm_jax.chains.run import Progress
-from bkm_jax.chains.schedule import Record, gibbs_stages, is_hopeless
+from bkm_jax.chains.schedule import (
+    Record,
+    chain_seeds,
+    gibbs_stages,
+    hamiltonian_stages,
+    is_hopeless,
+)
 from bkm_jax.data.memory import host_memory, require_memory
 from bkm_jax.data.training import Training
 from bkm_jax.fit.intake import Intake
 from bkm_jax.fit.path import WATCHED_INSTANCES, Fit, Result
-from bkm_jax.posterior.diagnostics import Rows, diagnose, share_of_goal, traces_of, watch
+from bkm_jax.model.products import one_blas_thread
+from bkm_jax.posterior.diagnostics import (
+    Rows,
+    Summary,
+    diagnose,
+    disagreeing,
+    share_of_goal,
+    traces_of,
+    watch,
+)
 from bkm_jax.posterior.draws import collect
-from bkm_jax.posterior.paper import PaperPosterior
+from bkm_jax.posterior.mixing import superchains
+from bkm_jax.posterior.paper import Moving, PaperPosterior
 from bkm_jax.posterior.pooling import Pooling
+from bkm_jax.sampler.frozen import PATH_LENGTH, FrozenState
+from bkm_jax.sampler.frozen import step as frozen_step
 from bkm_jax.sampler.layout import Layout, Sizes, make_layout
 from bkm_jax.sampler.problem import Effort, Problem, build_problem
 from bkm_jax.sampler.stiffness import Stiffness
@@ -52,7 +72,9 @@ class PaperFit(Fit):
         moves = given["parameter_expansion"], given["hamiltonian"]
         self.effort = Effort.of(self.request.expected_active(total), given["pool_size"], *moves)
         lengths = given["num_warmup"], given["num_samples"], given["thinning"]
-        self.stages = gibbs_stages(total, *lengths)
+        self._may_freeze = given["freeze_centres"] and given["num_samples"] is None
+        self.stages = gibbs_stages(total, self.num_chains, *lengths, self._may_freeze)
+        self._moving: Record | None = None
         self._watched: dict[tuple[int, ...], Rows] = {}
         self._stored_pooling: Pooling | None = None
 
@@ -94,6 +116,7 @@ class PaperFit(Fit):
         layouts = lay_out(None)
         while len(sizes := set().union(*site.everyone(lambda: set(map(Sizes.of, layouts))))) > 1:  # noqa: B023
             layouts = lay_out(Sizes(*map(max, *sizes)))
+        self._parts = list(zip(parts, layouts, strict=True))
 
         def build(part: Training, layout: Layout) -> Problem:
             features, whole = part.bags.features, (part.num_instances, self.sample.bags.features)
@@ -113,7 +136,7 @@ class PaperFit(Fit):
     ) -> GibbsRun:
         return GibbsRun(seeds, problems, self.site.devices, resume, self.given["pool_size"] is None)
 
-    def complete(self, record: Record) -> Record:
+    def complete(self, modes: Modes, record: Record) -> Record:
         counts = np.sum(record["centres"] >= 0, axis=2, dtype=np.int32)
         is_full = (counts == record["centres"].shape[2]) & (counts < self.training.num_instances)
         wide = {name: record[name].astype(float) for name in ("intercept", "log_delta2")}
@@ -121,10 +144,68 @@ class PaperFit(Fit):
 
     def is_enough(self, modes: Modes, record: Record) -> bool:
         num_chains, num_draws = record["intercept"].shape
-        summary = diagnose(traces_of(record), self._watch(modes, record))
+        summary = self._diagnose(modes, record)
         reached = share_of_goal(summary, self.num_chains / num_chains)
-        spent = num_draws / self.stages[-1].num_samples
-        return reached >= 1 or is_hopeless(self.training.num_instances, reached, spent)
+        spent, size = num_draws / self.stages[-1].num_samples, self.training.num_instances
+        if disagreeing(summary).empty:
+            return reached >= 1
+        return is_hopeless(size, reached, spent, self._may_freeze)
+
+    def sample_posterior(
+        self, modes: Modes, num_parallel: int, checkpoint: Checkpoint | None
+    ) -> tuple[Record | None, bool]:
+        """Run the Gibbs chains. If they end in disagreement, go on with their centres frozen."""
+        moving, interrupted = super().sample_posterior(modes, num_parallel, checkpoint)
+        if (
+            moving is None
+            or interrupted
+            or not self._may_freeze
+            or not isinstance(modes, PaperPosterior)
+        ):
+            return moving, interrupted
+        chosen = chosen_states(moving, self.training.num_instances)
+        states = self._draws(modes, moving).take(chosen)
+        is_stuck = not disagreeing(self._diagnose(modes, moving)).empty
+        if not self._first_says(is_stuck and len(states.instances) > 0):
+            return moving, False
+        with one_blas_thread():
+            known = states, moving["log_delta2"].ravel()[chosen], modes.settings, self.sample
+            frozen = self.site.everyone(lambda: FrozenCentres.of(*known))[0]
+        record, interrupted = self._sample_frozen(modes, frozen, checkpoint)
+        if record is None:
+            return moving, interrupted
+        self._moving = moving
+        return frozen.as_gibbs_record(record), interrupted
+
+    def _sample_frozen(
+        self, modes: Modes, frozen: FrozenCentres, checkpoint: Checkpoint | None
+    ) -> tuple[Record | None, bool]:
+        # Reading the shared columns takes most of the time, so twice the chains cost little more.
+        count = self.given["num_chains"] or 2 * self.num_chains
+        axis_name = AXIS if self.site.splits_bags else None
+        problems = [
+            frozen.problem(modes.for_chains.settings, part.bags.features, layout, axis_name)
+            for part, layout in self._parts
+        ]
+        starts = FrozenState(
+            frozen.starts[superchains(count) % len(frozen.starts)], np.zeros(count)
+        )
+
+        def new_run(seeds: np.ndarray, resume: Progress | None) -> HamiltonianRun:
+            shared = self._on_each_device(problems), self.site.devices
+            return HamiltonianRun(frozen_step, PATH_LENGTH, starts, seeds, *shared, resume)
+
+        def is_enough(record: Record) -> bool:
+            return share_of_goal(self._diagnose(modes, frozen.as_gibbs_record(record))) > 1
+
+        return self._run_chains(
+            "Sampling with frozen centres",
+            new_run,
+            chain_seeds(count, np.random.default_rng([self.seed, 3]))[None],
+            hamiltonian_stages(count, None, None, self.given["thinning"]),
+            is_enough,
+            checkpoint and checkpoint.for_frozen_centres(),
+        )
 
     def at_mode(self, modes: PaperPosterior) -> list[Result]:
         traces = traces_of(laplace.traces(modes, self.sample, self.num_chains))
@@ -138,7 +219,16 @@ class PaperFit(Fit):
         posterior: Any = modes.with_chains(self._draws(modes, record), some.bags)
         if self._stored_pooling:
             posterior = replace(posterior, pooling=self._stored_pooling)
-        sampled = posterior.for_chains
+        sampled = with_moving_centres = posterior.for_chains
+        if self._moving:
+            draws, r_hat = (
+                self._draws(modes, self._moving),
+                self._diagnose(modes, self._moving)["r_hat"],
+            )
+            shape = self._moving["intercept"].shape
+            moving = Moving(draws.without_draws(), shape[1], float(r_hat.max()))
+            posterior = replace(posterior, moving=moving)
+            with_moving_centres = replace(sampled, draws=draws)
         replayed = replay(sampled, len(record["intercept"]), self.training, interrupted)
         labels = sum(
             weight
@@ -149,7 +239,7 @@ class PaperFit(Fit):
             )
             for weight, model in posterior.instance_models()
         )
-        of_instances = np.clip(labels, 0, 1), self._inclusion(sampled)
+        of_instances = np.clip(labels, 0, 1), self._inclusion(with_moving_centres)
         predictions = self._watch(modes, record)
         return [Result(posterior, traces_of(record), *of_instances, predictions, replayed.bags)]
 
@@ -162,9 +252,12 @@ class PaperFit(Fit):
     def _inclusion(self, model: PaperPosterior) -> np.ndarray:
         return model.draws.inclusion(self.training.num_instances)[self.training.numbers()]
 
+    def _diagnose(self, modes: Modes, record: Record) -> Summary:
+        return diagnose(traces_of(record), self._watch(modes, record))
+
     def _watch(self, modes: Modes, record: Record) -> Rows:
         """Diagnose the predictions for a sample of the training bags, once for each record."""
-        if (shape := record["intercept"].shape) not in self._watched:
+        if (shape := (*record["centres"].shape, "acceptance" in record)) not in self._watched:
             bags = self.watched_bags()
             model = modes.for_chains.with_chains(self._draws(modes, record), bags)
             [self._watched[shape]] = watch(

@@ -39,7 +39,7 @@ def check_parameters(values: dict[str, Any]) -> None:
     check_choice(
         "pooling", values["pooling"], (*(_POOLINGS_OF_NUMBERS if is_regressor else METHODS), "auto")
     )
-    for name in "fit_intercept", "parameter_expansion", "hamiltonian":
+    for name in "fit_intercept", "parameter_expansion", "hamiltonian", "freeze_centres":
         check_choice(name, values.get(name, True), (True, False))
     check_count("thinning", values["thinning"], 1)
     leasts = {"num_active": 1, "num_chains": 1, "num_warmup": 0, "num_samples": 1, "pool_size": 2}
@@ -77,7 +77,7 @@ def which_model(values: dict[str, Any], labels: dict[str, Any], usual: str | Non
             )
         return usual or POOLED
     asks |= {name: name in labels for name in ("proportions", "min_positive", "min_negative")}
-    switches = "fit_intercept", "parameter_expansion", "hamiltonian"
+    switches = "fit_intercept", "parameter_expansion", "hamiltonian", "freeze_centres"
     asks |= {f"{name}=False": not values[name] for name in switches}
     asks[f"pooling={values['pooling']!r}"] = values["pooling"] in ("softmax", "sum")
     asks["inference='gibbs'"] = values["inference"] == "gibbs"

@@ -5,13 +5,15 @@ The modules that need JAX are imported only once chains are to run.
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from bkm_jax.chains.schedule import Record, Schedule
+from bkm_jax.chains.schedule import Record, Schedule, chain_seeds
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.training import Training
 from bkm_jax.fit.intake import Intake
@@ -80,16 +82,32 @@ class Fit(ABC):
         if not self.runs_chains:
             return self.at_mode(self.modes()), False
         from bkm_jax.chains.checkpoint import claim
+        from bkm_jax.chains.code_cache import code_cache
+        from bkm_jax.chains.memory import device_watched
 
-        with claim(folder):
+        with claim(folder), code_cache(), device_watched():
             checkpoint = None if folder is None else self.open_checkpoint(folder)
             plan = self._plan(checkpoint)
             modes = self.resume(plan)
-            record, interrupted = self._run_chains(modes, plan.num_parallel, checkpoint)
-        # The other processes are not stopping, so nothing can be exchanged with them.
-        if record is None or (interrupted and self.given.get("distribute")):
-            return [], interrupted
-        return self.from_chains(modes, record, interrupted), interrupted
+            record, interrupted = self.sample_posterior(modes, plan.num_parallel, checkpoint)
+            # The other processes are not stopping, so nothing can be exchanged with them.
+            if record is None or (interrupted and self.given.get("distribute")):
+                return [], interrupted
+            return self.from_chains(modes, record, interrupted), interrupted
+
+    def sample_posterior(
+        self, modes: Any, num_parallel: int, checkpoint: "Checkpoint | None"
+    ) -> tuple[Record | None, bool]:
+        """Return the chains' draws, if there are any, and whether Ctrl-C came."""
+        seeds = chain_seeds(self.num_chains, np.random.default_rng([self.seed, 1]))
+        return self._run_chains(
+            "Sampling",
+            partial(self.new_run, modes, self._on_each_device(self.problems(modes))),
+            seeds.reshape(-1, num_parallel, 2),
+            self.stages,
+            partial(self.is_enough, modes),
+            checkpoint,
+        )
 
     def problem(self) -> Any:
         """Return the sampler's input, for a user's own chains."""
@@ -111,7 +129,7 @@ class Fit(ABC):
                 "The draws were made under other settings. Fit the model whose make_problem they "
                 "came from, with its arguments unchanged."
             )
-        return self.from_chains(modes, self.complete(record), False)
+        return self.from_chains(modes, self.complete(modes, record), False)
 
     def modes(self) -> Any:
         """Return the model, with any open settings chosen, at its mode."""
@@ -138,7 +156,7 @@ class Fit(ABC):
         """Return the modes that a plan holds."""
         return plan.modes
 
-    def complete(self, record: Record) -> Record:
+    def complete(self, modes: Any, record: Record) -> Record:
         """Add to a user's own draws what a fit's record has besides."""
         return record
 
@@ -203,27 +221,30 @@ class Fit(ABC):
         return teams * min(self.site.everyone(lambda: chains_at_a_time(need, *counts)))
 
     def _run_chains(
-        self, modes: Any, num_parallel: int, checkpoint: "Checkpoint | None"
+        self,
+        title: str,
+        new_run: Callable[[np.ndarray, "Progress | None"], "Run"],
+        seeds: np.ndarray,
+        stages: list[Schedule],
+        is_enough: Callable[[Record], bool],
+        checkpoint: "Checkpoint | None",
     ) -> tuple[Record | None, bool]:
+        """Run the chains whose `seeds` are (batches, chains, 2), with a progress bar."""
         from bkm_jax.chains.sampling import run_chains
 
-        rng, problems = np.random.default_rng([self.seed, 1]), self.problems(modes)
-        seeds = rng.integers(2**32, size=(self.num_chains, 2), dtype=np.uint32)
-        problems *= self.site.devices.num_local // len(problems)
-        with self._progress("Sampling", self.stages[0].num_sweeps * len(seeds)) as bar:
+        with self._progress(title, stages[0].num_sweeps * seeds[..., 0].size) as bar:
 
             def show(done: int, planned: int) -> None:
                 bar.total = planned
                 bar.update(done - bar.n)
 
-            return run_chains(
-                lambda own_seeds, resume: self.new_run(modes, problems, own_seeds, resume),
-                seeds.reshape(-1, num_parallel, 2),
-                self.stages,
-                lambda record: self._first_says(self.is_enough(modes, record)),
-                show,
-                checkpoint,
-            )
+            def all_agree(record: Record) -> bool:
+                return self._first_says(is_enough(record))
+
+            return run_chains(new_run, seeds, stages, all_agree, show, checkpoint)
+
+    def _on_each_device(self, problems: list[Any]) -> list[Any]:
+        return problems * (self.site.devices.num_local // len(problems))
 
     def _first_says(self, verdict: bool) -> bool:
         return self.site.everyone(lambda: verdict)[0]

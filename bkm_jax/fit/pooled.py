@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.special import expit
 
-from bkm_jax.chains.schedule import Record, pooled_stages
+from bkm_jax.chains.schedule import Record, hamiltonian_stages
 from bkm_jax.data.memory import require_memory
 from bkm_jax.data.training import Training
 from bkm_jax.fit.intake import Intake
@@ -57,7 +57,8 @@ class PooledFit(Fit):
         # Sixteen columns cost a matrix product little more than one. Several outputs fill them.
         self.default_chains = 16 if len(trainings) <= 2 else 8
         given = self.given
-        self.stages = pooled_stages(given["num_warmup"], given["num_samples"], given["thinning"])
+        lengths = given["num_warmup"], given["num_samples"], given["thinning"]
+        self.stages = hamiltonian_stages(self.num_chains, *lengths)
         self._thins = given["num_samples"] is None
         self._shared: Target | None = None
         self._mode: Mode | None = None
@@ -129,13 +130,14 @@ class PooledFit(Fit):
         seeds: np.ndarray,
         resume: "Progress | None",
     ) -> "Run":
-        from bkm_jax.chains.pooled_run import PooledRun
+        from bkm_jax.chains.hamiltonian_run import PooledRun
 
-        return PooledRun(seeds, problems, partial(self._mass, modes), self.site.devices, resume)
+        return PooledRun(partial(self._mass, modes), seeds, problems, self.site.devices, resume)
 
-    def complete(self, record: Record) -> Record:
+    def complete(self, modes: PooledModes, record: Record) -> Record:
         self._thins = False
-        return record
+        # A problem that was stacked with larger ones has their padding after its own entries.
+        return record | {"position": record["position"][..., : modes.prior.size]}
 
     def is_enough(self, modes: PooledModes, record: Record) -> bool:
         traces = self._traces(modes, kept := self._kept(record))

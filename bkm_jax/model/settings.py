@@ -85,6 +85,14 @@ class Ranks(NamedTuple):
             ranks[start : start + _SAMPLE].T[:] = list(map(np.interp, columns, *self))
         return ranks
 
+    def traced(self, features: Any) -> Any:
+        """Do the same in JAX. Knots of NaN leave the features as they are."""
+        import jax
+        import jax.numpy as jnp
+
+        ranks = jax.vmap(jnp.interp, (1, 0, 0), 1)(features, *self)
+        return jnp.where(jnp.isnan(self.knots[0, 0]), features, ranks)
+
 
 @dataclass(frozen=True)
 class Settings:

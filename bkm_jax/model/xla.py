@@ -1,15 +1,34 @@
 """What compiled code needs to know of XLA and of the device."""
 
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 Value = TypeVar("Value")
 
 
+def default_device() -> Any:
+    """Return the device on which JAX puts a new array, as `jax.default_device` may have set it."""
+    device = jax.config.jax_default_device
+    return device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
+
+
 def has_accelerator() -> bool:
     """Whether JAX's default device is other than the CPU."""
-    return jax.default_backend() != "cpu"
+    return default_device().platform != "cpu"
+
+
+def outline(problem: Any, stacked: Sequence[int], **facts: Callable[[], Any]) -> str:
+    """Describe a problem in a few lines. While it is traced its values are not known."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(problem)):
+        return f"{type(problem).__name__}(traced)"
+    lines = [f"stacked: {' x '.join(map(str, stacked))}"] * bool(stacked)
+    for name, fact in facts.items():
+        text = np.array2string(np.asarray(fact()), precision=3, threshold=8).strip("'")
+        lines.append(f"{name.replace('_', ' ')}: {text}")
+    return "\n    ".join([f"{type(problem).__name__}(", *lines]) + "\n)"
 
 
 def once(values: Value) -> Value:

@@ -24,7 +24,7 @@ def widening(variances: np.ndarray) -> np.ndarray:
     its mean probability is too near a half. With π/8 here it would be the mode's own, which is too
     sure. Half of that is about as sure as chains are.
     """
-    return np.sqrt(1 + np.pi / 16 * variances)
+    return (1 + np.pi / 16 * variances) ** 0.5
 
 
 class Labels(NamedTuple):

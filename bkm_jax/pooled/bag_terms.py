@@ -106,14 +106,18 @@ class BagKernel(NamedTuple):
         centres = [kernels.centres for kernels in columns]
         return found._replace(column_means=found._values(kernel, centres).mean(axis=0))
 
+    @property
+    def height(self) -> float:
+        """Its value between a bag and itself."""
+        return sum(kernels.amplitudes.sum() for kernels in self.columns)
+
     def __call__(self, kernel: Kernel, summaries: list[Any]) -> tuple[np.ndarray, np.ndarray]:
         """Return the bags' features, and the spread that these miss beyond a training bag's."""
-        height = sum(kernels.amplitudes.sum() for kernels in self.columns)
         features, variances = [], []
         for at in range(0, summaries[0].shape[0], _BLOCK):
             values = self._values(kernel, [summary[at : at + _BLOCK] for summary in summaries])
             features.append((values - self.column_means) @ self.projection)
-            whole = height - 2 * values.mean(axis=1) + self.column_means.mean()
+            whole = self.height - 2 * values.mean(axis=1) + self.column_means.mean()
             variances.append(whole - squared_norms(features[-1]) - self.left_over)
         return np.vstack(features), np.sqrt(np.concatenate(variances).clip(0))
 

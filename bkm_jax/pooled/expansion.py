@@ -28,8 +28,8 @@ class Target:
         """Keep the bags marked in a boolean array."""
         return replace(self, design=self.design.select(chosen))
 
-    def with_bag_features(self, count: int) -> "Target":
-        """Keep only the first so many of the bags' features."""
+    def with_bag_features(self, count: int | None) -> "Target":
+        """Keep only the first so many of the bags' features, or all."""
         design = replace(self.design, bag_features=self.design.bag_features[:, :count])
         prior = self.prior._replace(amplitude_of=self.prior.amplitude_of[:, :count])
         return Target(design, self.outcome, prior)

@@ -1,19 +1,18 @@
 """One chain of the pooled model: `init`, then `step` after `step` of Hamiltonian Monte Carlo."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from bkm_jax.model.xla import once
+from bkm_jax.model.leapfrog import Point, hamiltonian_move, times_rows
 from bkm_jax.pooled.density import Evaluation, log_density
 from bkm_jax.pooled.problem import PooledProblem
 
-# Each move draws its step size between these multiples of the mean. The short ones free a chain
-# from a place where the posterior bends sharply.
-_SHORTEST, _LONGEST = 0.6, 1.4
+# A path has at most so many leapfrog steps.
+_MOST_LEAPS = 96
 # Chains start so far from the mode, in the standard deviations that the mass implies.
 _START_SPREAD = 0.5
 
@@ -45,18 +44,10 @@ class PooledDraw(NamedTuple):
     origin: Array
 
 
-class _Path(NamedTuple):
-    position: Array
-    momentum: Array
-    """In the coordinates in which the mass is the identity."""
-    log_density: Array
-    evaluation: Evaluation
-
-
 def start(key: Array, problem: PooledProblem) -> PooledState:
     """Return a position near the mode. The first `step` fills in the rest of the state."""
     noise = jax.random.normal(key, problem.mode.shape, jnp.float32)
-    position = problem.mode + _START_SPREAD * _times(noise, problem.inverse_mass_root.mT)
+    position = problem.mode + _START_SPREAD * times_rows(noise, problem.inverse_mass_root.mT)
     return PooledState(position, jnp.zeros(len(position), jnp.float32), jnp.zeros((), float))
 
 
@@ -68,54 +59,18 @@ def init(key: Array, problem: PooledProblem) -> PooledState:
 
 def step(key: Array, state: PooledState, problem: PooledProblem) -> tuple[PooledState, PooledInfo]:
     """Follow one path of leapfrog steps, and accept or refuse its end."""
-    momentum_key, uniform_key = jax.random.split(key)
-    momentum = jax.random.normal(momentum_key, state.position.shape, jnp.float32)
-    jitter, uniform = jax.random.uniform(uniform_key, (2,), jnp.float32)
-    size = jnp.float32(problem.step_size) * (_SHORTEST + (_LONGEST - _SHORTEST) * jitter)
+    held = Point(state.position, Evaluation(state.log_likelihood, state.centre))
+    end, acceptance = hamiltonian_move(key, held, log_density, problem, problem.inverse_mass_root)
+    log_likelihood, centre = end.evaluation
+    return PooledState(end.position, centre, log_likelihood), PooledInfo(acceptance, log_likelihood)
 
-    # Otherwise XLA would transpose it in every turn of the loop.
-    transposed = once(problem.inverse_mass_root.mT)
 
-    # The first turn stays at the start, so that the density is compiled only once.
-    def leap(
-        index: Array, carry: tuple[_Path, Array, Evaluation]
-    ) -> tuple[_Path, Array, Evaluation]:
-        path, *first = carry
-        position = path.position + (index > 0) * size * _times(path.momentum, transposed)
-        (value, evaluation), gradient = jax.value_and_grad(log_density, has_aux=True)(
-            position, problem
-        )
-        if problem.axis_name is not None:
-            # Each device has its own bags' part of the gradient, times the number of devices.
-            gradient = lax.pmean(gradient, problem.axis_name)
-        kick = jnp.where((index == 0) | (index == problem.num_leaps), size / 2, size)
-        force = _times(gradient, problem.inverse_mass_root)
-        first = jax.tree.map(lambda *both: jnp.where(index == 0, *both), [value, evaluation], first)
-        return _Path(position, path.momentum + kick * force, value, evaluation), first[0], first[1]
-
-    held = state.log_likelihood, Evaluation(state.log_likelihood, state.centre)
-    # GPUs would otherwise round the factors of products to ten bits.
-    with jax.default_matmul_precision("highest"):
-        end, first_density, first = lax.fori_loop(
-            0, problem.num_leaps + 1, leap, (_Path(state.position, momentum, *held), *held)
-        )
-    kinetic = jnp.sum(end.momentum**2 - momentum**2, dtype=float) / 2
-    gain = end.log_density - first_density - kinetic
-    acceptance = jnp.where(jnp.isfinite(gain), jnp.exp(jnp.minimum(gain, 0)), 0)
-    position, (log_likelihood, centre) = jax.tree.map(
-        lambda new, old: jnp.where(uniform < acceptance, new, old),
-        (end.position, end.evaluation),
-        (state.position, first),
-    )
-    info = PooledInfo(acceptance.astype(jnp.float32), log_likelihood)
-    return PooledState(position, centre, log_likelihood), info
+def num_leaps(path_length: Any, step_size: Any) -> Array:
+    """Return the leapfrog steps that make a path of some length."""
+    return jnp.clip(jnp.ceil(path_length / step_size), 2, _MOST_LEAPS).astype(jnp.int32)
 
 
 def draw(state: PooledState, problem: PooledProblem) -> PooledDraw:
     """Return the record of a state that `fit(..., draws=...)` takes."""
-    return PooledDraw(*state, problem.origin)
-
-
-def _times(rows: Array, matrices: Array) -> Array:
-    """Multiply each output's row by its own matrix."""
-    return rows @ matrices[0] if len(rows) == 1 else jnp.einsum("op,opq->oq", rows, matrices)
+    position = state.position if problem.own_first is None else state.position[:, problem.own_first]
+    return PooledDraw(position, *state[1:], problem.origin)

@@ -51,7 +51,7 @@ _SIZE_POWER_SPREAD = 0.25
 # prior has much of its mass where f passes through every number, and chains would stick there.
 _NOISE = 0.6
 # For the same reason, the kernel on whole bags comes with noise. In units of the kernel's variance,
-# that is so many times the square of its median eigenvalue, and no less than the second number. With
+# that is so many times its median eigenvalue squared, and no less than the second number. With
 # many features that eigenvalue nears 1, and the kernel could pass for all of the noise.
 _NUGGET, _LEAST_NUGGET = 1.5, 0.06
 # The prior spread of the power of a bag's size by which its noise is multiplied.

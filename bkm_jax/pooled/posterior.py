@@ -95,7 +95,7 @@ class PooledPosterior(Posterior):
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            name: value for name, value in vars(self).items() if name not in ("_columns", "mean")
+            name: value for name, value in vars(self).items() if name not in ("columns", "mean")
         }
 
     def nearest_centre(self, features: Any) -> np.ndarray:
@@ -141,7 +141,7 @@ class PooledPosterior(Posterior):
         if not len(seen.sizes):
             return np.zeros((self.num_draws, 0, self.num_outputs), np.float32)
         summaries = Summaries.of(self.basis, *seen)
-        coefficients = self._columns.coefficients
+        coefficients = self.columns.coefficients
         if is_mean(coefficients.sharpness):
             pooled = summaries.of_functions @ coefficients.of_functions.T
         else:
@@ -156,7 +156,7 @@ class PooledPosterior(Posterior):
         """
         others = np.repeat(np.maximum(seen.sizes - 1, 1), seen.sizes)
         of_features, means = Summaries.without_each(self.basis, *seen)
-        coefficients = self._columns.coefficients
+        coefficients = self.columns.coefficients
         if is_mean(coefficients.sharpness):
             found: Blocks = (
                 (at, means[at] @ coefficients.of_functions.T) for at in self._blocks(seen)
@@ -186,11 +186,11 @@ class PooledPosterior(Posterior):
                 (values == highest[bags]) & (seen.sizes[bags, None] > 1), lesser[bags], rest
             )
             rest -= np.log(others, dtype="f4")[:, None]
-            yield rows, rest / self._columns.coefficients.sharpness
+            yield rows, rest / self.columns.coefficients.sharpness
 
     def values(self, seen: Seen) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield instances, with their values as (instances, draws, outputs) float32."""
-        columns = self._columns.coefficients.of_functions[: len(self.draws.centre)]
+        columns = self.columns.coefficients.of_functions[: len(self.draws.centre)]
         for rows in self._blocks(seen):
             yield rows, (seen.functions[rows] @ columns.T).reshape(-1, *self._shape)
 
@@ -199,7 +199,7 @@ class PooledPosterior(Posterior):
         return self.num_draws, self.num_outputs
 
     @cached_property
-    def _columns(self) -> PooledDraws:
+    def columns(self) -> PooledDraws:
         """The draws and then any mode, in float32."""
         both = [self.draws] if self.mode is None else [self.draws, self.mode]
         coefficients, centres, missed = zip(*both, strict=True)
@@ -212,7 +212,7 @@ class PooledPosterior(Posterior):
         return (slice(at, at + size) for at in range(0, len(seen.functions), size))
 
     def _sharpened(self, seen: Seen) -> Iterator[tuple[slice, np.ndarray]]:
-        coefficients = self._columns.coefficients
+        coefficients = self.columns.coefficients
         for rows in self._blocks(seen):
             values = seen.functions[rows] @ coefficients.of_functions.T
             yield rows, np.multiply(values, coefficients.sharpness, out=values)
@@ -223,7 +223,7 @@ class PooledPosterior(Posterior):
         Given `below`, only the values under it count.
         """
         owners = np.repeat(np.arange(len(seen.sizes)), seen.sizes)
-        highest = np.full((len(seen.sizes), len(self._columns.centre)), -1e30, np.float32)
+        highest = np.full((len(seen.sizes), len(self.columns.centre)), -1e30, np.float32)
         totals = np.zeros_like(highest)
         for rows, values in self._sharpened(seen):
             present, starts = np.unique(owners[rows], return_index=True)
@@ -237,7 +237,7 @@ class PooledPosterior(Posterior):
         return highest + np.log(totals), highest
 
     def _scores(self, pooled: np.ndarray, summaries: Summaries, sizes: np.ndarray) -> np.ndarray:
-        coefficients, centre, missed = self._columns
+        coefficients, centre, missed = self.columns
         features, missed_spread = self.bag_terms(self.basis.kernel, summaries)
         inner = pooled - centre + features @ coefficients.of_bags.T
         inner += np.outer(missed_spread, missed)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from bkm_jax.model.shapes import pad, round_up
+from bkm_jax.model.xla import outline
 from bkm_jax.outcomes.outcome import Outcome
 from bkm_jax.pooled.expansion import Target
 from bkm_jax.pooled.parameters import PooledPrior, is_mean
@@ -19,7 +20,7 @@ ones than the weights would."""
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class PooledProblem:
     """The fixed input of `init` and `step`: a pytree from `make_problem`, under `Pooled()`.
 
@@ -55,8 +56,23 @@ class PooledProblem:
     """The leapfrog steps in a move."""
     origin: Any
     """(4,) uint32: a mark of the data, settings and seed that this was made from."""
+    own_first: Any = None
+    """After `stack`: the places of a position's own entries, and then those of its padding."""
     axis_name: str | None = field(default=None, metadata={"static": True})
     """The mesh axis over which bags are split, under `shard_map`."""
+
+    def __repr__(self) -> str:
+        *stacked, outputs, size = np.shape(self.mode)
+        return outline(
+            self,
+            stacked,
+            bags=lambda: np.count_nonzero(self.sizes, axis=-1),
+            outcome=lambda: f"{type(self.outcome).__name__}, outputs: {outputs}",
+            functions=lambda: self.functions.shape[-1],
+            parameters=lambda: outputs * size,
+            step_size=lambda: self.step_size,
+            num_leaps=lambda: self.num_leaps,
+        )
 
 
 def padded_bags(num_bags: int) -> int:

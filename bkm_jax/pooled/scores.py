@@ -26,11 +26,11 @@ class SizeScale(NamedTuple):
         typical = sizes.mean() if is_sum else np.exp(np.log(sizes).mean())
         return cls(float(typical), int(sizes.min()), int(sizes.max()), is_sum)
 
-    def __call__(self, sizes: np.ndarray) -> np.ndarray:
+    def __call__(self, sizes: Any) -> Any:
         """Return (bags, 2) float32: the factor on the intercept, and log n."""
         limits = (1, None) if self.is_sum else (self.smallest, self.largest)
-        relative = sizes.clip(*limits) / self.typical
-        return np.column_stack([relative**self.is_sum, np.log(relative)]).astype(np.float32)
+        xp, relative = sizes.__array_namespace__(), sizes.clip(*limits) / self.typical
+        return xp.stack([relative ** int(self.is_sum), xp.log(relative)], axis=1).astype(np.float32)
 
 
 def pool(values: np.ndarray, sharpness: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -184,23 +184,26 @@ def _variants(request: Request, bags: BagArray, labels: BagLabels, seed: int) ->
 
 def _best(variants: Variants, used: np.ndarray) -> _Fitted:
     """Fit the variant with the highest evidence to the marked bags."""
-
-    def evidence(variant: tuple[PooledModes, Target]) -> float:
-        (model, target), weight = variant, variant[1].design.weights[used].sum()
-        mode = find_mode(
-            target.select(used).with_bag_features(_ENOUGH_TO_COMPARE), patient=used.all()
-        )
-        is_extreme = model.settings["pooling"] in ("max", "min")
-        return (
-            mode.evidence
-            - _CAUTION * is_extreme
-            - weight * np.log(getattr(model.outcome, "unit", 1))
-        )
-
-    model, target = max(variants, key=evidence) if variants[1:] else variants[0]
     # The noise of numbers falls slowly as f finds its smoothness, and the intervals hang on it.
-    patient = isinstance(model.outcome, Numbers) and bool(used.all())
-    return _Fitted(model, target, find_mode(target.select(used), patient))
+    patient = isinstance(variants[0][0].outcome, Numbers) and bool(used.all())
+
+    def fit(variant: tuple[PooledModes, Target], num_features: int | None = None) -> _Fitted:
+        some = variant[1].select(used).with_bag_features(num_features)
+        return _Fitted(*variant, find_mode(some, patient))
+
+    def evidence(fitted: _Fitted) -> float:
+        model, weight = fitted.model, fitted.target.design.weights[used].sum()
+        caution = _CAUTION * (model.settings["pooling"] in ("max", "min"))
+        return fitted.mode.evidence - caution - weight * np.log(getattr(model.outcome, "unit", 1))
+
+    if not variants[1:]:
+        return fit(variants[0])
+    best = max((fit(variant, _ENOUGH_TO_COMPARE) for variant in variants), key=evidence)
+    if best.target.design.bag_features.shape[1] <= _ENOUGH_TO_COMPARE:
+        return best
+    # Another pooling may have won only by standing in for the features that were left out.
+    finalists = [one for one in variants if one is variants[0] or one[0] is best.model]
+    return max(map(fit, finalists), key=evidence)
 
 
 def _standardized_values(fitted: _Fitted, used: np.ndarray) -> np.ndarray:

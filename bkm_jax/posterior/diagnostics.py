@@ -159,9 +159,14 @@ def _limits(summary: Summary) -> np.ndarray:
     return np.where(_is_of_bags(summary), _MAX_BAG_R_HAT, _MAX_R_HAT)
 
 
+def disagreeing(summary: Summary) -> pd.Series:
+    """Return the values of R-hat that are too high."""
+    return summary["r_hat"][summary["r_hat"] >= _limits(summary)]
+
+
 def warn_of_disagreement(summary: Summary, shape: tuple[int, ...], hamiltonian: bool) -> None:
     """Warn if any R-hat is high, for a fit of so many (chains, draws)."""
-    if (high := summary["r_hat"][summary["r_hat"] >= _limits(summary)]).empty:
+    if (high := disagreeing(summary)).empty:
         return
     figures = [f"{value:.2f} for {name!r}" for name, value in high.items()]
     text = "The chains disagree" + " (there is one, and its halves do)" * (shape[0] == 1)
@@ -189,8 +194,9 @@ def warn_of_trouble(traces: dict[str, np.ndarray]) -> None:
         ),
         (
             "factorization_failed",
-            "A Cholesky factorisation failed in {:.1%} of the kept sweeps, which were skipped in "
-            "part. Raise Prior.epsilon, and check that the kernel gives finite values.",
+            "A Cholesky factorisation failed in {:.1%} of the kept sweeps, which skipped a "
+            "flip or began the chain afresh. "
+            "Raise Prior.epsilon, and check that the kernel gives finite values.",
         ),
     ):
         if flag in traces and traces[flag].any():

@@ -93,6 +93,10 @@ class Draws:
             nearest[rows] = np.argmin(norms[None] - 2 * matmul(points, self.centres.T), axis=1)
         return nearest
 
+    def without_draws(self) -> "Draws":
+        """Return the centres alone."""
+        return Draws(self.centres, self.instances, self.coefficients[:0], self.intercepts[:0])
+
     def take(self, chosen: Any) -> "Draws":
         """Return the draws at some positions, with only the centres that those use."""
         some = self.coefficients[chosen]

@@ -10,6 +10,15 @@ from scipy.special import ndtri
 from scipy.stats import rankdata
 
 MIN_DRAWS = 4
+MANY_CHAINS = 64
+"""From so many on, chains start together in eight groups, and short ones get a nested R-hat."""
+_NUM_SUPERCHAINS, _MOST_SHORT = 8, 32
+
+
+def superchains(num_chains: int) -> np.ndarray:
+    """Return the group in which each chain starts. A few chains each start alone."""
+    numbers = np.arange(num_chains)
+    return numbers % _NUM_SUPERCHAINS if num_chains >= MANY_CHAINS else numbers
 
 
 def r_hat_and_ess(traces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -23,8 +32,10 @@ def r_hat_and_ess(traces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     halves = np.moveaxis(np.concatenate([traces[:, :half], traces[:, -half:]]), 2, 0)
     bulk = _normal_scores(halves)
     tails = _normal_scores(np.abs(halves - np.median(halves, axis=(1, 2), keepdims=True)))
+    is_nested = len(traces) >= MANY_CHAINS and traces.shape[1] <= _MOST_SHORT
+    r_hat = _nested_r_hat if is_nested else _r_hat
     with np.errstate(divide="ignore", invalid="ignore"):
-        return np.fmax(_r_hat(bulk), _r_hat(tails)), _ess(bulk)
+        return np.fmax(r_hat(bulk), r_hat(tails)), _ess(bulk)
 
 
 def _normal_scores(values: np.ndarray) -> np.ndarray:
@@ -41,6 +52,17 @@ def _variances(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _r_hat(values: np.ndarray) -> np.ndarray:
     within, whole = _variances(values)
     return np.sqrt(whole / within)
+
+
+def _nested_r_hat(halves: np.ndarray) -> np.ndarray:
+    """Compare the groups that started together (Margossian et al., 2024).
+
+    That asks whether the chains have forgotten their starts, and not that each be long.
+    """
+    groups = np.tile(superchains(halves.shape[1] // 2), 2)
+    members = [halves[:, groups == group] for group in range(_NUM_SUPERCHAINS)]
+    between = np.var([one.mean(axis=(1, 2)) for one in members], axis=0, ddof=1)
+    return np.sqrt(1 + between / np.mean([one.var(axis=(1, 2)) for one in members], axis=0))
 
 
 def _ess(values: np.ndarray) -> np.ndarray:

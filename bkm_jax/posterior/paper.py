@@ -1,7 +1,7 @@
 """The posterior of the paper's model: draws of f, and a calibrated pooling of Φ(f) into bags."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import expit
@@ -18,6 +18,17 @@ from bkm_jax.posterior.pooling import Pooling
 _SHIFT_STEPS, _LONGEST_SHIFT = 12, 8.0
 
 
+class Moving(NamedTuple):
+    """What is kept of the Gibbs chains of a fit that went on with frozen centres."""
+
+    centres: Draws
+    """All that they used, which serve as prototypes. It holds no draws."""
+    num_draws: int
+    """In each chain."""
+    r_hat: float
+    """Their worst."""
+
+
 @dataclass(frozen=True)
 class PaperPosterior(Posterior, Classifier):
     """One model, with draws from its Gibbs chains or from the Gaussian around its mode."""
@@ -26,6 +37,7 @@ class PaperPosterior(Posterior, Classifier):
     draws: Draws
     pooling: Pooling
     left_out: dict[str, float] = field(default_factory=dict)
+    moving: Moving | None = None
 
     @property
     def num_draws(self) -> int:
@@ -41,7 +53,11 @@ class PaperPosterior(Posterior, Classifier):
 
     @property
     def centre_instances(self) -> np.ndarray:
-        return self.draws.instances
+        return self._prototypes.instances
+
+    @property
+    def _prototypes(self) -> Draws:
+        return self.moving.centres if self.moving else self.draws
 
     @property
     def for_chains(self) -> "PaperPosterior":
@@ -49,7 +65,7 @@ class PaperPosterior(Posterior, Classifier):
         return self
 
     def nearest_centre(self, features: Any) -> np.ndarray:
-        return self.draws.nearest(self.settings, self.settings.rank(features))
+        return self._prototypes.nearest(self.settings, self.settings.rank(features))
 
     def setting(self, name: str) -> Any:
         return self.pooling.method if name == "pooling" else getattr(self.settings, name)
@@ -60,6 +76,13 @@ class PaperPosterior(Posterior, Classifier):
             found[name] = f"{value}{' (chosen)' * (name in chosen)}"
         prior = {name: value for name, value in vars(self.settings.prior).items() if value}
         found["prior"] = ", ".join(f"{name}={value:.4g}" for name, value in prior.items())
+        if self.moving:
+            found["model"] = "the paper's, by Gibbs sampling and then Hamiltonian Monte Carlo"
+            found["centres"] = (
+                f"frozen. The moving chains had an R-hat of up to {self.moving.r_hat:.2f} after "
+                f"{self.moving.num_draws} draws each, so these draws are given "
+                f"{len(self.draws.instances)} of their centres"
+            )
         around = f"{shape[0] * shape[1]} from Laplace's approximation"
         return found | {"draws": f"{shape[0]} chains of {shape[1]}" if self.is_sampled else around}
 

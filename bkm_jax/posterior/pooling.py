@@ -13,7 +13,8 @@ from bkm_jax.data.bag_array import BagArray
 
 METHODS = ("max", "softmax", "mean", "sum")
 
-_FLOOR = 1e-6
+FLOOR = 1e-6
+"""A pooled value is kept this far from 0 and 1."""
 
 
 class Pooling(NamedTuple):
@@ -55,7 +56,7 @@ class Pooling(NamedTuple):
     def link(self, pooled: np.ndarray) -> np.ndarray:
         """Return the pooled value on the scale in which the log odds are linear."""
         # The squeeze keeps the ends finite without tying the values near them.
-        squeezed = _FLOOR + pooled * (1 - 2 * _FLOOR)
+        squeezed = FLOOR + pooled * (1 - 2 * FLOOR)
         return np.log(squeezed) if self.method == "sum" else logit(squeezed)
 
     def log_odds(self, pooled: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -63,4 +64,4 @@ class Pooling(NamedTuple):
         log_odds = self.slope * self.link(pooled) + self.offset
         log_odds += self.size_slope * np.log(np.clip(sizes, *self.size_range))
         # A flat curve, from data with no signal, must still not call an empty bag positive.
-        return np.where(sizes == 0, np.minimum(log_odds, logit(_FLOOR)), log_odds)
+        return np.where(sizes == 0, np.minimum(log_odds, logit(FLOOR)), log_odds)

@@ -13,9 +13,9 @@ from bkm_jax.sampler.problem import Problem
 from bkm_jax.sampler.state import State
 
 # Away from the mode any row may bend the likelihood, so each has this share of the mean weight.
-_EVERY_ROW = 0.1
+EVERY_ROW = 0.1
 # The ridge never falls below this many roundings of a Gram entry.
-_ROUNDINGS = 64
+ROUNDINGS = 64
 
 
 class Gaussian(NamedTuple):
@@ -81,7 +81,7 @@ def precisions(state: State, problem: Problem) -> Precisions:
     corner = 1 / jnp.where(scale > 0, scale, 1) ** 2
     prior = bordered(_priors(state, problem)[1], jnp.zeros_like(pool.sums), corner)
     mean = problem.total(problem.stiffness.weights.sum(dtype=prior.dtype)) / problem.num_instances
-    even = _EVERY_ROW * mean * bordered(pool.gram, pool.sums, problem.num_instances)
+    even = EVERY_ROW * mean * bordered(pool.gram, pool.sums, problem.num_instances)
     return Precisions(stiff_gram(pool, problem) + even, prior)
 
 
@@ -103,7 +103,7 @@ def _ridge_floor(state: State, problem: Problem) -> Array:
     whole = jnp.diag(pool.gram)
     shifted = jnp.abs(whole - pool.shift * (2 * pool.sums - problem.num_instances * pool.shift))
     rounding = jnp.finfo(pool.columns.dtype).eps * shifted + jnp.finfo(whole.dtype).eps * whole
-    return _ROUNDINGS * rounding + 1e-30
+    return ROUNDINGS * rounding + 1e-30
 
 
 def times(left: Array, right: Array) -> Array:

@@ -122,6 +122,22 @@ def make_layout(evidence: Sequence[Evidence], least: Sizes | None = None) -> Lay
     )
 
 
+def evidence_of(layout: Layout) -> list[Evidence]:
+    """Undo `make_layout`. Any empty bags at the end are lost, and say nothing."""
+    is_instance = layout.known != PADDING
+    ends = np.cumsum(np.bincount(layout.row_bag[is_instance]))
+    places = layout.bag_start[layout.twig_bag] + layout.twig_count + np.arange(TWIG + 1)[:, None]
+    flat, is_own = np.full(len(layout.slopes), -np.inf), layout.log_weights > -np.inf
+    flat[places[is_own]] = layout.log_weights[is_own]
+    weights = np.split(flat, layout.bag_start[1:])
+    return [
+        Evidence(known, own if layout.bag_level[bag] else np.zeros(1))
+        for bag, (known, own) in enumerate(
+            zip(np.split(layout.known, ends)[:-1], weights, strict=False)
+        )
+    ]
+
+
 def _needs_no_tree(log_weights: np.ndarray) -> bool:
     return len(log_weights) == 1 or (log_weights[0] == -np.inf and not log_weights[1:].any())
 

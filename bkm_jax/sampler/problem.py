@@ -13,6 +13,7 @@ from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.settings import Ranks, Scaling, Settings
 from bkm_jax.model.shapes import pad, padded_rows, round_up, tiling
 from bkm_jax.model.sparse_rows import STRIDE, SparseRows
+from bkm_jax.model.xla import outline
 from bkm_jax.sampler.layout import PADDING, Layout
 from bkm_jax.sampler.platforms import wants_gpu_forms
 from bkm_jax.sampler.stiffness import Stiffness
@@ -72,7 +73,7 @@ class Effort(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Problem:
     """The fixed input of `init` and `step`: a pytree from `BayesianKernelMachine.make_problem`.
 
@@ -117,6 +118,20 @@ class Problem:
     """Whether even a CPU runs the steps in the forms that suit a GPU."""
     axis_name: str | None = field(default=None, metadata={"static": True})
     """The mesh axis over which rows are split, under `shard_map`."""
+
+    def __repr__(self) -> str:
+        return outline(
+            self,
+            np.shape(self.num_instances),
+            instances=lambda: self.num_instances,
+            features=lambda: self.scaling.scale.shape[-1],
+            kernel=lambda: getattr(self.kernel.function, "__name__", self.kernel.function),
+            expected_centres=lambda: (
+                self.num_instances * self.prior.a / (self.prior.a + self.prior.b)
+            ),
+            pool_size=lambda: self.pool_size,
+            step_size=lambda: self.step_size if self.hamiltonian else "no Hamiltonian move",
+        )
 
     @property
     def is_instance(self) -> Array:

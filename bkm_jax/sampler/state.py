@@ -57,7 +57,8 @@ class Info(NamedTuple):
     pool_full: Array
     """Every slot was active at some point, so the pool's size cut off K. Raise `pool_size`."""
     factorization_failed: Array
-    """A factorisation failed, so part of the sweep was skipped. Turn on x64, or raise ε."""
+    """A factorisation failed, so a flip was skipped or the chain began afresh.
+    Turn on x64, or raise ε."""
 
 
 class Draw(NamedTuple):

@@ -1,6 +1,7 @@
 """One chain: `init`, then `step` after `step` (the paper's Fig. 6, reordered)."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,11 @@ from bkm_jax.sampler.steps import (
     step_selection,
 )
 
-_Tally = tuple[State, SelectionInfo, Array]
+
+class _Tally(NamedTuple):
+    selected: SelectionInfo
+    accepted: Array
+    """(2,) the acceptance of the Hamiltonian move, and that of the jumps."""
 
 
 def init(key: Array, problem: Problem) -> State:
@@ -50,44 +55,86 @@ def step(key: Array, state: State, problem: Problem) -> tuple[State, Info]:
 
 
 def sweep(key: Array, state: State, problem: Problem) -> tuple[State, Info, Array]:
-    """Return what `step` does, and the mean acceptances of the Hamiltonian move and of jumps."""
+    """Return what `step` does, and the mean acceptances of the Hamiltonian move and of jumps.
 
-    def cycle(index: Array, carry: _Tally) -> _Tally:
-        state, record, accepted = carry
-        keys = jax.random.split(jax.random.fold_in(key, index), 6)
-        failed = jnp.array(False)
-        if problem.parameter_expansion:
-            state, failed = step_expansion(keys[1], state, problem)
+    An acceptance is NaN if nothing of its kind was tried.
+    """
 
-        def select(index: Array, carry: tuple[State, SelectionInfo]) -> tuple[State, SelectionInfo]:
-            state, info = step_selection(jax.random.fold_in(keys[2], index), carry[0], problem)
-            return state, jax.tree.map(jnp.add, carry[1], info)
+    def add_cycle(index: Array, carry: tuple[State, _Tally]) -> tuple[State, _Tally]:
+        own = replace(problem, num_refills=jnp.where(index == 0, problem.num_refills, 0))
+        state, tally = cycle(jax.random.fold_in(key, index), carry[0], own)
+        return state, jax.tree.map(jnp.add, carry[1], tally)
 
-        num_refills = jnp.where(index == 0, problem.num_refills, 0)
-        state, record = lax.fori_loop(0, num_refills, select, (state, record))
-        state, also_failed = step_coefficients(keys[3], state, problem)
-        state = step_scale(keys[4], state, problem)
-        if problem.hamiltonian:
-            jumped, shape = jnp.zeros(()), precisions(state, problem)
-            if problem.num_jumps:
-                state, record, jumped = jump(keys[5], state, problem, shape, record)
-            state, moved = step_hamiltonian(keys[0], state, problem, shape)
-            accepted += jnp.stack([moved, jumped]).astype(accepted.dtype)
-        else:
-            state = step_latent(keys[0], state, problem)
-        failed |= also_failed | record.factorization_failed
-        return state, record._replace(factorization_failed=failed), accepted
-
-    # Zeros made from the chain's own values spare `vmap` a second pass over the loop.
-    zero = 0 * state.pool.instances[0].astype(jnp.int32)
-    tally = state, SelectionInfo(zero, zero, zero > 0, zero > 0), jnp.full(2, zero, jnp.float32)
-    state, record, accepted = lax.fori_loop(0, problem.num_cycles, cycle, tally)
+    blank = _Tally(_nothing_selected(state), jnp.full(2, 0 * state.pool.instances[0], jnp.float32))
+    state, (selected, accepted) = lax.fori_loop(0, problem.num_cycles, add_cycle, (state, blank))
     info = Info(
         num_active=jnp.sum(state.pool.active, dtype=jnp.int32),
         log_likelihood=draw(state, problem).log_likelihood,
-        **record._asdict(),
+        **selected._asdict(),
     )
-    return state, info, accepted / problem.num_cycles
+    was_tried = jnp.array([problem.hamiltonian, problem.num_jumps * problem.num_refills > 0])
+    return state, info, jnp.where(was_tried, accepted / jnp.array([problem.num_cycles, 1]), jnp.nan)
+
+
+def cycle(key: Array, state: State, problem: Problem) -> tuple[State, _Tally]:
+    """Draw each variable in turn, as the paper's Fig. 6 does."""
+    alpha, gamma, beta, delta, z = jax.random.split(key, 5)
+    state, alpha_failed = _expand(alpha, state, problem)
+    state, selected = _select(gamma, state, problem)
+    state, beta_failed = step_coefficients(beta, state, problem)
+    state = step_scale(delta, state, problem)
+    state = _restart_if(failed := alpha_failed | beta_failed, state, problem)
+    selected = selected._replace(factorization_failed=selected.factorization_failed | failed)
+    return _relabel(z, state, problem, selected)
+
+
+def _expand(key: Array, state: State, problem: Problem) -> tuple[State, Array]:
+    if problem.parameter_expansion:
+        return step_expansion(key, state, problem)
+    return state, jnp.array(False)
+
+
+def _select(key: Array, state: State, problem: Problem) -> tuple[State, SelectionInfo]:
+    def once_more(index: Array, carry: tuple[State, SelectionInfo]) -> tuple[State, SelectionInfo]:
+        state, info = step_selection(jax.random.fold_in(key, index), carry[0], problem)
+        return state, jax.tree.map(jnp.add, carry[1], info)
+
+    return lax.fori_loop(0, problem.num_refills, once_more, (state, _nothing_selected(state)))
+
+
+def _relabel(
+    key: Array, state: State, problem: Problem, selected: SelectionInfo
+) -> tuple[State, _Tally]:
+    """Draw the labels and z, after any jumps and the Hamiltonian move, which leave them stale."""
+    if not problem.hamiltonian:
+        return step_latent(key, state, problem), _Tally(selected, jnp.zeros(2, jnp.float32))
+    jump_key, move_key = jax.random.split(key)
+    jumped, shape = jnp.zeros(()), precisions(state, problem)
+    if problem.num_jumps:
+        state, selected, jumped = jump(jump_key, state, problem, shape, selected)
+    state, moved = step_hamiltonian(move_key, state, problem, shape)
+    return state, _Tally(selected, jnp.stack([moved, jumped]).astype(jnp.float32))
+
+
+def _restart_if(failed: Array, state: State, problem: Problem) -> State:
+    """Put a chain whose factorisation failed back at f = 0, with no centres.
+
+    It would otherwise keep the centres that cannot be factorised, and fail in every later sweep.
+    """
+    log_delta2 = jnp.log(problem.prior.nu / problem.prior.mu).astype(state.log_delta2.dtype)
+    return state._replace(
+        pool=state.pool._replace(active=state.pool.active & ~failed),
+        coefficients=jnp.where(failed, 0, state.coefficients),
+        intercept=jnp.where(failed, 0, state.intercept),
+        log_delta2=jnp.where(failed, log_delta2, state.log_delta2),
+        response=jnp.where(failed, 0, state.response),
+    )
+
+
+def _nothing_selected(state: State) -> SelectionInfo:
+    # Zeros made from the chain's own values spare `vmap` a second pass over a loop.
+    zero = 0 * state.pool.instances[0].astype(jnp.int32)
+    return SelectionInfo(zero, zero, zero > 0, zero > 0)
 
 
 def recorded_sweep(key: Array, state: State, problem: Problem) -> tuple[State, dict, Array]:
@@ -118,7 +165,7 @@ def predict(state: State, problem: Problem, features: ArrayLike) -> Array:
         raise ValueError("predict is for the paper's model. Pass pooled draws to fit(draws=...).")
     values = jnp.asarray(features)
     if problem.ranks is not None:
-        values = jax.vmap(jnp.interp, (1, 0, 0), 1)(values, *problem.ranks)
+        values = problem.ranks.traced(values)
     points = problem.scaling(values).astype(problem.features.dtype)
     columns = problem.kernel(centre_features(state.pool.instances, problem), points)
     return ndtr(times(state.coefficients, columns) + state.intercept)

@@ -106,6 +106,8 @@ def _roll(by_bag: list[Any], centres: np.ndarray, is_split: bool) -> Record:
 
 def _from_2(value: Any) -> Any:
     fields: Any
+    if isinstance(value, Record) and value.name == "BayesianKernelMachine":
+        value = Record(value.name, value.fields | {"freeze_centres": True})
     match value:
         case Record("Posterior", {"components": (first, *_)} as fields):
             rule = first.fields["settings"].fields["supervision"]

@@ -20,7 +20,7 @@ from bkm_jax.pooled.start import PooledModes
 from bkm_jax.pooled.views import KernelSum, View
 from bkm_jax.posterior.draws import Draws
 from bkm_jax.posterior.export import BagDraws
-from bkm_jax.posterior.paper import PaperPosterior
+from bkm_jax.posterior.paper import Moving, PaperPosterior
 from bkm_jax.posterior.pooling import Pooling
 from bkm_jax.posterior.several import OneVersusRest, Several
 from bkm_jax.storage.average import AverageOfClassifiers, Component
@@ -30,7 +30,7 @@ from bkm_jax.storage.mixed_classes import MixedClasses
 _SHARED = BagDraws, Encoding, Kernel, Ranks, Scaling, Several
 _OF_THE_PAPER = (
     *(Constraints, Draws, GroupStatistics, NoisyThreshold, OneVersusRest, PaperPosterior),
-    *(Pooling, Prior, Settings),
+    *(Moving, Pooling, Prior, Settings),
 )
 _POOLED = (
     *(BagKernel, BagTerms, Basis, Classes, Coefficients, KernelSum, Labels, Link, Numbers, Pooled),

@@ -19,7 +19,7 @@ SCHEMA = {
     "BayesianKernelMachine": """
         supervision kernel kernel_width prior num_active standardize fit_intercept pooling
         pos_label class_weight inference num_chains num_warmup num_samples thinning pool_size
-        parameter_expansion hamiltonian distribute max_memory random_state progress_bar
+        parameter_expansion hamiltonian freeze_centres distribute max_memory random_state progress_bar
         classes_? positive_index_=_positive_index? instance_proba_? inclusion_proba_?
         estimators_?
     """
@@ -54,7 +54,8 @@ SCHEMA = {
     "Coefficients": "of_functions of_linear of_bags sharpness size_power log_noise noise_power",
     "Link": "slope offset offset_alone",
     # The paper's model.
-    "PaperPosterior": "settings draws pooling left_out",
+    "PaperPosterior": "settings draws pooling left_out moving",
+    "Moving": "centres num_draws r_hat",
     "OneVersusRest": "models is_modelled base_rates is_exclusive num_chains",
     "Settings": "supervision standardize kernel_width prior kernel fit_intercept ranks scaling",
     "Draws": "centres instances coefficients intercepts delta2",
@@ -77,6 +78,7 @@ SCHEMA = {
         sharpness bag_amplitude size_power known_noise nugget
     """,
     "PooledState": "position centre log_likelihood",
+    "FrozenState": "position log_likelihood",
     "Progress": "carry num_done record",
     "State": "latent pool coefficients intercept log_delta2 response projection",
     "Pool": "instances active columns shift sums gram",

@@ -45,7 +45,7 @@ if sys.argv[3:]:
 _SKETCH_DRAWS, _NUTS_DRAWS = 200, 150
 
 
-def _process(checkout: Path, *arguments: object) -> float:
+def new_process(checkout: Path, *arguments: object) -> float:
     """Time a new Python process in a checkout, with an empty cache of compiled code."""
     environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
     with TemporaryDirectory() as cache:
@@ -65,7 +65,7 @@ def release(checkout: Path, names: list[str]) -> Result:
             with TemporaryDirectory() as folder:
                 (job := Path(folder, "job")).write_bytes(pickle.dumps(all_folds_but_one(name)[:2]))
                 theirs, ours = (
-                    _process(root, "-c", _FIT, job, json.dumps(settings))
+                    new_process(root, "-c", _FIT, job, json.dumps(settings))
                     for root in (checkout, HERE)
                 )
             rows[name] = {"checkout": theirs, "here": ours, "speed_up": theirs / ours}
@@ -85,10 +85,13 @@ def predict(checkout: Path) -> Result:
         pd.concat([pd.Series(owners, name="bag"), table], axis=1).to_csv(bags, index=False)
         roots = {Path(folder, "checkout.bkm"): checkout, Path(folder, "here.bkm"): HERE}
         for model, root in roots.items():
-            _process(root, "-c", _FIT, job, "{}", model)
+            new_process(root, "-c", _FIT, job, "{}", model)
         command = "-m", "bkm_jax", "predict"
         rounds = [
-            [_process(root, *command, model, bags, "-o", scores) for model, root in roots.items()]
+            [
+                new_process(root, *command, model, bags, "-o", scores)
+                for model, root in roots.items()
+            ]
             for _ in range(5)
         ]
         for model, elapsed in zip(roots, np.median(rounds, axis=0), strict=True):

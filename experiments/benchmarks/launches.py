@@ -1,9 +1,7 @@
-"""Compiles a sweep for an H100, with no card, and counts the operations that it would launch.
+"""Compiles a step of each model for an H100, with no card, and counts the operations that it would launch.
 
-    make .venv/cuda
-    JAX_PLATFORMS=cpu PYTHONPATH=.venv/cuda python -m experiments.benchmarks.launches
-
-To count another checkout's sweep, put it on PYTHONPATH too, and run this as a file.
+make .venv/cuda
+JAX_PLATFORMS=cpu PYTHONPATH=.venv/cuda python -m experiments.benchmarks.launches
 """
 
 import json
@@ -17,7 +15,7 @@ import jax
 import numpy as np
 from jax.experimental.topologies import get_topology_desc
 
-from bkm_jax import BayesianKernelMachine, Constraints, init, step
+from bkm_jax import BayesianKernelMachine, Constraints, Pooled, init, step
 
 _H100 = """
 platform_name: "CUDA"
@@ -38,19 +36,20 @@ _NO_WORK = ("bitcast", "constant", "get-tuple-element", "opt-barrier", "paramete
 _COUNTS = "num_refills", "num_cycles", "num_leaps"
 
 
-def compile_sweep(**changes: Any) -> str:
-    """Return the HLO of a sweep of four chains, on 850 bags of 100 × 128."""
+def compile_step(pooled: bool = False, **changes: Any) -> str:
+    """Return the HLO of a step of the usual number of chains, on 850 bags of 100 × 128."""
     bags = np.random.default_rng(0).random((850, 100, 128), np.float32)
     model = BayesianKernelMachine(
         Constraints(15), kernel_width=100.0, standardize=True, pooling="mean", num_active=200
     )
+    model, count = (BayesianKernelMachine(Pooled()), 16) if pooled else (model, 4)
     card = get_topology_desc("", "cuda", target_config=_H100, topology="1x1x1").devices[0]
     with jax.enable_x64():
         model.set_params(progress_bar=False, **changes)
         problem = model.make_problem(bags, np.arange(850) < 400)
         # As constants, these let XLA say how often each loop turns.
         counts = {name: int(getattr(problem, name)) for name in _COUNTS if hasattr(problem, name)}
-        keys = jax.random.split(jax.random.key(0, impl="philox4x32"), 4)
+        keys = jax.random.split(jax.random.key(0, impl="philox4x32"), count)
         states = jax.eval_shape(jax.vmap(init, (0, None)), keys, problem)
         sweep = jax.jit(
             jax.vmap(lambda k, s, p: step(k, s, replace(p, **counts)), (0, 0, None)),
@@ -88,14 +87,13 @@ def count(hlo: str) -> Counter[str]:
 
 
 def launches(**changes: Any) -> dict[str, int]:
-    found = count(compile_sweep(**changes))
+    found = count(compile_step(**changes))
     return {"launches": found.total() - found["waits"], "waits": found["waits"]}
 
 
 def main() -> None:
-    result = {"default": launches()}
-    if "hamiltonian" in BayesianKernelMachine().get_params():
-        result["hamiltonian=False"] = launches(hamiltonian=False)
+    result = {"default": launches(), "hamiltonian=False": launches(hamiltonian=False)}
+    result["pooled"] = launches(pooled=True)
     print(json.dumps(result, indent=1))
 
 

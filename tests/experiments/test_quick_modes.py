@@ -124,9 +124,9 @@ def test_a_larger_cohort_is_measured(cache, tmp_path, make_bags):
 
 @pytest.mark.slow
 def test_the_gpu_check_prints_its_table(capsys):
-    gpu_check.main(["--bags", "4", "--draws", "16"])
+    gpu_check.main(["--bags", "4", "--chains", "4"])
     header, *rows = capsys.readouterr().out.splitlines()[-3:]
-    assert "ess_a_second" in header and all(float(row.split()[3]) > 0 for row in rows)
+    assert "ess_a_second" in header and all(float(row.split()[-1]) > 0 for row in rows)
 
 
 def test_a_finished_step_is_not_run_again(tmp_path):

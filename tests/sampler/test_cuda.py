@@ -50,4 +50,5 @@ def test_a_sweep_at_the_papers_size_on_an_h100():
     found = json.loads(output)
     assert 100 < found["hamiltonian=False"]["launches"] <= 700
     assert 100 < found["default"]["launches"] <= 2600
+    assert 100 < found["pooled"]["launches"] <= 4000 and not found["pooled"]["waits"]
     assert all(one["waits"] <= 4 for one in found.values())

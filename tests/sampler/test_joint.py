@@ -14,8 +14,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from bkm_jax import NoisyThreshold, Prior, sampler
-from bkm_jax.chains.keys import sweep_key
-from bkm_jax.chains.run import numerics
+from bkm_jax.chains.run import numerics, sweep_key
 from bkm_jax.model.supervision import UNKNOWN, Evidence
 from bkm_jax.sampler.hamiltonian import move
 from bkm_jax.sampler.layout import Sizes, make_layout

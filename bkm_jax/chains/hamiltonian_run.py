@@ -1,16 +1,17 @@
-"""The pooled model's chains. They share one mass matrix, one step size and each path's length."""
+"""Chains of Hamiltonian moves alone. They share one mass, one step size and each path's length."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bkm_jax.chains.devices import ONE_DEVICE, OneDevice
-from bkm_jax.chains.keys import sweep_key
-from bkm_jax.chains.run import Progress, Run, numerics
+from bkm_jax.chains.devices import OneDevice
+from bkm_jax.chains.run import Progress, Run, numerics, start_key, sweep_key
 from bkm_jax.chains.schedule import Schedule
 from bkm_jax.model.xla import has_accelerator
 from bkm_jax.pooled import moves
@@ -19,39 +20,45 @@ from bkm_jax.pooled.problem import PATH_LENGTH, PooledProblem
 
 # Warm-up tunes the step size towards this mean acceptance.
 _ACCEPTANCE = 0.8
-# The mass is found again after these shares of warm-up. Until the last, paths are half as long.
+# The mass may be found again after these shares of warm-up. Until the last, paths are half as long.
 _REVIEWS = (0.25, 0.6)
-# A path has at most so many leapfrog steps.
-_MOST_LEAPS = 96
 # A chunk has so many moves, or fewer if it would pass over more than so many values of the basis.
 _MOST_MOVES, _CHUNK_CELLS = 8, 2**25
 # Multiples of this, less their whole parts, spread the paths' lengths evenly.
 _GOLDEN = (5**0.5 - 1) / 2
 
-Carry = tuple[PooledState, Array]
+Carry = tuple[Any, Array]
 """The chains' states, and the step size."""
 
 
-class PooledRun(Run):
-    """`problems` has one for each local device. `mass` gives its inverse root from positions."""
+class HamiltonianRun(Run):
+    """Runs `step` on paths of a mean `path_length`. `problems` has one for each local device.
+
+    The chains begin at `states`, or at their places in `resume`.
+    """
 
     def __init__(
         self,
+        step: Callable[..., Any],
+        path_length: float,
+        states: Any,
         seeds: np.ndarray,
-        problems: Sequence[PooledProblem],
-        mass: Callable[[np.ndarray], np.ndarray],
-        devices: OneDevice = ONE_DEVICE,
-        resume: Progress | None = None,
+        problems: Sequence[Any],
+        devices: OneDevice,
+        resume: Progress | None,
     ) -> None:
-        self._mass, self._cells = mass, problems[0].functions.size * len(problems[0].mode)
+        self._step, self._path_length = step, path_length
+        self._cells = problems[0].functions.size * len(getattr(problems[0], "mode", [0]))
         with numerics():
             super().__init__(seeds, devices, resume)
-            self._problem = problem = devices.put(problems)
-            if resume:
-                self._carry = devices.put([resume.carry])
-            else:
-                states = devices.compile(_start_chains)(self._seeds, problem)
-                self._carry = states, problem.step_size, problem.inverse_mass_root
+            self._problem = devices.put(problems)
+            self._carry = devices.put([resume.carry]) if resume else self._first_carry(states)
+
+    def _first_carry(self, states: Any) -> tuple[Any, ...]:
+        return jax.tree.map(self.devices.deal, states), self._problem.step_size
+
+    def _tuned_problem(self) -> Any:
+        return self._problem
 
     def _chunk_length(self) -> int:
         cells = _CHUNK_CELLS * (64 if has_accelerator() else 1)
@@ -62,19 +69,35 @@ class PooledRun(Run):
         # The step size settles ever more gently once the mass no longer changes.
         gains = 1.2 / (1 + np.maximum(sweeps - last_review, 0) / 3)
         gains *= sweeps < schedule.num_discarded
-        lengths = PATH_LENGTH * (0.5 + sweeps * _GOLDEN % 1) / (1 + (sweeps < last_review))
+        lengths = self._path_length * (0.5 + sweeps * _GOLDEN % 1) / (1 + (sweeps < last_review))
         plan = self._on_each_device((sweeps, runs, np.float32(gains), np.float32(lengths)))
-        states, step_size, root = self._carry
-        problem = replace(self._problem, inverse_mass_root=root)
-        run = self.devices.compile(_run_chunk)
-        carry, record = run((states, step_size), self._seeds, plan, problem)
-        self._carry = *carry, root
+        run = self.devices.compile(_chunk_of(self._step))
+        carry, record = run(self._carry[:2], self._seeds, plan, self._tuned_problem())
+        self._carry = *carry, *self._carry[2:]
         return record
 
     def _next_review(self, schedule: Schedule) -> int:
         return min(
             end for end in (*_reviews(schedule), schedule.num_discarded) if end > self.num_done
         )
+
+    def _review(self, schedule: Schedule) -> None:
+        """The mass stays as it is."""
+
+
+class PooledRun(HamiltonianRun):
+    """The pooled model's chains. `mass` gives its inverse root from their positions."""
+
+    def __init__(self, mass: Callable[[np.ndarray], np.ndarray], *arguments: Any) -> None:
+        self._mass = mass
+        super().__init__(moves.step, PATH_LENGTH, None, *arguments)
+
+    def _first_carry(self, states: None) -> tuple[Any, ...]:
+        started = self.devices.compile(_start_chains)(self._seeds, self._problem)
+        return started, self._problem.step_size, self._problem.inverse_mass_root
+
+    def _tuned_problem(self) -> PooledProblem:
+        return replace(self._problem, inverse_mass_root=self._carry[2])
 
     def _review(self, schedule: Schedule) -> None:
         if self.num_done in _reviews(schedule):
@@ -88,11 +111,16 @@ def _reviews(schedule: Schedule) -> list[int]:
 
 
 def _start_chains(seeds: Array, problem: PooledProblem) -> PooledState:
-    return jax.vmap(lambda seed: moves.start(sweep_key(seed, 0), problem))(seeds)
+    return jax.vmap(lambda seed: moves.start(start_key(seed), problem))(seeds)
+
+
+@cache
+def _chunk_of(step: Callable[..., Any]) -> Callable[..., Any]:
+    return partial(_run_chunk, step)
 
 
 def _run_chunk(
-    carry: Carry, seeds: Array, plan: tuple[Array, ...], problem: PooledProblem
+    step: Callable[..., Any], carry: Carry, seeds: Array, plan: tuple[Array, ...], problem: Any
 ) -> tuple[Carry, dict[str, Array]]:
     """Follow a plan: for each move its number, whether to run it, how far to tune, and its length.
 
@@ -101,10 +129,10 @@ def _run_chunk(
 
     def move(carry: Carry, entry: tuple[Array, ...]) -> tuple[Carry, dict[str, Array]]:
         (states, step_size), (number, runs, gain, length) = carry, entry
-        num_leaps = jnp.clip(jnp.ceil(length / step_size), 2, _MOST_LEAPS).astype(jnp.int32)
+        num_leaps = moves.num_leaps(length, step_size)
         tuned = replace(problem, step_size=step_size, num_leaps=jnp.where(runs, num_leaps, -1))
         states, info = jax.vmap(
-            lambda seed, state: moves.step(sweep_key(seed, number + 1), state, tuned)
+            lambda seed, state: step(sweep_key(seed, number + 1), state, tuned)
         )(seeds, states)
         step_size *= jnp.exp(runs * gain * (info.acceptance.mean() - _ACCEPTANCE))
         counts = jnp.full(len(seeds), num_leaps)
