@@ -35,7 +35,7 @@ _BLOCK = 2048
 
 
 def chosen_states(record: Record, num_instances: int) -> np.ndarray:
-    """Return the states whose centres are kept, numbered chain after chain. The latest come first."""
+    """Return the states whose centres are kept, numbered chain after chain, the latest first."""
     num_chains, length = record["intercept"].shape
     sweeps = np.unique(np.linspace(length - 1, 0, _SWEEPS, dtype=int))[::-1]
     # Far-apart sweeps come early, since neighbouring ones have much the same centres.
@@ -66,7 +66,7 @@ class FrozenCentres:
     def of(
         cls, states: Draws, log_delta2: np.ndarray, settings: Settings, sample: Training
     ) -> "FrozenCentres":
-        """The Gram matrix and the curvature are those of a `sample` that stands for all the bags."""
+        """The Gram matrix and the curvature come from a `sample` that stands for all the bags."""
         prior: Any = settings.prior
         gram, bending = _gram_and_curvature(states, settings, sample)
         root = linalg.cholesky(_mean_covariance(gram, states.coefficients, prior.epsilon), True)

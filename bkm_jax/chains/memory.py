@@ -41,7 +41,7 @@ def device_watched() -> Iterator[None]:
     )
     if has_accelerator() and multiprocessing.parent_process() and not is_limited:
         warnings.warn(
-            "This fit runs in a worker process, as under n_jobs, and each such process reserves 75% "
+            "This fit runs in a worker process, as under n_jobs, and each of those reserves 75% "
             "of the GPU's memory. Use n_jobs=1, or set XLA_PYTHON_CLIENT_PREALLOCATE=false before "
             "Python starts.",
             stacklevel=2,

@@ -19,8 +19,8 @@ SCHEMA = {
     "BayesianKernelMachine": """
         supervision kernel kernel_width prior num_active standardize fit_intercept pooling
         pos_label class_weight inference num_chains num_warmup num_samples thinning pool_size
-        parameter_expansion hamiltonian freeze_centres distribute max_memory random_state progress_bar
-        classes_? positive_index_=_positive_index? instance_proba_? inclusion_proba_?
+        parameter_expansion hamiltonian freeze_centres distribute max_memory random_state
+        progress_bar classes_? positive_index_=_positive_index? instance_proba_? inclusion_proba_?
         estimators_?
     """
     + _FITTED,

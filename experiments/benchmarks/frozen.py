@@ -43,7 +43,8 @@ with warnings.catch_warnings(record=True) as caught:
 found = {"seconds": time.perf_counter() - begin, "warned": bool(caught)}
 warnings.simplefilter("ignore")
 found["frozen"] = "centres" in model.summary().attrs
-job.write_bytes(pickle.dumps((found, model.decision_function(held_out), model.predict_draws(held_out))))
+predictions = model.decision_function(held_out), model.predict_draws(held_out)
+job.write_bytes(pickle.dumps((found, *predictions)))
 """
 # The simulations: the expected centres, and the typical δ². Few large centres mix worst.
 REGIMES = {"6 centres": (6, 400.0), "40 centres": (40, 60.0)}

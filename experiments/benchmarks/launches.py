@@ -1,4 +1,4 @@
-"""Compiles a step of each model for an H100, with no card, and counts the operations that it would launch.
+"""Compiles a step of each model for an H100, with no card, and counts its launches.
 
 make .venv/cuda
 JAX_PLATFORMS=cpu PYTHONPATH=.venv/cuda python -m experiments.benchmarks.launches
