@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bkm_jax.estimator.far_bags import NoveltyWarning
     from bkm_jax.estimator.machine import BayesianKernelMachine
     from bkm_jax.estimator.regressor import BayesianKernelRegressor
     from bkm_jax.estimator.transformer import InstanceTransformer
@@ -24,6 +25,7 @@ __all__ = [
     "GroupStatistics",
     "InstanceTransformer",
     "NoisyThreshold",
+    "NoveltyWarning",
     "Pooled",
     "Prior",
     "init",
@@ -43,6 +45,7 @@ _HOMES = {
     "GroupStatistics": "model.supervision",
     "InstanceTransformer": "estimator.transformer",
     "NoisyThreshold": "model.supervision",
+    "NoveltyWarning": "estimator.far_bags",
     "Pooled": "model.supervision",
     "Prior": "model.prior",
     "init": "sampler",

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +10,6 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
-from scipy.spatial import KDTree
 
 from bkm_jax.data.bags import slide_files
 from bkm_jax.io import Bags
@@ -39,7 +39,7 @@ class PatchMap(NamedTuple):
         cls,
         model: Any,
         slide: Any,
-        smooth: bool = False,
+        smooth: bool = True,
         label: Any = None,
         thumbnail: Any = None,
         pixel_size: float | None = None,
@@ -73,6 +73,7 @@ class PatchMap(NamedTuple):
                 "whole-slide file as `thumbnail`."
             )
         picture = picture and _placed(picture, coords, placement, f"slide {slide.ids[0]!r}")
+        slide = slide if smooth else replace(slide, coords=None)
         [mean], [spread] = model.predict_instance_proba(slide, return_std=True)
         names = [str(name) for name in model.classes_]
         if mean.ndim == 2:
@@ -81,7 +82,6 @@ class PatchMap(NamedTuple):
             mean, spread = (one[:, names.index(str(label))] for one in (mean, spread))
         elif label is not None and str(label) != str(model.pos_label_):
             raise ValueError(f"This model maps only {model.pos_label_!r}. Give no label.")
-        mean = smoothed(mean, coords, stride(coords)) if smooth else mean
         return cls(coords, placement, mean, spread, picture)
 
     def outlines(self, side: float | None = None) -> np.ndarray:
@@ -179,18 +179,3 @@ def _placed(thumbnail: Thumbnail, coords: np.ndarray, placement: Placement, name
             "Check that the picture is of this slide, and any pixel_size or slide_size."
         )
     return thumbnail._replace(bounds=thumbnail.bounds or (0, 0, *extent))
-
-
-def smoothed(probability: np.ndarray, coords: np.ndarray, step: float) -> np.ndarray:
-    """Return the marginals of the paper's CRF, with patches a `step` apart for neighbours."""
-    # These need OpenCV, which nothing else about slides does.
-    from bkm_jax.vision.crf.model import CRF, Field, Weights, log_potentials
-    from bkm_jax.vision.crf.tree_sampler import marginals
-
-    edges, crf = KDTree(coords).query_pairs(1.2 * step, output_type="ndarray"), CRF.paper()
-    if not len(edges):
-        return probability
-    # Two squares share a quarter of each one's border.
-    evidence, border = np.column_stack([1 - probability, probability]), np.full(len(edges), 0.25)
-    log_odds, coupling = log_potentials(Weights.of(crf), Field(evidence, edges, border, 0 * border))
-    return marginals(log_odds, edges, coupling, crf.num_sweeps, crf.random_state)

@@ -5,11 +5,13 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 from sklearn.exceptions import NotFittedError
 
+from bkm_jax.model.checks import check_choice
 from bkm_jax.patches import PatchMap
 
 _GRID_SIZE = 80
@@ -112,7 +114,7 @@ def plot_heatmap(
     slide: Any,
     *,
     uncertainty: bool = False,
-    smooth: bool = False,
+    smooth: bool = True,
     thumbnail: Any = None,
     pixel_size: float | None = None,
     slide_size: tuple[float, float] | None = None,
@@ -129,7 +131,7 @@ def plot_heatmap(
     uncertainty : bool
         Shade by the posterior standard deviation in place of the probability.
     smooth : bool
-        Let neighbouring patches inform one another, through the paper's CRF.
+        Whether neighbouring patches inform one another, as far as the model learned they should.
     thumbnail : path, PIL image or array, optional
         A whole-slide file, or a picture of all of the slide, to draw over.
     pixel_size : float, optional
@@ -142,6 +144,50 @@ def plot_heatmap(
     """
     patches = PatchMap.of(model, slide, smooth, label, thumbnail, pixel_size, slide_size)
     return patches.draw(_axes(ax), uncertainty)
+
+
+def plot_reliability(
+    model: Any, bags: Any, instance_labels: Any = None, *, label: Any = None, ax: Axes | None = None
+) -> Axes:
+    """Draw how often instances are positive, against the probabilities that they were given.
+
+    A model whose probabilities can be believed follows the diagonal. Each point stands for a tenth
+    of the scale, its area for the number of instances, and its bar for two standard errors.
+
+    Parameters
+    ----------
+    model : BayesianKernelMachine
+    bags
+        Bags that the model has not learned from.
+    instance_labels : sequence of arrays, optional
+        One array a bag, of 1, 0 or NaN for unknown. By default those of `Bags`.
+    label : optional
+        Of several classes, the one to which the labels refer.
+    ax : Axes, optional
+    """
+    given = getattr(bags, "instance_labels", None) if instance_labels is None else instance_labels
+    chances = model.predict_instance_proba(bags)
+    if given is None or [*map(np.shape, given)] != [own.shape[:1] for own in chances]:
+        raise ValueError(
+            "Give instance_labels, with an array for each bag and a value an instance."
+        )
+    truth, chance = np.concatenate(given).astype(float), np.concatenate(chances)
+    if chance.ndim == 2:
+        check_choice("label", label, classes := model.classes_.tolist())
+        chance = chance[:, classes.index(label)]
+    if not (is_known := np.isin(truth, (0, 1))).any():
+        raise ValueError("No instance has the label 1 or 0. Fill some in.")
+    table = pd.DataFrame({"chance": chance, "truth": truth})[is_known]
+    tenths = table.groupby((10 * table["chance"]).clip(upper=9).astype(int))
+    (predicted, observed), counts = tenths.mean().to_numpy().T, tenths.size().to_numpy()
+    errors = 2 * np.sqrt((observed * (1 - observed) + 1 / (counts + 2)) / counts)
+    ax = _axes(ax)
+    ax.plot([0, 1], [0, 1], color="grey", linestyle="dashed", linewidth=1)
+    [line, *_] = ax.errorbar(predicted, observed, errors, linewidth=1, elinewidth=0.6)
+    ax.scatter(predicted, observed, 8 + 300 * counts / counts.sum(), line.get_color())
+    ax.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03), aspect="equal")
+    ax.set(xlabel="P(instance is positive)", ylabel="share that are positive")
+    return ax
 
 
 def _scatter_by_label(ax: Axes, points: np.ndarray, labels: np.ndarray) -> None:

@@ -30,12 +30,14 @@ class BagSet(NamedTuple):
     instance_labels: list[np.ndarray]
     """1, 0, or -1 where there is no annotation."""
     groups: np.ndarray
+    coords: list[np.ndarray] | None = None
 
     def select(self, chosen: np.ndarray) -> "BagSet":
         """Keep the bags marked in a boolean array."""
         rows = np.flatnonzero(chosen)
         bags, truth = [self.bags[row] for row in rows], [self.instance_labels[row] for row in rows]
-        return BagSet(bags, self.labels[rows], self.folds[rows], truth, self.groups[rows])
+        coords = self.coords and [self.coords[row] for row in rows]
+        return BagSet(bags, self.labels[rows], self.folds[rows], truth, self.groups[rows], coords)
 
 
 def bag_file(name: str) -> Path:
@@ -50,4 +52,5 @@ def read_bag_set(name: str, num_folds: int = NUM_FOLDS) -> BagSet:
         bags = np.split(stored["X"], starts)
         folds = stored["bag_fold"] % num_folds
         groups = stored.get("bag_group", np.arange(len(bags)))
-        return BagSet(bags, stored["bag_label"], folds, np.split(truth, starts), groups)
+        coords = np.split(stored["coords"], starts) if "coords" in stored else None
+        return BagSet(bags, stored["bag_label"], folds, np.split(truth, starts), groups, coords)

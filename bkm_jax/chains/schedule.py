@@ -17,6 +17,8 @@ _LARGE = 4096
 _BUDGETS = {2**13: 2000, 2**15: 1000, 2**17: 500, np.inf: 250}
 # Above so many, chains that may be frozen are first looked at after these few sweeps.
 _VERY_LARGE, _EARLY_LENGTHS = 2**14, (32, 64)
+# Above so many, the first look at full length is their last: a frozen move costs far less.
+_HUGE = 2**15
 # And many chains after these.
 _SHORT_LENGTHS = (8, 16, 32)
 # The warm-up of Hamiltonian chains, and the numbers of moves after it at which they are looked at.
@@ -56,6 +58,7 @@ def gibbs_stages(
     if num_warmup is None:
         num_warmup = 60 if num_instances <= _LARGE else 40
     budget = next(sweeps for most, sweeps in _BUDGETS.items() if num_instances <= most)
+    budget = _FIRST_DRAWS if may_freeze and num_instances > _HUGE else budget
     counts = [num_samples or _FIRST_DRAWS]
     while num_samples is None and 2 * counts[-1] * thinning <= budget:
         counts.append(2 * counts[-1])

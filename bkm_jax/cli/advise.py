@@ -13,6 +13,7 @@ from bkm_jax.cli.options import ReadOptions
 from bkm_jax.cli.outputs import check_output, spare_inputs
 from bkm_jax.cli.predict import read_for
 from bkm_jax.cli.settings import has_several, is_recognizer, is_regressor
+from bkm_jax.estimator.far_bags import one_warning
 from bkm_jax.io.atomic import write_csv
 from bkm_jax.io.delimited import read_delimited
 from bkm_jax.io.labels import instance_labels
@@ -34,10 +35,12 @@ def run_explain(
 
     def explain(part: Dataset) -> pd.DataFrame:
         table = model.explain(part.items, **which)
+        table = table.rename(columns={"line": "line_kept"})
         table.insert(2, "line", np.concatenate(part.get("lines")))
         return table
 
-    write_csv(output or sys.stdout, map(explain, data.parts()))
+    with one_warning():
+        write_csv(output or sys.stdout, map(explain, data.parts()))
 
 
 def run_suggest(model_path: Path, output: Path | None, count: int) -> None:

@@ -61,7 +61,7 @@ def predict(
         bool, Option("--instances", help="One row for each instance or image region.")
     ] = False,
 ) -> None:
-    """Give each bag or image a label and a probability, or each bag a number."""
+    """Give each bag or image a label and a probability, or a number; an interval; and a novelty."""
     from bkm_jax.cli.predict import run_predict
 
     run_predict(model, data, output, instances, reading)
@@ -161,8 +161,9 @@ def heatmap(
         Option(metavar="WIDTH HEIGHT", help="In pixels, if no file gives it."),
     ] = None,
     smooth: Annotated[
-        bool, Option("--smooth", "--crf", help="Smooth neighbouring patches with the paper's CRF.")
-    ] = False,
+        bool,
+        Option("--smooth/--no-smooth", "--crf", help="Whether neighbouring patches have a say."),
+    ] = True,
     label: Annotated[str | None, Option(help="Of several classes, the one to map.")] = None,
 ) -> None:
     """Draw each slide's probabilities and their spread, and write them as GeoJSON for QuPath."""

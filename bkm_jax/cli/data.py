@@ -23,7 +23,7 @@ from bkm_jax.io.source import MAX_BYTES, readable
 
 _FOR_BAGS = (
     *("label_columns", "target_column", "weight_column", "categorical_columns"),
-    *("labels", "splits", "split_column"),
+    *("labels", "splits", "split_column", "coord_columns", "keep_columns"),
 )
 _IMAGE_NAME = re.compile(rf"(?i)({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b".encode())
 _MOST_COUNTED = 12
@@ -126,8 +126,8 @@ def read_dataset(
         table = read_image_table(path, image_column=options.image_column, **shared)
         names: tuple[str, ...] = "labels", "groups", "splits", "masks", "all_object"
         return Dataset(path, True, table.images, table.ids, {n: getattr(table, n) for n in names})
-    for name in "feature_columns", "ignore_columns", "label_columns", "categorical_columns":
-        if text := getattr(options, name):
+    for role in "feature", "ignore", "label", "categorical", "coord", "keep":
+        if text := getattr(options, name := f"{role}_columns"):
             shared[name] = [column.strip() for column in text.split(",")]
     roles = "bag", "instance_label", "proportion", "target", "weight", "split"
     for name in *(f"{role}_column" for role in roles), "decimal", "max_bytes", "labels", "splits":

@@ -3,7 +3,6 @@
 import sys
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from sklearn.model_selection import GroupKFold, StratifiedGroupKFold
 
 from bkm_jax.cli.data import Dataset, read_dataset
 from bkm_jax.cli.options import ModelOptions, ReadOptions
-from bkm_jax.cli.predict import load_for_use, positive_probability, read_for
+from bkm_jax.cli.predict import described_once, load_for_use, positive_probability, read_for
 from bkm_jax.cli.settings import has_several, is_recognizer, is_regressor, machine_of, new_model
 from bkm_jax.cli.train import fit
 
@@ -55,10 +54,7 @@ def run_evaluate(
         if model and is_recognizer(model):
             model.set_params(cache_dir=options.cache_dir, progress_bar=not options.quiet)
         test, model = data.split("test"), model or trained_on(data.split("train"))
-        with TemporaryDirectory() as folder:
-            # Images are described once, though they are both scored and looked for in the model.
-            if is_recognizer(model):
-                model.set_params(cache_dir=model.cache_dir or folder)
+        with described_once(model):
             parts, method = [_outcomes(model, test, None)], _standing(model, test)
     print(f"method: {method}")
     pooled = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}

@@ -31,6 +31,13 @@ class ReadOptions:
     categorical_columns: Annotated[str | None, Option(help="Features that are names.")] = None
     feature_columns: Annotated[str | None, Option(help="The features, between commas.")] = None
     ignore_columns: Annotated[str | None, Option(help="Columns to skip, between commas.")] = None
+    coord_columns: Annotated[
+        str | None, Option("--coord-columns", "--coords", help="Each instance's place: x, or x,y.")
+    ] = None
+    keep_columns: Annotated[
+        str | None,
+        Option("--keep-columns", "--keep", help="Columns to copy to tables of instances."),
+    ] = None
     instance_label_column: Annotated[str | None, Option(help="The instances' own labels.")] = None
     proportion_column: Annotated[str | None, Option(help="Each bag's share of positives.")] = None
     image_column: Annotated[str | None, Option(help="The column of image paths.")] = None

@@ -1,8 +1,11 @@
 """`bkm predict`."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,7 @@ from bkm_jax.cli.data import Dataset, read_dataset
 from bkm_jax.cli.options import ReadOptions
 from bkm_jax.cli.outputs import check_output, spare_inputs
 from bkm_jax.cli.settings import has_several, is_recognizer, is_regressor, machine_of
+from bkm_jax.estimator.far_bags import one_warning
 from bkm_jax.io.atomic import write_csv
 
 
@@ -24,7 +28,17 @@ def run_predict(
     data = read_for(model, path, reading, read_labels=False)
     spare_inputs(filter(None, [output]), data.files)
     tabulate = _instance_table if instances else _bag_table
-    write_csv(output or sys.stdout, (tabulate(model, part) for part in data.parts()))
+    with one_warning(), described_once(model):
+        write_csv(output or sys.stdout, (tabulate(model, part) for part in data.parts()))
+
+
+@contextmanager
+def described_once(model: Any) -> Iterator[None]:
+    """Give a recognizer a cache for the length of a block, unless it has one."""
+    with TemporaryDirectory() as folder:
+        if is_recognizer(model):
+            model.set_params(cache_dir=model.cache_dir or folder)
+        yield
 
 
 def load_for_use(path: Path) -> Any:
@@ -60,22 +74,24 @@ def _by_class(name: str, model: Any, values: np.ndarray) -> dict[str, np.ndarray
 
 
 def _bag_table(model: Any, data: Dataset) -> dict[str, Any]:
+    low, high = np.moveaxis(model.predict_interval(data.items), -1, 0)
     if is_regressor(model):
-        mean, spread = model.predict(data.items, return_std=True)
-        low, high = model.predict_interval(data.items).T
-        return {"bag": data.ids, "prediction": mean, "std": spread, "low": low, "high": high}
-    if has_several(model):
+        columns = dict(zip(("prediction", "std"), model.predict(data.items, True), strict=True))
+    elif has_several(model):
         chances = model.predict_proba(data.items)
         is_exclusive = machine_of(model)._posterior.is_exclusive
         labels = model.classes_[chances.argmax(axis=1)] if is_exclusive else 1 * (chances > 0.5)
-        columns = _by_class("prediction", model, labels) | _by_class("probability", model, chances)
-        return {"image" if data.is_images else "bag": data.ids} | columns
-    probability, column = positive_probability(model, data), _positive_column(model)
-    return {
-        "image" if data.is_images else "bag": data.ids,
-        "prediction": model.classes_[np.where(probability > 0.5, column, 1 - column)],
-        "probability": probability,
-    }
+        columns = {"prediction": labels, "probability": chances}
+    else:
+        probability, column = positive_probability(model, data), _positive_column(model)
+        labels = model.classes_[np.where(probability > 0.5, column, 1 - column)]
+        columns = {"prediction": labels, "probability": probability}
+        low, high = (low, high) if column else (1 - high, 1 - low)
+    columns |= {"low": low, "high": high, "novelty": model.novelty(data.items)}
+    table: dict[str, Any] = {"image" if data.is_images else "bag": data.ids}
+    for name, values in columns.items():
+        table |= _by_class(name, model, values)
+    return table
 
 
 def _instance_table(model: Any, data: Dataset) -> dict[str, Any]:
@@ -87,10 +103,11 @@ def _instance_table(model: Any, data: Dataset) -> dict[str, Any]:
         predict = model.predict_instances if is_regressor(model) else model.predict_instance_proba
         means, spreads = predict(data.items, return_std=True)
         name = "value" if is_regressor(model) else "probability"
-        columns = {axis: [values] for axis, values in data.items._places().items()}
-        columns |= {"line": data.get("lines"), name: list(means), "std": spreads}
+        columns = {"line": data.get("lines"), name: list(means), "std": spreads}
     ids = np.repeat(np.array(data.ids, object), [len(mean) for mean in means])
     table = {"image" if data.is_images else "bag": ids}
+    for name, values in {} if data.is_images else data.items._instance_columns().items():
+        table[f"{name}_kept" if name in (*table, *columns) else name] = values
     for name, values in columns.items():
         table |= _by_class(name, model, np.concatenate(values))
     return table

@@ -1,7 +1,7 @@
 """The instances of all bags in one array, and values that go with the bags."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
@@ -25,8 +25,8 @@ class BagArray:
     """The bags' ids, if they have any."""
     categories: dict[int, list[str]] = field(default_factory=dict)
     """For each column that holds codes, what they stand for."""
-    read_places: Callable[[], dict[str, np.ndarray]] = dict
-    """Returns x and y, for the patches of slides."""
+    coords: np.ndarray | None = None
+    """(instances, 1 or 2) places within the bags, with NaN where there is none."""
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -102,7 +102,8 @@ class BagArray:
         else:
             features = self.features[np.repeat(chosen, self.sizes)]
         sizes, ids = self.sizes[chosen], self.index[chosen]
-        return replace(self, features=features, sizes=sizes, ids=ids, read_places=dict)
+        coords = self._coords_of(np.repeat(chosen, self.sizes))
+        return replace(self, features=features, sizes=sizes, ids=ids, coords=coords)
 
     def reordered(self, order: np.ndarray) -> "BagArray":
         """Return the bare bags in another order. Their features must be in memory."""
@@ -118,7 +119,11 @@ class BagArray:
         is_first = np.diff(starts // most_instances + numbers // most_bags, prepend=-1) > 0
         for first, end in pairwise([*numbers[is_first], len(self)]):
             sizes = self.sizes[first:end]
-            yield BagArray(self.features[starts[first] : starts[first] + sizes.sum()], sizes)
+            rows = slice(starts[first], starts[first] + sizes.sum())
+            yield BagArray(self.features[rows], sizes, coords=self._coords_of(rows))
+
+    def _coords_of(self, rows: Any) -> np.ndarray | None:
+        return None if self.coords is None else self.coords[rows]
 
     def loaded(self) -> "BagArray":
         """Return the bags with their features in memory."""

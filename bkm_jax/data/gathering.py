@@ -30,7 +30,7 @@ def gather(
 
     If these bags are one part of the data, `other_labels` has the values of y in all parts.
     """
-    known = _known_labels(bags, instance_labels)
+    known = known_labels(bags, instance_labels)
     shares = _numbers(bags, proportions, "proportions", whole=False)
     classes, positive_index = np.array([0, 1]), 1
     if y is not None and other_labels is None and (shares > 0).all():
@@ -128,7 +128,8 @@ def _numbers(bags: BagArray, values: Any, argument: str, whole: bool) -> np.ndar
     return numbers
 
 
-def _known_labels(bags: BagArray, instance_labels: Any) -> np.ndarray:
+def known_labels(bags: BagArray, instance_labels: Any) -> np.ndarray:
+    """Return 1, 0 or UNKNOWN for each instance, given the result of `read_instance_labels`."""
     if instance_labels is None:
         return np.full(bags.num_instances, UNKNOWN, np.int8)
     if isinstance(instance_labels, pd.DataFrame):

@@ -83,11 +83,8 @@ def read_inputs(
         labels["sample_weight"] = check_weights(labels["sample_weight"], bags)
         is_kept = labels["sample_weight"] > 0
     labels = {name: values[is_kept] for name, values in labels.items()}
-    if isinstance(instance_labels, pd.DataFrame) and "position" in instance_labels:
-        labels["instance_labels"] = _listed_labels(instance_labels, bags, is_kept)
-    elif instance_labels is not None:
-        entries = per_instance(data, instance_labels, "instance_labels")
-        labels["instance_labels"] = [entries[index] for index in np.flatnonzero(is_kept)]
+    if instance_labels is not None:
+        labels["instance_labels"] = read_instance_labels(data, instance_labels, bags, is_kept)
     return Inputs(
         bags=bags if is_kept.all() else bags.select(is_kept),
         y=None if y is None else y[is_kept],
@@ -99,6 +96,14 @@ def read_inputs(
         dropped=bags.select(~is_kept).loaded(),
         codes=_codes_of_names(data.labels, y) if isinstance(data, Bags) else {},
     )
+
+
+def read_instance_labels(data: Any, given: Any, bags: BagArray, is_kept: np.ndarray) -> Any:
+    """Return those of the kept bags: an entry for each, or a table with each label's `row`."""
+    if isinstance(given, pd.DataFrame) and "position" in given:
+        return _listed_labels(given, bags, is_kept)
+    entries = per_instance(data, given, "instance_labels")
+    return [entries[index] for index in np.flatnonzero(is_kept)]
 
 
 def _codes_of_names(own: Any, y: np.ndarray | None) -> dict[Any, int]:

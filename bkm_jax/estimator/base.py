@@ -1,7 +1,7 @@
 """What the classifier and the regressor have in common once they are fitted."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,12 +14,16 @@ from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.bags import as_bags, from_table
 from bkm_jax.data.encoding import Encoding
 from bkm_jax.data.training import Training
-from bkm_jax.estimator.in_parts import parts
+from bkm_jax.estimator.effects import feature_effects
+from bkm_jax.estimator.far_bags import one_warning
+from bkm_jax.estimator.in_parts import in_parts, parts
 from bkm_jax.fit.intake import Intake, Roll
 from bkm_jax.fit.path import Result
 from bkm_jax.io.bag_sequence import Bags
+from bkm_jax.model.checks import check_fraction
 from bkm_jax.model.request import CHOOSABLE
 from bkm_jax.posterior import diagnostics, export
+from bkm_jax.posterior.novelty import Novelty
 from bkm_jax.storage.archive import own_kernels, write_archive
 from bkm_jax.storage.records import POSTERIOR_TYPES
 
@@ -48,6 +52,8 @@ class BagModel(BaseEstimator):
     _encoding = Encoding()
     _predictions: diagnostics.Rows | None = None
     _bag_draws: export.BagDraws | None = None
+    # One stored in format 2 lacks this too.
+    _novelty: Novelty | None = None
 
     standardize_ = fitted_setting("standardize")
     kernel_width_ = fitted_setting("kernel_width")
@@ -79,6 +85,51 @@ class BagModel(BaseEstimator):
         self._warn_of_disagreement(summary)
         return summary
 
+    @in_parts
+    def novelty(self, bags: Any, *, bag_ids: Any = None) -> np.ndarray:
+        """Return, for each bag, the share of the training bags that are less strange than it.
+
+        Bags like those in training are spread evenly from 0 to 1. A model that was saved by
+        version 0.2 or earlier kept nothing to compare with, and gives NaN.
+        """
+        checked = self._check_bags(bags, bag_ids)
+        return self._novelty(checked)[0] if self._novelty else np.full(len(checked), np.nan)
+
+    def feature_effects(
+        self,
+        bags: Any,
+        features: Sequence[Any] | None = None,
+        level: float = 0.9,
+        *,
+        bag_ids: Any = None,
+    ) -> pd.DataFrame:
+        """Return how much each feature matters to these bags' predictions, and in which direction.
+
+        Parameters
+        ----------
+        features
+            Their names, or else their numbers; by default all.
+        level
+            The posterior probability inside the intervals.
+
+        Returns
+        -------
+        DataFrame
+            A row for each feature, the most important first; or for each class and feature.
+            `importance` is how far a bag's log odds of being positive, or its number, move on
+            average when the feature is shuffled among the instances. `effect` is how far they rise
+            when the feature rises by one standard deviation; a category has none. The columns that
+            end in `_low` and `_high` are their intervals.
+        """
+        check_fraction("level", level)
+        read, encode = self._read_bags(bags, bag_ids), self._encoding
+        tables = feature_effects(
+            lambda some: self._score_draws(encode(some)), read, features, level
+        )
+        if len(tables) == 1:
+            return tables[0]
+        return pd.concat(tables, keys=self.classes_.tolist(), names=["class"])
+
     def as_function(self) -> Callable[..., Any]:
         """Return a pure function of one bag, which JAX's `jit`, `vmap` and `grad` accept.
 
@@ -109,10 +160,21 @@ class BagModel(BaseEstimator):
         """Return the estimators of one output each."""
         return [self]
 
+    def _score_draws(self, bags: BagArray) -> np.ndarray:
+        """Return (draws, bags, outputs): the log odds, or the numbers."""
+        return self._posterior.log_odds_draws(bags)
+
     def _check_bags(self, bags: Any, bag_ids: Any) -> BagArray:
         read = self._read_bags(bags, bag_ids).loaded()
         self._encoding.check_new(read)
         return self._encoding(read)
+
+    def _has_far_bags(self, bags: BagArray) -> bool:
+        """Say whether any bags lie far outside the training data, and warn of those."""
+        far = np.flatnonzero(self._novelty(bags)[1] < 1) if self._novelty else []
+        with one_warning() as names:
+            names += [f"bag {id!r}" for id in bags.index[far].tolist()]
+        return len(far) > 0
 
     def _read_bags(self, bags: Any, bag_ids: Any) -> BagArray:
         check_is_fitted(self)
@@ -157,7 +219,7 @@ class BagModel(BaseEstimator):
         """Forget any earlier fit, and note the form of this one's input."""
         # Meta-estimators keep private attributes of their own here while a fit runs.
         earlier = [name for name in vars(self) if name.endswith("_") and name[0] != "_"]
-        for name in *earlier, "_posterior", "_predictions", "_bag_draws", "_roll":
+        for name in *earlier, "_posterior", "_predictions", "_bag_draws", "_roll", "_novelty":
             self.__dict__.pop(name, None)
         bags = intake.inputs.bags
         self.n_features_in_, self._encoding = bags.features.shape[1], intake.encoding
@@ -170,6 +232,10 @@ class BagModel(BaseEstimator):
         self._posterior, self.posterior_ = result.posterior, result.traces
         self._predictions, self._bag_draws = result.predictions, result.bag_draws
         self._roll = intake.roll(training.first, result.posterior.centre_instances)
+
+    def _keep_novelty(self, intake: Intake, groups: np.ndarray, labels: np.ndarray) -> None:
+        """Keep what `novelty` needs. Of several processes, the first one's bags stand for all."""
+        self._novelty = intake.site.everyone(lambda: Novelty.of(intake.bags, groups, labels))[0]
 
     def _warn_of_chains(self) -> None:
         if self._posterior.is_sampled:
@@ -189,5 +255,11 @@ class BagModel(BaseEstimator):
             "prototype_position": np.append(self._roll.centre_positions, -1)[nearest],
         }
         names = {"bag": bags.index[owners], "position": position}
-        table = names | bags.read_places() | columns | prototype
-        return pd.DataFrame(table).infer_objects()
+        return pd.DataFrame(names | columns | prototype).infer_objects()
+
+    def _with_own_columns(self, table: pd.DataFrame, bags: Any) -> pd.DataFrame:
+        """Put the instances' places, and any columns that the bags kept, after their names."""
+        own = bags._instance_columns() if isinstance(bags, Bags) else {}
+        for at, (name, values) in enumerate(own.items(), 2):
+            table.insert(at, f"{name}_kept" if name in table else name, values)
+        return table

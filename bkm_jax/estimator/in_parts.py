@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bkm_jax.data.bags import slide_files
+from bkm_jax.estimator.far_bags import one_warning
 from bkm_jax.io.bag_sequence import Bags
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -39,7 +40,8 @@ def in_parts(method: Method) -> Method:
 
     @wraps(method)
     def wrapper(self: Any, bags: Any, *arguments: Any, **options: Any) -> Any:
-        return _joined([method(self, part, *arguments, **options) for part in parts(bags)])
+        with one_warning():
+            return _joined([method(self, part, *arguments, **options) for part in parts(bags)])
 
     return cast(Method, wrapper)
 

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -9,16 +10,21 @@ from scipy.special import expit
 from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 
+from bkm_jax.data.bags import from_table
 from bkm_jax.data.classes import SeveralLabels, split_classes
+from bkm_jax.data.gathering import known_labels
+from bkm_jax.data.inputs import read_instance_labels
 from bkm_jax.data.training import Training
 from bkm_jax.estimator.base import FITTED_TYPES, fitted_setting
+from bkm_jax.estimator.calibration import calibrated, read_share
 from bkm_jax.estimator.predictor import BagPredictor
-from bkm_jax.fit.classes import fit_several, two_classes
+from bkm_jax.fit.classes import fit_several, labels_of_class, two_classes
 from bkm_jax.fit.intake import Intake
 from bkm_jax.fit.path import Result
 from bkm_jax.model.kernels import PairFunction
 from bkm_jax.model.prior import Prior
-from bkm_jax.model.supervision import Constraints, Pooled, Supervision
+from bkm_jax.model.supervision import UNKNOWN, Constraints, Pooled, Supervision
+from bkm_jax.pooled.classifier import PooledClassifier
 from bkm_jax.posterior import diagnostics, export
 from bkm_jax.posterior.classifier import SWAPPED
 
@@ -283,11 +289,70 @@ class BayesianKernelMachine(BagPredictor):
             )
             if results:
                 self._keep(results[0], intake, fit.training)
+                labels = np.nan_to_num(fit.sample.label, nan=0.5)[:, None]
+                self._keep_novelty(intake, fit.training.groups, labels)
         if interrupted:
             raise KeyboardInterrupt
         self._warn_of_direction()
         for one in self._members():
             one._warn_of_chains()
+        return self
+
+    def calibrate(
+        self, bags: Any, instance_labels: Any = None, *, share: Any = None, bag_ids: Any = None
+    ) -> Self:
+        """Settle the level of the instances' probabilities, which bag labels leave in doubt.
+
+        This takes a moment, and changes neither the bags' probabilities nor the order of the
+        instances within a bag. Each call replaces the one before, so give all that you know.
+
+        Parameters
+        ----------
+        bags
+            Those of training, or any others.
+        instance_labels
+            Labels for some of their instances, as `fit` takes them. `suggest_labels` chooses well.
+        share
+            The share of all these bags' instances that are positive. For several classes it is a
+            dict by class.
+        """
+        check_is_fitted(self)
+        members, names = self._members(), self.classes_.tolist() if self._has_several else None
+        if not isinstance(members[0]._posterior, PooledClassifier):
+            raise ValueError(
+                "calibrate is for the pooled model, and this is the paper's. Give instance_labels "
+                "or proportions to its fit."
+            )
+        if instance_labels is None and share is None:
+            raise ValueError("calibrate needs instance_labels or a share. Give one, or both.")
+        checked = self._check_bags(data := from_table(bags, bag_ids), None)
+        modelled = np.flatnonzero(self._posterior.is_modelled) if names else [0]
+        known = None
+        if instance_labels is not None:
+            given = read_instance_labels(data, instance_labels, checked, checked.sizes >= 0)
+            each = [labels_of_class(given, names, at) if names else given for at in modelled]
+            known = np.column_stack([known_labels(checked, own) for own in each])
+        if not checked.num_instances or (share is None and np.all(known == UNKNOWN)):
+            raise ValueError("No instance has a label. Fill in 1 or 0 for some of them.")
+        share = None if share is None else read_share(share, names)[modelled]
+
+        checked, roll = checked.select(checked.sizes > 0), members[0]._roll
+        in_training = dict(zip(roll.fingerprints, np.flatnonzero(roll.is_kept), strict=True))
+        numbers = [in_training.get(mark) for mark in checked.fingerprints()]
+        old = [
+            None if at is None else np.column_stack([one.instance_proba_[at] for one in members])
+            for at in numbers
+        ]
+        whole = replace(members[0]._posterior, shown=None)
+        posterior, new = calibrated(whole, checked, known, share, old)
+        for output, one in enumerate(members):
+            one._posterior = replace(posterior, shown=output)
+            for at, chances in zip(numbers, new, strict=True):
+                if chances is not None:
+                    one.instance_proba_[at] = chances[:, output]
+        if names:
+            self._posterior = replace(self._posterior, models=(posterior,))
+            self._join_instance_proba()
         return self
 
     def make_problem(self, bags: Any, y: Any = None, **labels: Any) -> Any:
@@ -357,6 +422,7 @@ class BayesianKernelMachine(BagPredictor):
         if posterior is None:
             return interrupted
         self._keep_input(intake)
+        self._keep_novelty(intake, results[0][1].groups, 1.0 * several.present)
         self.classes_, self._posterior = several.classes, posterior
         self.estimators_ = [None] * len(several.classes)
         for index, (result, training) in zip(
@@ -364,15 +430,18 @@ class BayesianKernelMachine(BagPredictor):
         ):
             self.estimators_[index] = clone(self).set_params(class_weight=None, kernel=self.kernel)
             self.estimators_[index]._keep(result, intake, training)
+        self._join_instance_proba()
+        return interrupted
+
+    def _join_instance_proba(self) -> None:
         like = self._members()[0].instance_proba_
         columns = [
             np.concatenate(one.instance_proba_)
             if one
             else np.full(sum(map(len, like)), expit(rate))
-            for one, rate in zip(self.estimators_, posterior.base_rates, strict=True)
+            for one, rate in zip(self.estimators_, self._posterior.base_rates, strict=True)
         ]
         self.instance_proba_ = np.split(np.column_stack(columns), np.cumsum([*map(len, like[:-1])]))
-        return interrupted
 
     def _warn_of_direction(self) -> None:
         if not self._has_several and SWAPPED in self._posterior.left_out:

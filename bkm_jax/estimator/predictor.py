@@ -13,6 +13,7 @@ from bkm_jax.data.memory import host_memory, require_memory
 from bkm_jax.estimator.base import BagModel
 from bkm_jax.estimator.in_parts import in_parts
 from bkm_jax.model.checks import check_choice, check_count, check_fraction
+from bkm_jax.posterior.novelty import Cautious
 from bkm_jax.posterior.several import Several
 from bkm_jax.posterior.suggestions import most_doubtful
 
@@ -51,7 +52,7 @@ class BagPredictor(ClassifierMixin, BagModel):
     def decision_function(self, bags: Any, *, bag_ids: Any = None) -> np.ndarray:
         """Return each bag's log odds of `classes_[1]`, or of each of several classes."""
         checked = self._check_bags(bags, bag_ids)
-        return self._of_classes(self._posterior.log_odds(checked))
+        return self._of_classes(self._model_for(checked).log_odds(checked))
 
     def score(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, bag_ids: Any = None
@@ -70,13 +71,14 @@ class BagPredictor(ClassifierMixin, BagModel):
         return_std
             Whether to return a second such list: the posterior standard deviations.
         context
-            Whether an instance of the pooled model draws on its bag's own probability. Under the
-            paper's model (eq. 12) each is always judged alone.
+            Whether an instance of the pooled model draws on its bag's own probability, and on any
+            neighbours. Under the paper's model (eq. 12) each is always judged alone.
         """
         checked = self._check_bags(bags, bag_ids)
+        model = self._model_for(checked)
         if not return_std:
-            return checked.split(self._squeezed(self._posterior.instance_mean(checked, context)))
-        both = self._squeezed(self._posterior.instance_moments(checked, context))
+            return checked.split(self._squeezed(model.instance_mean(checked, context)))
+        both = self._squeezed(model.instance_moments(checked, context))
         return tuple(map(checked.split, both))
 
     @in_parts
@@ -91,17 +93,16 @@ class BagPredictor(ClassifierMixin, BagModel):
             The posterior probability inside the interval.
         of
             "probability" for the bag's probability of `classes_[1]`, as in `predict_proba`;
-            "share" for the share of its instances that are positive (0 in an empty bag). That
-            holds only for bags whose shares are like those in training.
+            "share" for the share of its instances that are positive (0 in an empty bag).
         """
         check_fraction("level", level)
         check_choice("of", of, ("probability", "share"))
         checked, tails = self._check_bags(bags, bag_ids), [(1 - level) / 2, (1 + level) / 2]
         if of == "share":
-            counts = self._posterior.count_interval(checked, tails).mT
+            counts = self._model_for(checked).count_interval(checked, tails).mT
             ends = self._squeezed(counts / np.maximum(checked.sizes, 1)[:, None, None])
         else:
-            log_odds = self._posterior.log_odds_interval(checked, tails).mT
+            log_odds = self._model_for(checked).log_odds_interval(checked, tails).mT
             ends = np.sort(expit(self._of_classes(log_odds)), axis=1)
         return ends.mT if self._has_several else ends
 
@@ -128,9 +129,9 @@ class BagPredictor(ClassifierMixin, BagModel):
             host_memory(),
         )
         if of == "bag":
-            draws = expit(self._of_classes(self._posterior.log_odds_draws(checked)))
+            draws = expit(self._of_classes(self._model_for(checked).log_odds_draws(checked)))
         else:
-            blocks = self._posterior.instance_draws(checked)
+            blocks = self._model_for(checked).instance_draws(checked)
             draws = self._squeezed(np.hstack([block for _, block in blocks]))
         return draws.reshape(chains := shapes[:, 0].min(), len(draws) // chains, *draws.shape[1:])
 
@@ -146,7 +147,8 @@ class BagPredictor(ClassifierMixin, BagModel):
         Returns
         -------
         DataFrame
-            `bag` is the bag's id, or its number, and `position` counts from 0 within it.
+            `bag` is the bag's id, or its number, and `position` counts from 0 within it. Any
+            coordinates follow as `x` and `y`, and then any columns that the `Bags` kept.
             `probability` and `std` are as from `predict_instance_proba`. `log_odds_drop` is how
             far the bag's log odds of being positive would fall without the instance.
             `prototype_bag` and `prototype_position` name the nearest training instance among
@@ -157,31 +159,31 @@ class BagPredictor(ClassifierMixin, BagModel):
         if not self._has_several:
             if label is not None:
                 raise ValueError("label is for several classes. With two, drop it.")
-            return self._explain(checked)
+            return self._with_own_columns(self._explain(checked, 0), bags)
         names = self.classes_.tolist()
         modelled = [index for index, one in enumerate(self.estimators_) if one is not None]
         if label is None:
-            log_odds = self._posterior.log_odds(checked)
+            log_odds = self._model_for(checked).log_odds(checked)
             chosen = np.array(modelled)[log_odds[:, modelled].argmax(axis=1)]
         else:
             check_choice("label", label, [names[index] for index in modelled])
             chosen = np.full(len(checked), names.index(label))
         parts = []
         for index in np.unique(chosen):
-            part = self.estimators_[index]._explain(checked.select(chosen == index))
+            part = self._explain(checked.select(chosen == index), index)
             part.insert(2, "class", names[index])
             parts.append(part.set_axis(np.flatnonzero((chosen == index)[checked.owners()])))
-        return pd.concat(parts).sort_index().reset_index(drop=True)
+        return self._with_own_columns(pd.concat(parts).sort_index().reset_index(drop=True), bags)
 
     def suggest_labels(self, n: int = 20) -> pd.DataFrame:
-        """Name up to `n` training instances whose labels would teach the model most, best first.
+        """Name up to `n` training instances whose labels would teach the model much.
 
         Returns
         -------
         DataFrame
             `bag`, `position`, `probability` and an empty `label`, and with several classes
-            `class`. Fill in 1 or 0, and pass it to `fit` as `instance_labels`. Instances whose
-            labels are known, or follow from their bags', are never named.
+            `class`. Fill in 1 or 0, and pass it to `calibrate` or `fit` as `instance_labels`.
+            Instances whose labels are known, or follow from their bags', are never named.
         """
         check_is_fitted(self)
         check_count("n", n, 1)
@@ -207,7 +209,16 @@ class BagPredictor(ClassifierMixin, BagModel):
         """Do the same, and turn the log odds of the positive class into those of `classes_[1]`."""
         return self._squeezed(log_odds if self._has_several or self._positive_index else -log_odds)
 
-    def _explain(self, bags: BagArray) -> pd.DataFrame:
-        mean, spread = self._posterior.instance_moments(bags)[..., 0]
-        drop = self._posterior.log_odds_drop(bags)[:, 0]
-        return self._explanation(bags, probability=mean, std=spread, log_odds_drop=drop)
+    def _model_for(self, bags: BagArray, output: int | None = None) -> Any:
+        """Return the posterior, or one class's, made to fall back for any bags that are far out."""
+        own = self.estimators_[output] if self._has_several and output is not None else self
+        if not (self._novelty and self._has_far_bags(bags)):
+            return own._posterior
+        rates = np.atleast_1d(np.concatenate(own.instance_proba_).mean(axis=0))
+        labels = self._novelty.labels[:, slice(None) if output is None else [output]]
+        return Cautious(own._posterior, self._novelty._replace(labels=labels), rates)
+
+    def _explain(self, bags: BagArray, output: int) -> pd.DataFrame:
+        model, own = self._model_for(bags, output), getattr(self, "estimators_", [self])[output]
+        (mean, spread), drop = model.instance_moments(bags)[..., 0], model.log_odds_drop(bags)[:, 0]
+        return own._explanation(bags, probability=mean, std=spread, log_odds_drop=drop)

@@ -120,6 +120,7 @@ class BayesianKernelRegressor(RegressorMixin, BagModel):
         results, training, interrupted = fit_numbers(intake, checkpoint)
         if results:
             self._keep(results[0], intake, training)
+            self._keep_novelty(intake, training.groups, np.zeros((0, 0)))
         if interrupted:
             raise KeyboardInterrupt
         self._warn_of_chains()
@@ -163,7 +164,8 @@ class BayesianKernelRegressor(RegressorMixin, BagModel):
         """
         checked = self._check_bags(bags, bag_ids)
         (mean, spread), drop = self._posterior.value_moments(checked), self._posterior.drop(checked)
-        return self._explanation(checked, value=mean, std=spread, drop=drop)
+        table = self._explanation(checked, value=mean, std=spread, drop=drop)
+        return self._with_own_columns(table, bags)
 
     def score(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, bag_ids: Any = None
@@ -176,9 +178,13 @@ class BayesianKernelRegressor(RegressorMixin, BagModel):
         check_is_fitted(self)
         return export.to_arviz(self.posterior_, self._bag_draws)
 
+    def _score_draws(self, bags: BagArray) -> np.ndarray:
+        return self._posterior.number_draws(bags)[..., None]
+
     def _check_bags(self, bags: Any, bag_ids: Any) -> BagArray:
         checked = super()._check_bags(bags, bag_ids)
         if not checked.sizes.all():
             name = checked.name(checked.sizes.argmin())
             raise ValueError(f"There are no instances in {name}, so it has no value. Drop it.")
+        self._has_far_bags(checked)
         return checked

@@ -93,11 +93,12 @@ def _of_class(intake: Intake, several: SeveralLabels, index: int) -> Training:
         labels["sample_weight"] = labels.get("sample_weight", 1) * (present @ by_class)
         class_weight = None
     if "instance_labels" in labels:
-        labels["instance_labels"] = _instance_labels(labels["instance_labels"], names, index)
+        labels["instance_labels"] = labels_of_class(labels["instance_labels"], names, index)
     return intake.labelled(present[:, index].astype(int), labels, class_weight)[0]
 
 
-def _instance_labels(instance_labels: Any, names: list[Any], index: int) -> Any:
+def labels_of_class(instance_labels: Any, names: list[Any], index: int) -> Any:
+    """Return those of one of several classes."""
     if isinstance(instance_labels, pd.DataFrame):
         listed = instance_labels.get("class")
         if listed is None or not listed.astype(str).isin(list(map(str, names))).all():

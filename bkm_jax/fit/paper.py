@@ -210,7 +210,7 @@ class PaperFit(Fit):
     def at_mode(self, modes: PaperPosterior) -> list[Result]:
         traces = traces_of(laplace.traces(modes, self.sample, self.num_chains))
         labels = laplace.label_probabilities(modes, self.training)
-        return [Result(modes, traces, labels, self._inclusion(modes))]
+        return [Result(self._with_share(modes, labels), traces, labels, self._inclusion(modes))]
 
     def from_chains(self, modes: Modes, record: Record, interrupted: bool) -> list[Result]:
         some = self.sample.sample(
@@ -240,8 +240,14 @@ class PaperFit(Fit):
             for weight, model in posterior.instance_models()
         )
         of_instances = np.clip(labels, 0, 1), self._inclusion(with_moving_centres)
-        predictions = self._watch(modes, record)
+        predictions, posterior = self._watch(modes, record), self._with_share(posterior, labels)
         return [Result(posterior, traces_of(record), *of_instances, predictions, replayed.bags)]
+
+    def _with_share(self, posterior: Any, labels: Any) -> Any:
+        """Note the share of positives among all processes' instances, given their probabilities."""
+        total, count = np.sum(self.site.everyone(lambda: (labels.sum(), len(labels))), axis=0)
+        is_new = isinstance(posterior, PaperPosterior)
+        return replace(posterior, share=float(total / count)) if is_new else posterior
 
     def _draws(self, modes: Modes, record: Record) -> Any:
         def features_of(instances: np.ndarray) -> np.ndarray:

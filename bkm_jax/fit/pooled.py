@@ -186,7 +186,9 @@ class PooledFit(Fit):
                 results = [r._replace(bag_draws=own) for r, own in zip(results, each, strict=True)]
             if isinstance(posterior, PooledRegressor):
                 return results
-            chances, prototypes = training_bags.given_labels(posterior, target.design, labels.truth)
+            chances, prototypes = training_bags.given_labels(
+                posterior, target.design, labels.truth, bags.coords
+            )
         return [
             result._replace(
                 posterior=replace(posterior, shown=output),
@@ -266,6 +268,8 @@ class PooledFit(Fit):
                 of_bags = lambda bags: model.number_draws(bags)[..., None]  # noqa: E731
                 self._watched[shape] = watch("value", of_bags, model.value_draws, *arguments)
             else:
+                # The link's own doubt is drawn afresh, and would hide that chains disagree.
+                model = replace(model, link=model.link._replace(spreads=0 * model.link.spreads))
                 of_bags = lambda bags: expit(model.log_odds_draws(bags))  # noqa: E731
                 self._watched[shape] = watch(
                     "probability", of_bags, model.instance_draws, *arguments

@@ -1,5 +1,6 @@
 """What a table says of each bag, whether its rows are instances or whole slides."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,13 +24,15 @@ class Wanted:
     ignored: list[Column]
     read_labels: bool
     decimal: str | None
+    coords: Sequence[Column] = ()
+    kept: Sequence[Column] = ()
     may_lack_labels: bool = False
     """Whether it is no mistake if no column of a cohort's tables is the label."""
 
     @property
     def named(self) -> list[Column]:
         """The columns that are not plain features."""
-        return [*self.roles.values(), *self.several_labels, *self.categorical]
+        return [*self.roles.values(), *self.several_labels, *self.categorical, *self.kept]
 
     def is_known(self, name: str) -> bool:
         """Say whether a header's cell is a usual name, or one that the user gave."""

@@ -36,9 +36,12 @@ class Bags:
     rows : list of ndarray
         Each instance's position in the table or file, counted from 0.
     coords : sequence of ndarray
-        For slides: (instances, 2), the x and y of each patch's top left corner, or None.
+        Each instance's place on a line or a plane, as (instances,) or (instances, 2), or None.
+        Neighbours may then inform each other. For slides it is a patch's top left corner.
     patch_sizes : list of float
-        And the side of a slide's patches in the same pixels, or None.
+        The side of a slide's patches in the same pixels, or None.
+    kept : list of DataFrame
+        Columns that are no features, and that `explain` carries into its table.
 
     Examples
     --------
@@ -58,6 +61,7 @@ class Bags:
     rows: list[np.ndarray] | None = None
     coords: Sequence[np.ndarray | None] | None = field(default=None, kw_only=True)
     patch_sizes: list[float | None] | None = field(default=None, kw_only=True)
+    kept: list[pd.DataFrame] | None = field(default=None, kw_only=True)
     # Columns that a reader took for row numbers or the like. A stored model may still need them.
     _left_out: list[dict[str, np.ndarray]] | None = field(default=None, kw_only=True)
     # Before any slicing, by which a fold with two classes is known to be part of more.
@@ -88,6 +92,8 @@ class Bags:
         *,
         group: Hashable | None = None,
         features: Sequence[Hashable] | None = None,
+        coords: Any = None,
+        keep: Any = None,
     ) -> "Bags":
         """Gather a table's rows into bags, in the order in which their ids first appear.
 
@@ -103,10 +109,14 @@ class Bags:
             A column with one value a bag, such as its patient or scaffold.
         features
             The columns to learn from; by default all the others.
+        coords
+            One or two columns with each instance's place in its bag.
+        keep
+            Columns to carry into `explain`, such as an instance's name.
         """
         if not isinstance(table, pd.DataFrame) or table.empty:
             raise ValueError("from_frame needs a pandas DataFrame with at least one row.")
-        labels = list(label) if pd.api.types.is_list_like(label) else [label]
+        labels, coords, keep = map(_listed, (label, coords, keep))
         ids, codes, order = group_rows(_column(table, bag))
         ends = np.cumsum(np.bincount(codes))
         starts = np.r_[0, ends[:-1]]
@@ -123,21 +133,29 @@ class Bags:
             return np.asarray(column.iloc[order[starts]])
 
         if features is None:
-            features = [name for name in table.columns if name not in (bag, group, *labels)]
-        if unknown := [name for name in features if name not in table.columns]:
+            taken = bag, group, *labels, *coords, *keep
+            features = [name for name in table.columns if name not in taken]
+        if unknown := [name for name in (*features, *coords, *keep) if name not in table.columns]:
             raise _no_column(table, unknown[0])
         if not len(features):
             raise ValueError("No column is left for the features. Add some.")
-        found = {name: per_bag(name) for name in labels if name is not None}
-        # The copy joins the columns of one type, which makes each bag quick to cut and to read.
-        ordered = table[list(features)].iloc[order].copy()
+        found = {name: per_bag(name) for name in labels}
+
+        def cut(names: Sequence[Hashable]) -> list[pd.DataFrame]:
+            # The copy joins the columns of one type, which makes each bag quick to cut and to read.
+            ordered = table[list(names)].iloc[order].copy()
+            return [ordered.iloc[start:end] for start, end in zip(starts, ends, strict=True)]
+
+        places = _as_places(table[coords], "coords") if coords else None
         return Bags(
-            bags=[ordered.iloc[start:end] for start, end in zip(starts, ends, strict=True)],
+            bags=cut(features),
             labels=pd.DataFrame(found) if len(found) > 1 else next(iter(found.values()), None),
             ids=ids.tolist(),
-            feature_names=column_names(ordered),
+            feature_names=column_names(table.iloc[:0][list(features)]),
             groups=None if group is None else per_bag(group),
             rows=np.split(order, ends[:-1]),
+            coords=None if places is None else np.split(places[order], ends[:-1]),
+            kept=cut(keep) if keep else None,
         )
 
     def named_bags(self) -> list[Any]:
@@ -157,13 +175,36 @@ class Bags:
             frame.attrs[LEFT_OUT] = {name: values.tobytes() for name, values in spare.items()}
         return frames
 
-    def _places(self) -> dict[str, np.ndarray]:
-        """Return any `coords` as columns x and y, with NaN for the slides that have none."""
+    def _coords(self) -> np.ndarray | None:
+        """Return the `coords` of all instances, with NaN for the bags that have none."""
         if self.coords is None:
-            return {}
-        pairs = zip(self.coords, self._shapes(), strict=True)
-        found = [np.full((n, 2), np.nan) if one is None else one for one, (n, _) in pairs]
-        return dict(zip("xy", np.vstack(found).T, strict=True))
+            return None
+        sizes, found = [shape[0] for shape in self._shapes()], {}
+        for index, own in enumerate(self.coords):
+            if own is not None and sizes[index]:
+                found[index] = _as_places(own, name := f"The coords of bag {self.ids[index]!r}")
+                expected = sizes[index], next(iter(found.values())).shape[1]
+                if found[index].shape != expected:
+                    raise ValueError(
+                        f"{name} have the shape {found[index].shape}, but {expected} is needed: a "
+                        "row for each instance, and the same columns in all bags."
+                    )
+        if not found:
+            return None
+        return np.vstack(
+            [
+                found[index] if index in found else np.full((size, expected[1]), np.nan)
+                for index, size in enumerate(sizes)
+                if size
+            ]
+        )
+
+    def _instance_columns(self) -> dict[Any, Any]:
+        """Return what tables of instances show of each: any place as x and y, and kept columns."""
+        coords = self._coords()
+        found: dict[Any, Any] = {} if coords is None else dict(zip("xy", coords.T, strict=False))
+        kept = {} if self.kept is None else pd.concat(self.kept, ignore_index=True)
+        return found | {name: column.array for name, column in kept.items()}
 
     @property
     def shape(self) -> tuple[int]:
@@ -233,6 +274,22 @@ def column_names(table: Any) -> list[str] | None:
     columns = table.columns.tolist() if isinstance(table, pd.DataFrame) else []
     named = all(isinstance(name, str) for name in columns) and len(set(columns)) == len(columns)
     return columns if columns and named else None
+
+
+def _listed(names: Any) -> list[Hashable]:
+    return list(names) if pd.api.types.is_list_like(names) else [names] * (names is not None)
+
+
+def _as_places(values: Any, name: str) -> np.ndarray:
+    """Return coordinates as (instances, 1 or 2) numbers."""
+    try:
+        places = np.asarray(values, None if isinstance(values, np.ndarray) else float)
+        places = places[:, None] if places.ndim == 1 else places
+        if places.dtype.kind in "iuf" and places.shape[1:] in ((1,), (2,)):
+            return places
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"{name} must be one or two columns of numbers. Convert or drop the others.")
 
 
 def _column(table: pd.DataFrame, name: Hashable) -> pd.Series:

@@ -46,6 +46,8 @@ def read_bags(
     target_column: Column | None = None,
     weight_column: Column | None = None,
     categorical_columns: Sequence[Column] = (),
+    coord_columns: Sequence[Column] = (),
+    keep_columns: Sequence[Column] = (),
     keep_sparse: bool = False,
     read_labels: bool = True,
     decimal: str | None = None,
@@ -93,6 +95,9 @@ def read_bags(
         Each bag's weight.
     categorical_columns : sequence of str or int
         Features whose values are names. They come after the others.
+    coord_columns, keep_columns : sequence of str or int
+        In a table of instances: one or two columns with each one's place in its bag, and columns
+        that `explain` is to carry along as text. They are features only if named as such.
     keep_sparse : bool, default False
         Whether the bags of a file of sparse text, or of sparse AnnData, are sparse matrices.
     read_labels : bool, default True
@@ -147,6 +152,8 @@ def read_bags(
         ignored=_listed(ignore_columns) or [],
         read_labels=read_labels,
         decimal=decimal,
+        coords=_listed(coord_columns) or [],
+        kept=_listed(keep_columns) or [],
     )
     path = local_path(path)
     of_labels, of_splits = (_locate(path, tables) for tables in (labels, splits))
@@ -159,6 +166,9 @@ def read_bags(
         return wanted.is_known(name) or columns.is_person(name) or name_key(name) in SPLITS
 
     if path.is_dir():
+        if wanted.coords or wanted.kept:
+            problem = "`coord_columns` and `keep_columns` are for a table of instances. Drop them."
+            raise DataFileError(path, problem)
         return read_cohort(path, of_labels, of_splits, wanted, about_bags, max_bytes)
     source = open_source(path, encoding, max_bytes)
     if source.data.startswith(single_cell.HDF5):

@@ -33,8 +33,13 @@ def assemble(table: Table, wanted: Wanted, fixed: dict[str, int] | None = None) 
     else:
         chosen, dropped = None, {table.find(c) for c in ignored if c in table.names}
     dropped |= {*map(table.find, wanted.several_labels), *categorical}
-    dropped |= set(table.several_labels) - set(chosen or ())
+    coords, kept = ([*map(table.find, own)] for own in (wanted.coords, wanted.kept))
+    if len(coords) > 2:
+        raise table.error("`coord_columns` takes one or two columns. Drop the others.")
+    dropped |= {*table.several_labels, *coords} - set(chosen or ())
     roles = fixed or columns.find_roles(table, named, dropped | set(chosen or ()))
+    # A column that is kept may still be the bag's id or its label.
+    dropped |= set(kept) - {*roles.values(), *(chosen or ())}
     if "label" in named:
         table = replace(table, several_labels=[*map(table.find, wanted.several_labels)])
     free = sorted(set(range(len(table.names))) - dropped - {*roles.values(), *(chosen or ())})
@@ -88,6 +93,10 @@ def assemble(table: Table, wanted: Wanted, fixed: dict[str, int] | None = None) 
         instance_labels=None if own_labels is None else split(own_labels),
         rows=split(np.arange(len(bag))),
         lines=split(table.lines),
+        coords=split(number_matrix(table, coords, wanted.decimal)) if coords else None,
+        kept=split(pd.DataFrame({table.names[j]: table.text(j).to_pandas() for j in kept}))
+        if kept
+        else None,
         _left_out=[{name: spare[name][at] for name in spare} for at in range(len(ids))]
         if spare
         else None,

@@ -65,8 +65,13 @@ def assemble(
     if model.link is None:
         return PooledRegressor(**shared, settings=settings | {"supervision": None})
     factor = 1 / (values.std(axis=0) + 1e-12)
-    link = model.link.after(factor, -factor * values.mean(axis=0))
-    return PooledClassifier(**shared, settings=settings, link=link)
+    link = model.link.after(factor, shift := -factor * values.mean(axis=0))
+    neighbours = model.neighbours and model.neighbours.after(factor, shift)
+    if neighbours:
+        findings["weight of an instance's neighbours"] = round(neighbours.weight, 3)
+    return PooledClassifier(
+        **shared, settings=settings, link=link, fitted_link=link, neighbours=neighbours
+    )
 
 
 def traces(

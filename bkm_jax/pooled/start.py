@@ -25,6 +25,7 @@ from bkm_jax.pooled.design import Described, Design, describe_afresh
 from bkm_jax.pooled.expansion import Expansion, Target
 from bkm_jax.pooled.link import Link
 from bkm_jax.pooled.mode import Mode, find_mode
+from bkm_jax.pooled.neighbours import Neighbours
 from bkm_jax.pooled.parameters import SHARPNESS, PooledPrior
 from bkm_jax.pooled.scores import SizeScale, size_factors
 from bkm_jax.posterior.classifier import SWAPPED, SWAPPED_GAIN
@@ -68,6 +69,7 @@ class PooledModes(NamedTuple):
     position: np.ndarray
     link: Link | None
     """For standardised values; None for numbers."""
+    neighbours: Neighbours | None
     left_out: dict[str, float]
 
     def with_kernel(self, kernel: Kernel) -> "PooledModes":
@@ -138,11 +140,16 @@ def find_modes(
         seen = np.isfinite(strata)
         weights = np.broadcast_to(labels.weights, labels.truth.shape)[seen]
         scores = whole.model.outcome.measure(predictions[:, seen], labels.truth[seen], weights)
-    link = None
+    link = neighbours = None
     if not isinstance(labels.outcome, Numbers):
         link = Link.fit(values, bags.sizes, labels.truth, labels.known)
+        neighbours = (
+            Neighbours.fit(values, bags, labels.truth, labels.known, link) if masks else None
+        )
         scores |= _swapped(whole) if refits and request.doubts_direction else {}
-    model = whole.model._replace(position=whole.mode.position, link=link, left_out=scores)
+    model = whole.model._replace(
+        position=whole.mode.position, link=link, neighbours=neighbours, left_out=scores
+    )
     return model, whole.target, whole.mode
 
 
@@ -176,6 +183,7 @@ def _variants(request: Request, bags: BagArray, labels: BagLabels, seed: int) ->
             settings=settings | {"pooling": pooling},
             position=np.zeros(0),
             link=None,
+            neighbours=None,
             left_out={},
         )
         variants.append((model, model.target(described, bags.sizes, labels)))

@@ -21,7 +21,7 @@ _MOST_DRAWS, _MOST_CELLS, _FEWEST_DRAWS = 512, 2**25, 128
 
 
 def given_labels(
-    posterior: PooledClassifier, design: Design, truth: np.ndarray
+    posterior: PooledClassifier, design: Design, truth: np.ndarray, coords: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return (instances, outputs) twice: the probability of being positive, and a prototype score.
 
@@ -37,6 +37,9 @@ def given_labels(
             np.isnan(truth), expit(posterior.outcome.predict(scores, design.sizes)), truth
         )
     labels = np.repeat(labels, design.sizes, axis=0)
+    if posterior.neighbours and coords is not None:
+        gain, lift = posterior.neighbours.scales(coords)
+        values = gain * posterior.neighbours.smooth(values, coords, design.sizes) + lift
     chances = labels * expit(posterior.link.given_positive_bag(values, design.sizes))
     return np.where(design.known == UNKNOWN, chances, design.known), labels * shares
 

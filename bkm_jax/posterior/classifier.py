@@ -84,6 +84,10 @@ class Classifier(ABC):
         """Yield each draw's probability that an instance is positive."""
 
     @abstractmethod
+    def count_interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
+        """Return (bags, outputs, 2): quantiles of the number of positive instances."""
+
+    @abstractmethod
     def log_odds_drop(self, bags: BagArray) -> np.ndarray:
         """Return (instances, outputs): how far `log_odds` would fall without each instance."""
 
@@ -115,15 +119,6 @@ class Classifier(ABC):
         return np.concatenate(
             [moments(block) for _, block in self.instance_draws(bags, context)], 1
         )
-
-    def count_interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
-        """Return (bags, outputs, 2): quantiles of the number of positive instances."""
-
-        def ends(part: BagArray) -> np.ndarray:
-            counts = simulate_counts(self.instance_draws(part), part)
-            return np.moveaxis(np.quantile(counts, tails, axis=0, method="inverted_cdf"), 0, 2)
-
-        return self._by_part(bags, ends)
 
     def _by_part(self, bags: BagArray, compute: Callable[[BagArray], np.ndarray]) -> np.ndarray:
         return np.concatenate([compute(part) for part in self.parts(bags)])

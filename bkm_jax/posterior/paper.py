@@ -9,6 +9,7 @@ from scipy.special import expit
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.settings import Settings
+from bkm_jax.posterior import shares
 from bkm_jax.posterior.classifier import Blocks, Classifier, Posterior, mean_log_odds, sum_by_bag
 from bkm_jax.posterior.diagnostics import describe_settings
 from bkm_jax.posterior.draws import Draws
@@ -38,6 +39,8 @@ class PaperPosterior(Posterior, Classifier):
     pooling: Pooling
     left_out: dict[str, float] = field(default_factory=dict)
     moving: Moving | None = None
+    share: float = 0.5
+    """Of the training instances, that are positive."""
 
     @property
     def num_draws(self) -> int:
@@ -169,9 +172,17 @@ class PaperPosterior(Posterior, Classifier):
 
         The instances' weights in their bags are those of the mean, which the calibration is for.
         """
-        shares = self.pooling.weights(mean := self.instance_mean(bags)[:, 0], bags)
-        blocks = ((rows, p * shares[None, rows, None]) for rows, p in self.instance_draws(bags))
-        return sum_by_bag(blocks, bags)[..., 0], bags.sum(shares * mean)
+        weights = self.pooling.weights(mean := self.instance_mean(bags)[:, 0], bags)
+        blocks = ((rows, p * weights[None, rows, None]) for rows, p in self.instance_draws(bags))
+        return sum_by_bag(blocks, bags)[..., 0], bags.sum(weights * mean)
+
+    def count_interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
+        usual = np.full((self.num_draws, 1), np.clip(self.share, 1e-6, 1 - 1e-6))
+
+        def counts_of(part: BagArray) -> np.ndarray:
+            return shares.count_draws(lambda: self.instance_draws(part), usual, part)[0]
+
+        return shares.count_interval(counts_of, bags, tails)
 
     def log_odds_drop(self, bags: BagArray) -> np.ndarray:
         chance, owners, pooling = self.instance_mean(bags)[:, 0], bags.owners(), self.pooling

@@ -8,11 +8,16 @@ _SETTLED = 1e-4
 
 
 def most_doubtful(chance: np.ndarray, owners: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
-    """Return the rows and columns of (instances, classes) probabilities that are most in doubt."""
+    """Return the rows and columns of (instances, classes) probabilities that are in doubt.
+
+    They are drawn in proportion to their doubt. The most doubtful alone would all have one value,
+    and would say nothing of how fast the probability rises with it.
+    """
     columns = np.argmax(chance * (1 - chance), axis=1)
     doubt = np.max(chance * (1 - chance), axis=1)
     order = np.lexsort((-doubt, owners))
     earlier = np.arange(len(order)) - np.searchsorted(owners, owners[order])
-    ranked = order[np.argsort(-np.log(doubt[order] + 1e-30) - np.log(_REPEAT) * earlier)]
+    worth = np.log(doubt[order] + 1e-30) + np.log(_REPEAT) * earlier
+    ranked = order[np.argsort(-worth - np.random.default_rng(0).gumbel(size=len(order)))]
     rows = ranked[doubt[ranked] > _SETTLED][:count]
     return rows, columns[rows]

@@ -12,6 +12,7 @@ from bkm_jax.pooled.bag_terms import BagKernel, BagTerms, Shift
 from bkm_jax.pooled.basis import Basis
 from bkm_jax.pooled.classifier import PooledClassifier
 from bkm_jax.pooled.link import Link
+from bkm_jax.pooled.neighbours import Neighbours
 from bkm_jax.pooled.parameters import Coefficients, PooledPrior
 from bkm_jax.pooled.posterior import PooledDraws
 from bkm_jax.pooled.regressor import PooledRegressor
@@ -20,6 +21,7 @@ from bkm_jax.pooled.start import PooledModes
 from bkm_jax.pooled.views import KernelSum, View
 from bkm_jax.posterior.draws import Draws
 from bkm_jax.posterior.export import BagDraws
+from bkm_jax.posterior.novelty import Novelty
 from bkm_jax.posterior.paper import Moving, PaperPosterior
 from bkm_jax.posterior.pooling import Pooling
 from bkm_jax.posterior.several import OneVersusRest, Several
@@ -27,7 +29,7 @@ from bkm_jax.storage.average import AverageOfClassifiers, Component
 from bkm_jax.storage.average_of_values import AverageOfValues, Measurement
 from bkm_jax.storage.mixed_classes import MixedClasses
 
-_SHARED = BagDraws, Encoding, Kernel, Ranks, Scaling, Several
+_SHARED = BagDraws, Encoding, Kernel, Novelty, Ranks, Scaling, Several
 _OF_THE_PAPER = (
     *(Constraints, Draws, GroupStatistics, NoisyThreshold, OneVersusRest, PaperPosterior),
     *(Moving, Pooling, Prior, Settings),
@@ -35,7 +37,7 @@ _OF_THE_PAPER = (
 _POOLED = (
     *(BagKernel, BagTerms, Basis, Classes, Coefficients, KernelSum, Labels, Link, Numbers, Pooled),
     *(PooledClassifier, PooledDraws, PooledModes, PooledPrior, PooledRegressor, Shift, SizeScale),
-    View,
+    *(Neighbours, View),
 )
 _OLDER = AverageOfClassifiers, AverageOfValues, Component, Measurement, MixedClasses
 

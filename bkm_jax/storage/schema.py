@@ -10,6 +10,7 @@ VERSION = 3
 _FITTED = """
     n_features_in_? feature_names_in_? encoding_=_encoding? chosen_? roll_=_roll?
     traces_=posterior_? fitted_=_posterior? predictions_=_predictions? bag_draws_=_bag_draws?
+    novelty_=_novelty?
 """
 
 _POOLED = "basis bag_terms size_scale outcome draws num_outputs mode settings findings left_out "
@@ -32,12 +33,13 @@ SCHEMA = {
     "Encoding": "fill categories is_sparse",
     "Roll": "ids is_kept centre_bags centre_positions fingerprints",
     "BagDraws": "stride observed log_likelihood predicted",
+    "Novelty": "scaling references statistics limits labels",
     "Several": "models is_modelled base_rates is_exclusive",
     "Kernel": "function",
     "Ranks": "knots levels",
     "Scaling": "offset scale",
     # The pooled model.
-    "PooledClassifier": _POOLED + "link shown",
+    "PooledClassifier": _POOLED + "link fitted_link neighbours shifts shown",
     "PooledRegressor": _POOLED,
     "Pooled": "",
     "Basis": "kernel views columns column_means projection instances",
@@ -52,9 +54,10 @@ SCHEMA = {
     "Numbers": "offset unit is_sum",
     "PooledDraws": "coefficients centre missed",
     "Coefficients": "of_functions of_linear of_bags sharpness size_power log_noise noise_power",
-    "Link": "slope offset offset_alone",
+    "Link": "slope offset spreads base bins masses",
+    "Neighbours": "weight gain lift",
     # The paper's model.
-    "PaperPosterior": "settings draws pooling left_out moving",
+    "PaperPosterior": "settings draws pooling left_out moving share",
     "Moving": "centres num_draws r_hat",
     "OneVersusRest": "models is_modelled base_rates is_exclusive num_chains",
     "Settings": "supervision standardize kernel_width prior kernel fit_intercept ranks scaling",
@@ -72,7 +75,9 @@ SCHEMA = {
     "Measurement": "pooling offset scale noise is_known",
     # Checkpoints.
     "Plan": "identity seed num_parallel modes fixed",
-    "PooledModes": "basis bag_terms size_scale outcome prior settings position link left_out",
+    "PooledModes": """
+        basis bag_terms size_scale outcome prior settings position link neighbours left_out
+    """,
     "PooledPrior": """
         log_variances is_function view_parts view_overlaps amplitude_of linear_spreads scale
         sharpness bag_amplitude size_power known_noise nugget
