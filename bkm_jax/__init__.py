@@ -7,7 +7,9 @@ if TYPE_CHECKING:
     from bkm_jax.estimator.far_bags import NoveltyWarning
     from bkm_jax.estimator.machine import BayesianKernelMachine
     from bkm_jax.estimator.regressor import BayesianKernelRegressor
+    from bkm_jax.estimator.survival import BayesianKernelSurvival
     from bkm_jax.estimator.transformer import InstanceTransformer
+    from bkm_jax.evaluation import Evaluation, evaluate
     from bkm_jax.io import Bags, read_bags
     from bkm_jax.loading import load
     from bkm_jax.model.prior import Prior
@@ -20,14 +22,17 @@ __all__ = [
     "Bags",
     "BayesianKernelMachine",
     "BayesianKernelRegressor",
+    "BayesianKernelSurvival",
     "Constraints",
     "ConvergenceWarning",
+    "Evaluation",
     "GroupStatistics",
     "InstanceTransformer",
     "NoisyThreshold",
     "NoveltyWarning",
     "Pooled",
     "Prior",
+    "evaluate",
     "init",
     "load",
     "read_bags",
@@ -40,14 +45,17 @@ _HOMES = {
     "Bags": "io",
     "BayesianKernelMachine": "estimator.machine",
     "BayesianKernelRegressor": "estimator.regressor",
+    "BayesianKernelSurvival": "estimator.survival",
     "Constraints": "model.supervision",
     "ConvergenceWarning": "posterior.diagnostics",
+    "Evaluation": "evaluation",
     "GroupStatistics": "model.supervision",
     "InstanceTransformer": "estimator.transformer",
     "NoisyThreshold": "model.supervision",
     "NoveltyWarning": "estimator.far_bags",
     "Pooled": "model.supervision",
     "Prior": "model.prior",
+    "evaluate": "evaluation",
     "init": "sampler",
     "load": "loading",
     "read_bags": "io",

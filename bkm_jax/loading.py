@@ -7,7 +7,7 @@ from bkm_jax.storage.archive import Types, read_archive
 
 
 def load(path: str | os.PathLike[str], *, kernel: Any = None, features: Any = None) -> Any:
-    """Return the classifier, regressor or `ObjectRecognizer` that `save` wrote to a file.
+    """Return the estimator or `ObjectRecognizer` that `save` wrote to a file.
 
     A file holds no code, so opening one runs none.
 
@@ -23,8 +23,10 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None, features: Any = No
 def _model_types() -> Types:
     from bkm_jax.estimator.machine import MODEL_TYPES
     from bkm_jax.estimator.regressor import BayesianKernelRegressor
+    from bkm_jax.estimator.survival import BayesianKernelSurvival
 
-    return MODEL_TYPES | {"BayesianKernelRegressor": BayesianKernelRegressor}
+    others = BayesianKernelRegressor, BayesianKernelSurvival
+    return MODEL_TYPES | {kind.__name__: kind for kind in others}
 
 
 def _recognizer_types() -> Types:

@@ -7,11 +7,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib import colormaps
+import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
 from matplotlib.collections import PolyCollection
+from matplotlib.colors import CenteredNorm, Normalize
 
 from bkm_jax.data.bags import slide_files
+from bkm_jax.estimator.base import BagModel
+from bkm_jax.estimator.valued import ValueModel
 from bkm_jax.io import Bags
 from bkm_jax.io.atomic import atomic_write
 from bkm_jax.io.cohort import read_slide
@@ -20,6 +24,11 @@ from bkm_jax.io.source import MAX_BYTES
 from bkm_jax.thumbnails import Thumbnail
 
 _COLOURS = "inferno"
+_TITLES = {
+    "probability": "P(patch is positive)",
+    "value": "the patch's value",
+    "risk": "the patch's part in the log hazard ratio",
+}
 # A picture's proportions may differ from its slide's by this share, besides its rounding.
 _SLACK = 0.02
 _CORNERS = np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]])
@@ -31,8 +40,10 @@ class PatchMap(NamedTuple):
     coords: np.ndarray
     placement: Placement
     probability: np.ndarray
+    """Or under a model of numbers or of survival, each patch's value."""
     spread: np.ndarray
     thumbnail: Thumbnail | None
+    quantity: str = "probability"
 
     @classmethod
     def of(
@@ -56,14 +67,12 @@ class PatchMap(NamedTuple):
             raise ValueError(
                 "A heat map is of one slide. Give its file, or Bags such as bags[[0]]."
             )
-        if slide.coords is None or (coords := slide.coords[0]) is None:
+        if (coords := slide._coords()) is None or coords.shape[1] != 2:
             raise ValueError(
                 f"Slide {slide.ids[0]!r} has no coordinates. Save 'coords' with its features."
             )
-        if not hasattr(model, "predict_instance_proba"):
-            raise ValueError(
-                "A heat map shows probabilities. Give a model of classes, fitted on bags."
-            )
+        if not isinstance(model, BagModel):
+            raise ValueError("A heat map is of a slide's patches. Give a model fitted on bags.")
         picture = None if thumbnail is None else Thumbnail.of(thumbnail)
         coords, placement = _in_pixels(slide, coords, picture, pixel_size, slide_size)
         if placement.in_micrometres and (needs_pixels or picture):
@@ -74,6 +83,16 @@ class PatchMap(NamedTuple):
             )
         picture = picture and _placed(picture, coords, placement, f"slide {slide.ids[0]!r}")
         slide = slide if smooth else replace(slide, coords=None)
+        if model._encoding.covariates and slide.covariates is None:
+            # They then count as average, which moves all of a slide's patches alike.
+            names = [*dict.fromkeys(one.name for one in model._encoding.covariates)]
+            slide = replace(slide, covariates=pd.DataFrame(np.nan, slide.ids, names))
+        if isinstance(model, ValueModel):
+            if label is not None:
+                raise ValueError("This model has no classes. Give no label.")
+            [mean], [spread] = model.predict_instances(slide, return_std=True)
+            quantity = "risk" if hasattr(model, "predict_survival") else "value"
+            return cls(coords, placement, mean, spread, picture, quantity)
         [mean], [spread] = model.predict_instance_proba(slide, return_std=True)
         names = [str(name) for name in model.classes_]
         if mean.ndim == 2:
@@ -90,6 +109,16 @@ class PatchMap(NamedTuple):
         side = min(side or size, size)
         return self.coords[:, None] + (size - side) / 2 + side * _CORNERS
 
+    def shading(self) -> ScalarMappable:
+        """Return the colours of the patches' probabilities, values or parts in the risk."""
+        if self.quantity == "probability":
+            return ScalarMappable(Normalize(0, 1), _COLOURS)
+        if self.quantity == "value":
+            return ScalarMappable(
+                Normalize(self.probability.min(), self.probability.max()), _COLOURS
+            )
+        return ScalarMappable(CenteredNorm(0, max(np.abs(self.probability).max(), 0.5)), "coolwarm")
+
     def draw(self, ax: Axes, uncertainty: bool) -> Axes:
         """Shade the patches by probability or by spread, over any picture of the slide."""
         low, high = self.outlines().min(axis=(0, 1)), self.outlines().max(axis=(0, 1))
@@ -100,14 +129,14 @@ class PatchMap(NamedTuple):
             # Overlapping patches would hide one another.
             list(self.outlines(stride(self.coords))),
             array=self.spread if uncertainty else self.probability,
-            cmap="viridis" if uncertainty else _COLOURS,
-            clim=(0, max(self.spread.max(), 0.1) if uncertainty else 1),
+            cmap="viridis" if uncertainty else self.shading().cmap,
+            norm=Normalize(0, max(self.spread.max(), 0.1)) if uncertainty else self.shading().norm,
             alpha=1 if self.thumbnail is None else 0.55,
             antialiased=False,
             linewidth=0,
         )
         ax.add_collection(squares)
-        name = "posterior standard deviation" if uncertainty else "P(patch is positive)"
+        name = "posterior standard deviation" if uncertainty else _TITLES[self.quantity]
         ax.figure.colorbar(squares, ax=ax, label=name, shrink=0.8)
         ax.set(xlim=(low[0], high[0]), ylim=(high[1], low[1]), aspect="equal")
         ax.set_xlabel("micrometres" if self.placement.in_micrometres else "pixels")
@@ -117,7 +146,7 @@ class PatchMap(NamedTuple):
         """Write each patch as one of QuPath's tiles, with its colour and two measurements."""
         # QuPath counts from the corner of the part that was scanned.
         origin = self.thumbnail.bounds[:2] if self.thumbnail and self.thumbnail.bounds else 0
-        colours = colormaps[_COLOURS](self.probability, bytes=True)[:, :3]
+        colours = self.shading().to_rgba(self.probability, bytes=True)[:, :3]
         values = np.column_stack([self.probability, self.spread]).astype(float).round(5)
         tiles = [
             {
@@ -126,7 +155,7 @@ class PatchMap(NamedTuple):
                 "properties": {
                     "objectType": "tile",
                     "color": colour.tolist(),
-                    "measurements": dict(zip(("probability", "std"), own.tolist(), strict=True)),
+                    "measurements": dict(zip((self.quantity, "std"), own.tolist(), strict=True)),
                 },
             }
             for outline, colour, own in zip(self.outlines() - origin, colours, values, strict=True)

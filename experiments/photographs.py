@@ -19,12 +19,11 @@ _BOXED = ("airplanes", "cars_side", "faces")
 
 def measure(trial: Trial) -> dict[str, float]:
     """Return one row of the table."""
-    assert trial.recognizer.localizer_
     row = {
         "accuracy": trial.result["accuracy"],
         "fit_cpu_seconds": trial.result["cpu_seconds"],
         "extraction_cpu_seconds": trial.extraction_seconds(),
-        "share": trial.recognizer.localizer_.shares[0],
+        "grown": trial.recognizer.localizer_ is not None,
     }
     if (has_masks := any(trial.test.masks)) or trial.task in _BOXED:
         row["corloc"] = trial.corloc()
@@ -35,7 +34,7 @@ def measure(trial: Trial) -> dict[str, float]:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--inference", choices=["laplace", "gibbs"], default="laplace")
+    parser.add_argument("--inference", choices=["laplace", "auto", "gibbs"], default="laplace")
     parser.add_argument("--tasks", nargs="+", choices=ALL_TASKS, default=ALL_TASKS)
     options = parse_with_parts(parser, METHODS, arguments)
     runner, inference = start(options), options.inference

@@ -147,8 +147,10 @@ class Trial:
         return {
             "scores": self.recognizer.decision_function(self.test.images),
             "cpu_seconds": self._step("fit", self._fit)[1],
-            "num_active": posterior["num_active"].mean(),
-            "pool_full": posterior["pool_full"].mean(),
+        } | {
+            name: posterior[name].mean()
+            for name in ("num_active", "pool_full")
+            if name in posterior
         }
 
     def _translate(self) -> dict[str, Any]:

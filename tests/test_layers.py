@@ -7,7 +7,7 @@ import pytest
 
 LAYERS = [
     *["io", "model", "data", "outcomes", "posterior", "pooled", "sampler", "search"],
-    *["storage", "chains", "fit", "estimator", "vision", "cli"],
+    *["storage", "chains", "fit", "estimator", "evaluation", "vision", "cli"],
 ]
 SOURCE = Path(__file__).parents[1] / "bkm_jax"
 

@@ -12,7 +12,7 @@ from bkm_jax.cli.data import Dataset
 from bkm_jax.cli.options import ReadOptions
 from bkm_jax.cli.outputs import check_output, spare_inputs
 from bkm_jax.cli.predict import read_for
-from bkm_jax.cli.settings import has_several, is_recognizer, is_regressor
+from bkm_jax.cli.settings import has_several, has_values, is_recognizer
 from bkm_jax.estimator.far_bags import one_warning
 from bkm_jax.io.atomic import write_csv
 from bkm_jax.io.delimited import read_delimited
@@ -44,8 +44,10 @@ def run_explain(
 
 
 def run_suggest(model_path: Path, output: Path | None, count: int) -> None:
-    if is_regressor(model := _load(model_path, output)):
-        raise ValueError(f"{model_path} predicts numbers, and takes no labels of instances.")
+    if has_values(model := _load(model_path, output)):
+        raise ValueError(
+            f"{model_path} predicts numbers or risks, and takes no labels of instances."
+        )
     write_csv(output or sys.stdout, model.suggest_labels(count))
 
 

@@ -103,18 +103,22 @@ def evaluate(
     folds: Annotated[
         int | None, Option(min=2, help="Cross-validate with so many folds; by default 5.")
     ] = None,
+    repeats: Annotated[int, Option(min=1, help="Cross-validate so many times.")] = 1,
+    report: Annotated[Path | None, Option(help="An HTML page to write it all to.")] = None,
+    predictions: Annotated[Path | None, Option(help="A CSV for the held-out predictions.")] = None,
 ) -> None:
-    """Score a model on held-out data, or cross-validate.
+    """Score a model on held-out data, or cross-validate it beside simple baselines.
 
     With MODEL, score it on DATA: on its test rows, if it has splits. With DATA alone, train on
-    its train rows and score the test rows, or cross-validate if it has no splits. --folds or
-    --group always cross-validate, with MODEL's settings if it is given.
+    its train rows and score the test rows, or cross-validate if it has no splits. --folds,
+    --repeats or --group always cross-validate, with MODEL's settings if it is given.
     """
     if len(paths) > 2:
         raise BadParameter("give DATA, or MODEL and DATA.")
     from bkm_jax.cli.evaluate import run_evaluate
 
-    run_evaluate(paths[0] if len(paths) == 2 else None, paths[-1], folds, reading, options)
+    model = paths[0] if len(paths) == 2 else None
+    run_evaluate(model, paths[-1], folds, repeats, reading, options, report, predictions)
 
 
 @app.command()

@@ -13,6 +13,7 @@ import pandas as pd
 
 from bkm_jax.cli.options import ReadOptions
 from bkm_jax.data.bags import slide_files
+from bkm_jax.data.follow_up import is_follow_up
 from bkm_jax.estimator.in_parts import stretches
 from bkm_jax.io import BagFile, DataFileError, read_bags, read_image_table
 from bkm_jax.io.cohort import FEATURE_FOLDER, list_slides, read_slide
@@ -24,6 +25,7 @@ from bkm_jax.io.source import MAX_BYTES, readable
 _FOR_BAGS = (
     *("label_columns", "target_column", "weight_column", "categorical_columns"),
     *("labels", "splits", "split_column", "coord_columns", "keep_columns"),
+    *("time_column", "event_column", "order", "covariate_columns", "site_column"),
 )
 _IMAGE_NAME = re.compile(rf"(?i)({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b".encode())
 _MOST_COUNTED = 12
@@ -71,6 +73,11 @@ class Dataset:
     def has_numbers(self) -> bool:
         """Whether the labels are for a regressor."""
         return getattr(self.get("labels"), "dtype", None) == np.float64
+
+    @property
+    def has_times(self) -> bool:
+        """Whether the labels are for survival."""
+        return is_follow_up(self.get("labels"))
 
     def split(self, name: str) -> "Dataset":
         """Return the train or test rows, or all of them if there are no splits.
@@ -126,11 +133,23 @@ def read_dataset(
         table = read_image_table(path, image_column=options.image_column, **shared)
         names: tuple[str, ...] = "labels", "groups", "splits", "masks", "all_object"
         return Dataset(path, True, table.images, table.ids, {n: getattr(table, n) for n in names})
-    for role in "feature", "ignore", "label", "categorical", "coord", "keep":
-        if text := getattr(options, name := f"{role}_columns"):
+    lists = "feature", "ignore", "label", "categorical", "coord", "keep", "covariate"
+    for name in *(f"{role}_columns" for role in lists), "order":
+        if text := getattr(options, name):
             shared[name] = [column.strip() for column in text.split(",")]
-    roles = "bag", "instance_label", "proportion", "target", "weight", "split"
-    for name in *(f"{role}_column" for role in roles), "decimal", "max_bytes", "labels", "splits":
+    roles = (
+        "bag",
+        "instance_label",
+        "proportion",
+        "target",
+        "weight",
+        "split",
+        "time",
+        "event",
+        "site",
+    )
+    others = "decimal", "max_bytes", "labels", "splits", "event_value"
+    for name in *(f"{role}_column" for role in roles), *others:
         if getattr(options, name) is not None:
             shared[name] = getattr(options, name)
     if not read_labels and path.suffix.lower() in ONE_BAG_SUFFIXES and path.is_file():
@@ -164,6 +183,8 @@ def _account(file: BagFile) -> str:
 def _tally(values: Any) -> str:
     if values is None:
         return ""
+    if is_follow_up(values):
+        return f"{values['event'].sum():,} events, and times of up to {values['time'].max():g}"
     if values.ndim == 1 and values.dtype.kind == "f":
         return f"numbers from {values.min():g} to {values.max():g}"
     counts = values.sum() if values.ndim == 2 else pd.Series(values).value_counts().sort_index()

@@ -52,7 +52,8 @@ def run_heatmap(
         with atomic_write(png) as file:
             figure.savefig(file, format="png", dpi=120)
         patches.write_geojson(geojson)
-        return [(png, geojson, (patches.probability > 0.5).mean())]
+        has_share = patches.quantity == "probability"
+        return [(png, geojson, (patches.probability > 0.5).mean() if has_share else float("nan"))]
 
     targets = batch_targets(slides, output, (".png", ".geojson"), filter(None, pictures.values()))
     run_batch(slides, draw, write, ("slide", "heatmap", "geojson", "positive_share"))

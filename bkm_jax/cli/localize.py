@@ -12,7 +12,7 @@ from bkm_jax.cli.coco import CocoIds
 from bkm_jax.cli.data import read_dataset
 from bkm_jax.cli.options import ReadOptions
 from bkm_jax.cli.outputs import batch_targets, check_output, folder_names
-from bkm_jax.cli.predict import load_for_use
+from bkm_jax.cli.predict import described_once, load_for_use
 from bkm_jax.cli.settings import has_several, is_recognizer
 from bkm_jax.io.atomic import atomic_write
 from bkm_jax.vision.boxes import find_boxes
@@ -61,21 +61,23 @@ def run_localize(
     for path in box_files.paths:
         check_output(path, model_path, *listed)
 
-    def write(image: Path, maps: np.ndarray) -> list[tuple[Any, ...]]:
-        rows, boxes = [], []
+    def look(image: Path) -> tuple[np.ndarray, str]:
+        return np.atleast_3d(model.localize(image, crf)), str(model.predict([image])[0])
+
+    def write(image: Path, found: tuple[np.ndarray, str]) -> list[tuple[Any, ...]]:
+        (maps, predicted), rows, boxes = found, [], []
         for name, own, values in zip(classes, targets, np.moveaxis(maps, 2, 0), strict=True):
             mask = values >= threshold
             _save(own[image][0], overlay(image, values, threshold))
             _save(own[image][1], Image.fromarray(mask).convert("L"))
-            boxes.append(find_boxes(values, threshold))
+            boxes.append(find_boxes(values, threshold)[: None if name == predicted else 0])
             rows.append((*own[image], mask.mean(), len(boxes[-1]), name))
         box_files.add(image, maps.shape, boxes)
         return rows
 
     columns = "image", "overlay", "mask", "object_share", "boxes", "class"
-    run_batch(
-        images, lambda one: np.atleast_3d(model.localize(one, crf)), write, columns, box_files.write
-    )
+    with described_once(model):
+        run_batch(images, look, write, columns, box_files.write)
 
 
 def _save(target: Path, picture: Image.Image) -> None:

@@ -18,7 +18,7 @@ from bkm_jax.folders import cache_settings
 # The library's messages name Python arguments, whose flags are the same words.
 _ARGUMENT = re.compile(r"(?<![\w'\"/.-])`?([a-z]+(?:_[a-z]+)+|(?<=`)[a-z]+)`?(?![\w'\"/]|\.\w)(=?)")
 _FLAGS = {field.name for kind in (ModelOptions, ReadOptions) for field in fields(kind)}
-_FLAGS |= {"thumbnail", "pixel_size", "slide_size"}
+_FLAGS |= {"thumbnail", "folds", "pixel_size", "slide_size"}
 # Messages use this word for the labels themselves, wherever they came from.
 _FLAGS.remove("instance_labels")
 

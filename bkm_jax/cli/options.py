@@ -26,6 +26,17 @@ class ReadOptions:
         None
     )
     target_column: Annotated[str | None, Option(help="Or: a number to predict.")] = None
+    time_column: Annotated[str | None, Option(help="Or, for survival: the follow-up time.")] = None
+    event_column: Annotated[str | None, Option(help="And whether it ended in an event.")] = None
+    event_value: Annotated[str | None, Option(help="The value that marks one, if unclear.")] = None
+    order: Annotated[str | None, Option(help="Grades from the lowest up, between commas.")] = None
+    covariate_columns: Annotated[
+        str | None,
+        Option("--covariate-columns", "--covariates", help="What else is known, such as age,sex."),
+    ] = None
+    site_column: Annotated[
+        str | None, Option("--site-column", "--site", help="For evaluate: each bag's hospital.")
+    ] = None
     weight_column: Annotated[str | None, Option(help="Each bag's weight.")] = None
     split_column: Annotated[str | None, Option(help="The column of train and test.")] = None
     categorical_columns: Annotated[str | None, Option(help="Features that are names.")] = None
@@ -108,6 +119,10 @@ class ModelOptions:
         Path | None, Option(help="Or on those filled in to a CSV from `bkm suggest`.")
     ] = None
     use_masks: Annotated[bool, Option("--use-masks", help="Train on a table's masks too.")] = False
+    boxes: Annotated[
+        Path | None,
+        Option(exists=True, help="Or on boxes: a table of image, x0, y0, x1, y1.", dir_okay=False),
+    ] = None
     features: Annotated[
         str | None,
         Option(help="For images: dinov2[-base|-large], combo, harris_laplace, kadir_brady, log."),

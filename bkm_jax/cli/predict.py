@@ -14,7 +14,7 @@ from bkm_jax import load
 from bkm_jax.cli.data import Dataset, read_dataset
 from bkm_jax.cli.options import ReadOptions
 from bkm_jax.cli.outputs import check_output, spare_inputs
-from bkm_jax.cli.settings import has_several, is_recognizer, is_regressor, machine_of
+from bkm_jax.cli.settings import has_values, is_recognizer, machine_of
 from bkm_jax.estimator.far_bags import one_warning
 from bkm_jax.io.atomic import write_csv
 
@@ -54,6 +54,11 @@ def read_for(model: Any, path: Path, reading: ReadOptions, read_labels: bool = T
         reading = replace(
             reading, categorical_columns=reading.categorical_columns or ",".join(names)
         )
+    if not is_recognizer(model) and (covariates := model._encoding.covariates):
+        names = ",".join(dict.fromkeys(one.name for one in covariates))
+        reading = replace(reading, covariate_columns=reading.covariate_columns or names)
+    if read_labels and getattr(model, "_has_grades", False):
+        reading = replace(reading, order=reading.order or ",".join(map(str, model.classes_)))
     return read_dataset(path, reading, is_recognizer(model), read_labels)
 
 
@@ -75,13 +80,12 @@ def _by_class(name: str, model: Any, values: np.ndarray) -> dict[str, np.ndarray
 
 def _bag_table(model: Any, data: Dataset) -> dict[str, Any]:
     low, high = np.moveaxis(model.predict_interval(data.items), -1, 0)
-    if is_regressor(model):
-        columns = dict(zip(("prediction", "std"), model.predict(data.items, True), strict=True))
-    elif has_several(model):
-        chances = model.predict_proba(data.items)
-        is_exclusive = machine_of(model)._posterior.is_exclusive
-        labels = model.classes_[chances.argmax(axis=1)] if is_exclusive else 1 * (chances > 0.5)
-        columns = {"prediction": labels, "probability": chances}
+    if has_values(model):
+        name = "risk" if hasattr(model, "predict_survival") else "prediction"
+        columns = dict(zip((name, "std"), model.predict(data.items, True), strict=True))
+    elif machine_of(model)._has_columns:
+        columns = {"prediction": model.predict(data.items)}
+        columns["probability"] = model.predict_proba(data.items)
     else:
         probability, column = positive_probability(model, data), _positive_column(model)
         labels = model.classes_[np.where(probability > 0.5, column, 1 - column)]
@@ -100,9 +104,9 @@ def _instance_table(model: Any, data: Dataset) -> dict[str, Any]:
         columns = {name: [getattr(r, name) for r in regions] for name in ("x", "y", "radius")}
         columns["probability"] = list(means)
     else:
-        predict = model.predict_instances if is_regressor(model) else model.predict_instance_proba
+        predict = model.predict_instances if has_values(model) else model.predict_instance_proba
         means, spreads = predict(data.items, return_std=True)
-        name = "value" if is_regressor(model) else "probability"
+        name = "value" if has_values(model) else "probability"
         columns = {"line": data.get("lines"), name: list(means), "std": spreads}
     ids = np.repeat(np.array(data.ids, object), [len(mean) for mean in means])
     table = {"image" if data.is_images else "bag": ids}

@@ -10,6 +10,7 @@ from sklearn.base import clone
 from bkm_jax import (
     BayesianKernelMachine,
     BayesianKernelRegressor,
+    BayesianKernelSurvival,
     Constraints,
     GroupStatistics,
     NoisyThreshold,
@@ -17,6 +18,8 @@ from bkm_jax import (
 )
 from bkm_jax.cli.data import Dataset
 from bkm_jax.cli.options import ModelOptions
+from bkm_jax.estimator.base import BagModel
+from bkm_jax.estimator.valued import ValueModel
 from bkm_jax.io.parameters import read_parameters
 from bkm_jax.io.words import PLAIN
 from bkm_jax.model.checks import check_fraction
@@ -28,11 +31,19 @@ _FOR_CLASSES = (
 
 
 def is_recognizer(model: Any) -> bool:
-    return not isinstance(model, BayesianKernelMachine | BayesianKernelRegressor)
+    return not isinstance(model, BagModel)
 
 
-def is_regressor(model: Any) -> bool:
-    return isinstance(model, BayesianKernelRegressor)
+def has_values(model: Any) -> bool:
+    """Whether a model gives numbers or risks, and no classes."""
+    return isinstance(model, ValueModel)
+
+
+def kind_for(data: Dataset) -> type:
+    """Return the estimator that the labels of some bags call for."""
+    if data.has_times:
+        return BayesianKernelSurvival
+    return BayesianKernelRegressor if data.has_numbers else BayesianKernelMachine
 
 
 def machine_of(model: Any) -> Any:
@@ -48,12 +59,11 @@ def has_several(model: Any) -> bool:
 def new_model(data: Dataset, options: ModelOptions, like: Any = None) -> Any:
     """Return the model for `data`: the defaults or those of `like`, changed by the options."""
     if not data.is_images:
-        if options.features or options.use_masks or options.cache_dir:
+        if options.features or options.use_masks or options.boxes or options.cache_dir:
             raise ValueError(
-                f"--features, use_masks and cache_dir need images; {data.path} has bags."
+                f"--features, --boxes, use_masks and cache_dir need images; {data.path} has bags."
             )
-        kind = BayesianKernelRegressor if data.has_numbers else BayesianKernelMachine
-        return _configure(clone(like) if like else kind(), data, options)
+        return _configure(clone(like) if like else kind_for(data)(), data, options)
 
     from bkm_jax.vision import ObjectRecognizer, default_model
 
@@ -72,9 +82,9 @@ def new_model(data: Dataset, options: ModelOptions, like: Any = None) -> Any:
 
 
 def _configure(model: Any, data: Dataset, options: ModelOptions) -> Any:
-    for name in _FOR_CLASSES if is_regressor(model) else ["noise"]:
+    for name in *_FOR_CLASSES * has_values(model), *["noise"] * (not hasattr(model, "noise")):
         if getattr(options, name) is not None:
-            use = "classes" if is_regressor(model) else "numbers, from target_column"
+            use = "numbers, from target_column" if name == "noise" else "classes"
             raise ValueError(f"--{name.replace('_', '-')} is for {use}. Drop it.")
     if options.parameters:
         model = from_authors_file(options.parameters)
@@ -97,7 +107,7 @@ def _configure(model: Any, data: Dataset, options: ModelOptions) -> Any:
         if set(by_text) == {"0", "1"} and options.pos_label.lower() in PLAIN:
             by_text[options.pos_label] = by_text["1"]
         changes["pos_label"] = by_text.get(options.pos_label, options.pos_label)
-    if options.num_active is not None and model.prior is not None:
+    if options.num_active is not None and getattr(model, "prior", None) is not None:
         changes["prior"] = replace(model.prior, b=None)
 
     rules = [

@@ -9,13 +9,17 @@ from bkm_jax.cli.advise import read_answers
 from bkm_jax.cli.data import Dataset, read_dataset
 from bkm_jax.cli.options import ModelOptions, ReadOptions
 from bkm_jax.cli.outputs import check_output, save_somewhere, spare_inputs
-from bkm_jax.cli.settings import has_several, is_recognizer, is_regressor, machine_of, new_model
+from bkm_jax.cli.settings import has_values, is_recognizer, machine_of, new_model
+from bkm_jax.io.boxes import read_boxes
 
 
 def run_fit(
     path: Path, output: Path, reading: ReadOptions, options: ModelOptions, checkpoint: Path | None
 ) -> None:
-    tables = [*filter(None, (options.parameters, options.instance_labels)), *reading.tables(path)]
+    tables = [
+        *filter(None, (options.parameters, options.instance_labels, options.boxes)),
+        *reading.tables(path),
+    ]
     check_output(output, path, *tables)
     data = read_dataset(path, reading)
     spare_inputs([output], data.files)
@@ -60,11 +64,15 @@ def fit(
         if data.is_images or "instance_labels" in extra:
             raise ValueError("--instance-labels needs a bag file, and no use_instance_labels.")
         extra["instance_labels"] = read_answers(options.instance_labels, data.ids, is_part)
+    if options.boxes:
+        extra["boxes"] = read_boxes(options.boxes, data.items)
     if data.get("weights") is not None:
         extra["sample_weight"] = data.get("weights")
-    if is_regressor(model) and "instance_labels" in extra:
-        raise ValueError("Numbers are learned from the bags alone. Drop the instance labels.")
-    for name in () if is_regressor(model) else ("all_object", "proportions"):
+    if has_values(model) and "instance_labels" in extra:
+        raise ValueError(
+            "Numbers and risks are learned from the bags alone. Drop the instance labels."
+        )
+    for name in () if has_values(model) else ("all_object", "proportions"):
         extra |= {} if data.get(name) is None else {name: data.get(name)}
     can_do_without = "proportions" in extra or "instance_labels" in extra
     labels = data.get("labels") if can_do_without else data.require_labels()
@@ -74,9 +82,10 @@ def fit(
 def describe(model: Any) -> str:
     """Return what a fitted model or recognizer learned from, its settings and its diagnostics."""
     machine = machine_of(model)
-    if is_regressor(model):
-        return f"trained on: numbers, {model.n_features_in_} features\n{model.summary()}"
-    positive = "" if has_several(machine) else f" (positive: {machine.pos_label_})"
+    if has_values(model):
+        kind = "times and events" if hasattr(model, "predict_survival") else "numbers"
+        return f"trained on: {kind}, {model.n_features_in_} features\n{model.summary()}"
+    positive = "" if machine._has_columns else f" (positive: {machine.pos_label_})"
     lines = [
         f"classes: {', '.join(map(str, machine.classes_))}{positive}",
         f"trained on: {len(machine.instance_proba_)} bags, "

@@ -27,6 +27,8 @@ class BagArray:
     """For each column that holds codes, what they stand for."""
     coords: np.ndarray | None = None
     """(instances, 1 or 2) places within the bags, with NaN where there is none."""
+    covariates: Any = None
+    """A row for each bag: a DataFrame, which an `Encoding` turns into numbers; or None."""
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -103,12 +105,15 @@ class BagArray:
             features = self.features[np.repeat(chosen, self.sizes)]
         sizes, ids = self.sizes[chosen], self.index[chosen]
         coords = self._coords_of(np.repeat(chosen, self.sizes))
-        return replace(self, features=features, sizes=sizes, ids=ids, coords=coords)
+        others = {"coords": coords, "covariates": self._covariates_of(chosen)}
+        return replace(self, features=features, sizes=sizes, ids=ids, **others)
 
     def reordered(self, order: np.ndarray) -> "BagArray":
         """Return the bare bags in another order. Their features must be in memory."""
         rows = np.argsort(np.repeat(np.argsort(order), self.sizes), kind="stable")
-        return BagArray(self.features[rows], self.sizes[order])
+        return BagArray(
+            self.features[rows], self.sizes[order], covariates=self._covariates_of(order)
+        )
 
     def stretches(self, most_instances: int, most_bags: int) -> Iterator["BagArray"]:
         """Yield consecutive bags, in memory and in parts of about the given size.
@@ -120,7 +125,11 @@ class BagArray:
         for first, end in pairwise([*numbers[is_first], len(self)]):
             sizes = self.sizes[first:end]
             rows = slice(starts[first], starts[first] + sizes.sum())
-            yield BagArray(self.features[rows], sizes, coords=self._coords_of(rows))
+            coords, covariates = self._coords_of(rows), self._covariates_of(slice(first, end))
+            yield BagArray(self.features[rows], sizes, coords=coords, covariates=covariates)
+
+    def _covariates_of(self, bags: Any) -> Any:
+        return None if (own := self.covariates) is None else getattr(own, "iloc", own)[bags]
 
     def _coords_of(self, rows: Any) -> np.ndarray | None:
         return None if self.coords is None else self.coords[rows]

@@ -204,9 +204,14 @@ def _stack(arrays: list[Any], places: list[str], width: int | None) -> BagArray:
 
 
 def _checked(bags: BagArray, data: Any) -> BagArray:
-    """Add any ids and coordinates that `data` has, and check the limits."""
+    """Add any ids, coordinates and covariates that `data` has, and check the limits."""
     if isinstance(data, Bags):
-        bags = replace(bags, ids=pd.Index(data.ids, tupleize_cols=False), coords=data._coords())
+        bags = replace(
+            bags,
+            ids=pd.Index(data.ids, tupleize_cols=False),
+            coords=data._coords(),
+            covariates=data.covariates,
+        )
     if bags.sizes.max() > MAX_BAG_SIZE:
         raise ValueError(
             f"There are {bags.sizes.max():,} instances in {bags.name(bags.sizes.argmax())}, above "

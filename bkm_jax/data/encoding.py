@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from bkm_jax.data.bag_array import BagArray
+from bkm_jax.data.covariates import Covariate, encode_covariates, learn_covariates
 from bkm_jax.data.memory import require_memory
 from bkm_jax.data.streamed import Streamed
 
@@ -29,10 +30,16 @@ class Encoding(NamedTuple):
     categories: tuple[tuple[int, list[str]], ...] = ()
     """The categorical columns, with their values. Each value becomes a last feature of 0 or 1."""
     is_sparse: bool = False
+    covariates: tuple[Covariate, ...] = ()
 
     @classmethod
     def of(cls, bags: BagArray, may_be_sparse: bool) -> "Encoding":
         """Learn the encoding of some training bags."""
+        covariates = learn_covariates(bags.covariates)
+        return cls._of_features(bags, may_be_sparse)._replace(covariates=covariates)
+
+    @classmethod
+    def _of_features(cls, bags: BagArray, may_be_sparse: bool) -> "Encoding":
         features, categories = bags.features, tuple(bags.categories.items())
         if sparse.issparse(features):
             task = f"Scaling {features.shape[1]:,} sparse features"
@@ -80,6 +87,10 @@ class Encoding(NamedTuple):
 
     def __call__(self, bags: BagArray) -> BagArray:
         """Return the bags with finite features, in the form that training had."""
+        covariates = encode_covariates(bags.covariates, self.covariates)
+        return replace(self._with_features(bags), covariates=covariates)
+
+    def _with_features(self, bags: BagArray) -> BagArray:
         if isinstance(bags.features, Streamed):
             return replace(bags, features=replace(bags.features, encode=self._of_rows))
         features, (rows, columns, values) = bags.features, bags.not_finite()
@@ -108,7 +119,7 @@ class Encoding(NamedTuple):
         return replace(bags, features=self._indicate(features) if self.categories else features)
 
     def _of_rows(self, rows: np.ndarray) -> np.ndarray:
-        return self(BagArray(rows, np.array([len(rows)]))).features
+        return self._with_features(BagArray(rows, np.array([len(rows)]))).features
 
     def _indicate(self, features: np.ndarray) -> np.ndarray:
         count = sum(len(values) for _, values in self.categories)

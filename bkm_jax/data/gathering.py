@@ -86,11 +86,25 @@ def gather_values(
             f"y is {given[wrong.argmax()]} for {bags.name(wrong.argmax())}. Give a finite number "
             "or drop the bag; for classes, use BayesianKernelMachine."
         )
-    if not bags.sizes.all():
-        raise ValueError(f"There are no instances in {bags.name(bags.sizes.argmin())}. Drop it.")
+    _refuse_empty(bags)
     if len(values) < 3 or not np.ptp(values):
         raise ValueError("A regressor needs three bags or more, not all of one value. Add some.")
     return replace(_unlabelled(bags, groups, sample_weight), values=values)
+
+
+def gather_follow_up(
+    bags: BagArray, y: Any, *, groups: Any = None, sample_weight: np.ndarray | None = None
+) -> Training:
+    """Do the same for the result of `read_follow_up`."""
+    _refuse_empty(bags)
+    if y[:, 1].sum() < 2:
+        raise ValueError("Survival needs two events or more. Check that `event` is 1 for those.")
+    return replace(_unlabelled(bags, groups, sample_weight), values=y)
+
+
+def _refuse_empty(bags: BagArray) -> None:
+    if not bags.sizes.all():
+        raise ValueError(f"There are no instances in {bags.name(bags.sizes.argmin())}. Drop it.")
 
 
 def _unlabelled(bags: BagArray, groups: Any, weights: np.ndarray | None) -> Training:

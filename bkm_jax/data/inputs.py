@@ -12,6 +12,7 @@ from scipy import sparse
 from bkm_jax.data.alignment import per_bag, per_instance
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.bags import as_bags, from_table
+from bkm_jax.data.follow_up import is_follow_up, read_follow_up
 from bkm_jax.data.streamed import in_blocks
 from bkm_jax.io.bag_sequence import Bags
 from bkm_jax.io.leaks import repeats_label
@@ -41,6 +42,8 @@ class Inputs:
     dropped: BagArray
     codes: dict[Any, int]
     """If y numbers the classes of the bags' own labels, as `cross_val_predict` does: by name."""
+    grades: pd.Index | None
+    """The classes from the lowest up, if y was an ordered `Categorical`."""
 
 
 def read_inputs(
@@ -49,9 +52,10 @@ def read_inputs(
     may_stream: bool,
     bag_ids: Any = None,
     instance_labels: Any = None,
+    follow_up: bool = False,
     **others: Any,
 ) -> Inputs:
-    """Read the features and labels. `Bags` supply what is not given."""
+    """Read the features and labels. `Bags` supply what is not given. Survival takes `follow_up`."""
     if isinstance(y, str) and bag_ids is not None and y in getattr(data, "columns", ()):
         y = data[y]
     # What the model is to learn must not be among what it learns from.
@@ -72,7 +76,13 @@ def read_inputs(
         num_classes = max(num_classes, data._num_classes)
 
     label_names = y.columns.to_numpy() if isinstance(y, pd.DataFrame) else None
-    if y is not None:
+    grades = y.dtype.categories if getattr(getattr(y, "dtype", 0), "ordered", False) else None
+    if follow_up:
+        y = read_follow_up(data, y)
+        _warn_of_leaks(bags, y)
+    elif is_follow_up(y):
+        raise ValueError("These labels are times and events. Use BayesianKernelSurvival.")
+    elif y is not None:
         y = per_bag(data, y.toarray() if sparse.issparse(y) else y, "y", columns=True)
         _warn_of_leaks(bags, y)
     labels: dict[str, Any] = {
@@ -95,6 +105,7 @@ def read_inputs(
         is_kept=is_kept,
         dropped=bags.select(~is_kept).loaded(),
         codes=_codes_of_names(data.labels, y) if isinstance(data, Bags) else {},
+        grades=grades,
     )
 
 

@@ -46,7 +46,7 @@ class Training:
     weights: np.ndarray
     """How much each bag counts. The paper's sampler takes no notice of them."""
     values: np.ndarray
-    """The numbers that a regressor is to predict."""
+    """Numbers or grades to predict; or for survival, (bags, 2) times and events."""
     first: np.ndarray
     """The number, in the whole, of each bag's first instance."""
     num_instances: int
@@ -132,6 +132,7 @@ class Training:
         digest = hashlib.sha256(repr(self.classes.tolist()).encode())
         labels = [getattr(self, name) for name in _LABELS]
         labels += [self.weights] * self.has_weights + [self.values] * self.has_values
+        labels += [] if self.bags.covariates is None else [self.bags.covariates]
         features = in_blocks(matrix := self.bags.features)
         if sparse.issparse(matrix):
             features = iter([matrix.data, matrix.indices, matrix.indptr])

@@ -14,6 +14,7 @@ from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.bags import as_bags, from_table
 from bkm_jax.data.encoding import Encoding
 from bkm_jax.data.training import Training
+from bkm_jax.estimator.card import card
 from bkm_jax.estimator.effects import feature_effects
 from bkm_jax.estimator.far_bags import one_warning
 from bkm_jax.estimator.in_parts import in_parts, parts
@@ -48,6 +49,7 @@ class BagModel(BaseEstimator):
     posterior_: dict[str, np.ndarray]
     _posterior: Any
     _roll: Roll
+    _covariate_measure = "odds_ratio"
     # A model stored in format 1 has none of these.
     _encoding = Encoding()
     _predictions: diagnostics.Rows | None = None
@@ -75,15 +77,19 @@ class BagModel(BaseEstimator):
         training bags and instances: they have the worst R-hat, the median ESS and the average
         mean and sd.
 
-        The heading, which is also in `attrs`, names the model and gives the scores of refits on
-        the bags that they left out. Warns with `ConvergenceWarning` if the chains disagree.
+        The heading, which is also in `attrs`, describes the data, gives the scores of refits on the
+        bags that they left out, and says whether the chains agree. Any covariates have a line
+        each, and a table in the attribute `covariates`. Warns with `ConvergenceWarning` if the
+        chains disagree.
         """
         check_is_fitted(self)
         summary = diagnostics.summarize(
             self._posterior, self.posterior_, self._predictions, self.chosen_
         )
         self._warn_of_disagreement(summary)
-        return summary
+        if self._encoding.covariates:
+            summary.covariates = self._covariate_table()
+        return summary.with_lead(self._data_text())
 
     @in_parts
     def novelty(self, bags: Any, *, bag_ids: Any = None) -> np.ndarray:
@@ -156,13 +162,37 @@ class BagModel(BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
+    @property
+    def _repr_html_(self) -> Any:
+        return (lambda: card(self)) if self.__sklearn_is_fitted__() else super()._repr_html_
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        own = {"text/html": card(self)} if self.__sklearn_is_fitted__() else {}
+        return own | {"text/plain": repr(self)} if own else super()._repr_mimebundle_(**options)
+
+    def _data_text(self) -> str:
+        count = np.sum(self._members()[0]._roll.is_kept)
+        covariates = ", ".join(dict.fromkeys(one.name for one in self._encoding.covariates))
+        return f"{count:,} bags, {self.n_features_in_:,} features" + f", and {covariates}" * bool(
+            covariates
+        )
+
+    def _covariate_table(self) -> pd.DataFrame:
+        """Return each covariate's ratio, or its effect on a number, with a 90% interval."""
+        posterior, covariates = self._posterior, self._encoding.covariates
+        effects = posterior.covariate_draws()[..., getattr(posterior, "shown", 0) or 0]
+        effects = effects / np.array([[one.scale for one in covariates]])
+        rows, name = np.quantile(effects, [0.5, 0.05, 0.95], axis=0).T, self._covariate_measure
+        rows = np.exp(rows.clip(-700, 700)) if name.endswith("ratio") else rows
+        return pd.DataFrame(rows, [one.title for one in covariates], [name, "low", "high"])
+
     def _members(self) -> list[Any]:
         """Return the estimators of one output each."""
         return [self]
 
     def _score_draws(self, bags: BagArray) -> np.ndarray:
         """Return (draws, bags, outputs): the log odds, or the numbers."""
-        return self._posterior.log_odds_draws(bags)
+        raise NotImplementedError
 
     def _check_bags(self, bags: Any, bag_ids: Any) -> BagArray:
         read = self._read_bags(bags, bag_ids).loaded()

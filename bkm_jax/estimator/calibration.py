@@ -24,7 +24,7 @@ def calibrated(
     `known` is (instances, outputs), and `share` (outputs,). `in_training` has, for each bag that
     the model was fitted on, its instances' probabilities given its label.
     """
-    values, of_bags = posterior.mean_values(bags), expit(posterior.log_odds(bags))
+    values, of_bags = posterior.mean_values(bags), posterior.positive_chances(bags)
     # A bag from training is known to be positive or not.
     labels = np.array(
         [

@@ -87,4 +87,5 @@ def _sample(bags: BagArray, rng: np.random.Generator) -> BagArray:
         task = f"Varying {features.shape[1]:,} sparse features"
         require_memory(16 * sizes.sum() * features.shape[1], task, "Pass fewer bags.")
         features = features.toarray()
-    return BagArray(features, sizes)
+    covariates = None if bags.covariates is None else bags.covariates.iloc[members[: len(sizes)]]
+    return BagArray(features, sizes, covariates=covariates)

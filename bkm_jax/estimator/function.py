@@ -18,10 +18,12 @@ from scipy import sparse
 from bkm_jax.data.encoding import Encoding
 from bkm_jax.model.settings import Ranks, Scaling
 from bkm_jax.outcomes.classes import Classes
+from bkm_jax.outcomes.grades import Grades
 from bkm_jax.outcomes.numbers import Numbers
 from bkm_jax.pooled.parameters import is_mean
 from bkm_jax.pooled.posterior import PooledPosterior
-from bkm_jax.pooled.scores import bag_scores
+from bkm_jax.pooled.regressor import PooledValues
+from bkm_jax.pooled.scores import bag_scores, log_noise
 from bkm_jax.pooled.views import KernelSum
 from bkm_jax.posterior.paper import PaperPosterior
 from bkm_jax.posterior.pooling import FLOOR
@@ -31,6 +33,8 @@ from bkm_jax.storage.average import AverageOfClassifiers
 
 def as_function(posterior: Any, encoding: Encoding, num_features: int) -> Callable[..., Array]:
     """Return a function of (instances, features) and a mask, with a value for each output."""
+    if encoding.covariates:
+        raise ValueError("as_function takes a bag's features alone. Fit without the covariates.")
     if encoding.categories:
         raise ValueError(
             "as_function needs features that are numbers. Encode the categories first."
@@ -62,7 +66,7 @@ def _predict(posterior: Any, features: Array, mask: Array) -> Array:
 @_predict.register
 def _of_pooled(posterior: PooledPosterior, features: Array, mask: Array) -> Array:
     draws = _draws(posterior, features, mask)
-    return draws.mean(axis=0) if isinstance(posterior.outcome, Numbers) else _mean_log_odds(draws)
+    return draws.mean(axis=0) if isinstance(posterior, PooledValues) else _mean_log_odds(draws)
 
 
 @_predict.register
@@ -122,6 +126,9 @@ def _draws(posterior: PooledPosterior, features: Array, mask: Array) -> Array:
     scores = scores.reshape(-1, 1, posterior.num_outputs)
     if posterior.mode is not None:
         scores = posterior.outcome.around_mode(scores[-1], scores[:-1] - scores[:-1].mean(axis=0))
+    if isinstance(posterior.outcome, Grades):
+        noise = log_noise(posterior.size_scale(size[None]), posterior.draws.coefficients)
+        return posterior.outcome.log_odds(scores, noise.T[..., None])[:, 0]
     if isinstance(outcome := posterior.outcome, Numbers):
         return outcome.offset * (size if outcome.is_sum else 1) + outcome.unit * scores[:, 0]
     scores = scores[:, 0]
@@ -135,7 +142,7 @@ def _bag_features(
     posterior: PooledPosterior, points: Array, means: Array, mask: Array
 ) -> tuple[Array, Any]:
     """Return the features of the terms for the whole bag, and the spread that those miss."""
-    (kernel, shift), found = posterior.bag_terms, [jnp.zeros(0)]
+    (kernel, shift), found = posterior.bag_terms[:2], [jnp.zeros(0)]
     unseen: Any = 0
     if kernel:
         summaries = (

@@ -19,7 +19,9 @@ from bkm_jax.estimator.base import FITTED_TYPES, fitted_setting
 from bkm_jax.estimator.calibration import calibrated, read_share
 from bkm_jax.estimator.predictor import BagPredictor
 from bkm_jax.fit.classes import fit_several, labels_of_class, two_classes
+from bkm_jax.fit.grades import graded
 from bkm_jax.fit.intake import Intake
+from bkm_jax.fit.parameters import PAPER
 from bkm_jax.fit.path import Result
 from bkm_jax.model.kernels import PairFunction
 from bkm_jax.model.prior import Prior
@@ -108,7 +110,8 @@ class BayesianKernelMachine(BagPredictor):
     Attributes
     ----------
     classes_, pos_label_
-        The classes, sorted, or the columns of several labels; and of two, the positive one.
+        The classes, sorted, the grades in their order, or the columns of several labels; and of
+        two classes, the positive one.
     estimators_
         With several classes, an estimator of each against the rest, or None if all bags or none
         had it. They hold `inclusion_proba_` and `posterior_`. Under the pooled model they are
@@ -237,7 +240,7 @@ class BayesianKernelMachine(BagPredictor):
             such table, with `bag_ids`. NaN is a missing value.
         y
             One class a bag, or for several labels a row of 0 and 1. A negative bag has no
-            positive instance, or under `NoisyThreshold` few.
+            positive instance, or under `NoisyThreshold` few. An ordered `Categorical` gives grades.
         instance_labels
             One array a bag, of 1, 0 or NaN for unknown, with a column for each of several
             classes; or a table like that of `suggest_labels`.
@@ -276,20 +279,30 @@ class BayesianKernelMachine(BagPredictor):
             sample_weight=sample_weight,
         )
         inputs, several = intake.inputs, None
-        if draws is None and self.distribute != "bags":
+        is_graded = inputs.grades is not None and len(inputs.grades) > 2
+        if is_graded and intake.model_name == PAPER:
+            is_graded = False
+            warnings.warn(
+                "The paper's model takes no notice of the grades' order. Drop the arguments that "
+                "ask for it, to fit the pooled one.",
+                stacklevel=2,
+            )
+        if draws is None and self.distribute != "bags" and not is_graded:
             several = split_classes(
                 inputs.y, inputs.label_names, intake.given["pos_label"], inputs.num_classes
             )
         if several:
             interrupted = self._fit_several(intake, several, checkpoint)
         else:
-            fit = two_classes(intake)
+            fit = graded(intake, inputs.grades) if is_graded else two_classes(intake)
             results, interrupted = (
                 fit.run(checkpoint) if draws is None else (fit.adopt(draws, checkpoint), False)
             )
             if results:
                 self._keep(results[0], intake, fit.training)
                 labels = np.nan_to_num(fit.sample.label, nan=0.5)[:, None]
+                if is_graded:
+                    labels = np.eye(len(self.classes_))[fit.training.values.astype(int)]
                 self._keep_novelty(intake, fit.training.groups, labels)
         if interrupted:
             raise KeyboardInterrupt
@@ -406,6 +419,8 @@ class BayesianKernelMachine(BagPredictor):
         super()._keep(result, intake, training)
         inputs = intake.inputs
         self.classes_, self._positive_index = training.classes, training.positive_index
+        if inputs.grades is not None and inputs.grades.tolist() == self.classes_.tolist()[::-1]:
+            self.classes_, self._positive_index = self.classes_[::-1], 1 - self._positive_index
         # Bags of weight zero keep their places, and have the probabilities of new bags.
         sizes = np.zeros(len(inputs.is_kept), int)
         sizes[inputs.is_kept], sizes[~inputs.is_kept] = inputs.bags.sizes, inputs.dropped.sizes

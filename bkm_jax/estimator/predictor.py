@@ -13,6 +13,7 @@ from bkm_jax.data.memory import host_memory, require_memory
 from bkm_jax.estimator.base import BagModel
 from bkm_jax.estimator.in_parts import in_parts
 from bkm_jax.model.checks import check_choice, check_count, check_fraction
+from bkm_jax.pooled.graded import PooledGrades
 from bkm_jax.posterior.novelty import Cautious
 from bkm_jax.posterior.several import Several
 from bkm_jax.posterior.suggestions import most_doubtful
@@ -23,7 +24,8 @@ class BagPredictor(ClassifierMixin, BagModel):
 
     Each takes bags in any form that `fit` does. Results for a table with `bag_ids` come in the
     order in which the ids first appear. With several classes, every result that is not a label
-    gains an axis for them, after that of the bags or instances.
+    gains an axis for them, after that of the bags or instances. With grades only the results for
+    bags do, and an instance has one probability: that of being of the kind that raises a grade.
     """
 
     classes_: np.ndarray
@@ -35,9 +37,24 @@ class BagPredictor(ClassifierMixin, BagModel):
     def _has_several(self) -> bool:
         return isinstance(self._posterior, Several)
 
+    @property
+    def _has_grades(self) -> bool:
+        return isinstance(self._posterior, PooledGrades)
+
+    @property
+    def _has_columns(self) -> bool:
+        """Whether a bag has a result for each class."""
+        return self._has_several or self._has_grades
+
     def predict(self, bags: Any, *, bag_ids: Any = None) -> np.ndarray:
-        """Return each bag's most probable class, or for several labels a row of 0 and 1."""
+        """Return each bag's most probable class, or for several labels a row of 0 and 1.
+
+        Of grades it returns the one that serves the quadratic kappa best, which may be further from
+        the usual grade than the most probable is.
+        """
         scores = self.decision_function(bags, bag_ids=bag_ids)
+        if self._has_grades:
+            return self.classes_[self._posterior.decide(expit(scores))]
         if not self._has_several:
             return self.classes_[(scores > 0).astype(int)]
         is_exclusive = self._posterior.is_exclusive
@@ -46,7 +63,7 @@ class BagPredictor(ClassifierMixin, BagModel):
     def predict_proba(self, bags: Any, *, bag_ids: Any = None) -> np.ndarray:
         """Return each bag's probability of each class in `classes_`, shaped (bags, classes)."""
         log_odds = self.decision_function(bags, bag_ids=bag_ids)
-        return expit(log_odds if self._has_several else np.column_stack([-log_odds, log_odds]))
+        return expit(log_odds if self._has_columns else np.column_stack([-log_odds, log_odds]))
 
     @in_parts
     def decision_function(self, bags: Any, *, bag_ids: Any = None) -> np.ndarray:
@@ -104,7 +121,7 @@ class BagPredictor(ClassifierMixin, BagModel):
         else:
             log_odds = self._model_for(checked).log_odds_interval(checked, tails).mT
             ends = np.sort(expit(self._of_classes(log_odds)), axis=1)
-        return ends.mT if self._has_several else ends
+        return ends.mT if ends.ndim == 3 else ends
 
     def predict_draws(self, bags: Any, of: str = "bag", *, bag_ids: Any = None) -> np.ndarray:
         """Return the probabilities under each draw, shaped (chain, draw, bag or instance).
@@ -207,7 +224,16 @@ class BagPredictor(ClassifierMixin, BagModel):
 
     def _of_classes(self, log_odds: np.ndarray) -> np.ndarray:
         """Do the same, and turn the log odds of the positive class into those of `classes_[1]`."""
-        return self._squeezed(log_odds if self._has_several or self._positive_index else -log_odds)
+        if self._has_columns:
+            return log_odds
+        return log_odds[..., 0] if self._positive_index else -log_odds[..., 0]
+
+    def _score_draws(self, bags: BagArray) -> np.ndarray:
+        if self._has_grades:
+            return self._posterior.of_positive(
+                self._posterior.scores(self._posterior.see(bags)), bags.sizes
+            )
+        return self._posterior.log_odds_draws(bags)
 
     def _model_for(self, bags: BagArray, output: int | None = None) -> Any:
         """Return the posterior, or one class's, made to fall back for any bags that are far out."""
@@ -216,7 +242,8 @@ class BagPredictor(ClassifierMixin, BagModel):
             return own._posterior
         rates = np.atleast_1d(np.concatenate(own.instance_proba_).mean(axis=0))
         labels = self._novelty.labels[:, slice(None) if output is None else [output]]
-        return Cautious(own._posterior, self._novelty._replace(labels=labels), rates)
+        novelty = self._novelty._replace(labels=labels)
+        return Cautious(own._posterior, novelty, rates)
 
     def _explain(self, bags: BagArray, output: int) -> pd.DataFrame:
         model, own = self._model_for(bags, output), getattr(self, "estimators_", [self])[output]

@@ -4,22 +4,18 @@ import os
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 from sklearn.base import RegressorMixin
-from sklearn.utils.validation import check_is_fitted
 
-from bkm_jax.data.bag_array import BagArray
-from bkm_jax.estimator.base import BagModel
 from bkm_jax.estimator.in_parts import in_parts
+from bkm_jax.estimator.valued import ValueModel
 from bkm_jax.fit.intake import Intake
 from bkm_jax.fit.numbers import fit_numbers
 from bkm_jax.model.checks import check_fraction
 from bkm_jax.model.kernels import PairFunction
 from bkm_jax.model.prior import Prior
-from bkm_jax.posterior import export
 
 
-class BayesianKernelRegressor(RegressorMixin, BagModel):
+class BayesianKernelRegressor(RegressorMixin, ValueModel):
     """A value for each instance, learned from a number for each bag.
 
     It is the pooled model of `BayesianKernelMachine`. A bag's number is its instances' values,
@@ -57,6 +53,8 @@ class BayesianKernelRegressor(RegressorMixin, BagModel):
     >>> BayesianKernelRegressor(pooling="max").get_params()["pooling"]
     'max'
     """
+
+    _covariate_measure = "effect"
 
     def __init__(
         self,
@@ -117,14 +115,7 @@ class BayesianKernelRegressor(RegressorMixin, BagModel):
         """
         others = {"bag_ids": bag_ids, "groups": groups, "sample_weight": sample_weight}
         intake = Intake(self.get_params(deep=False), bags, y, checkpoint, **others)
-        results, training, interrupted = fit_numbers(intake, checkpoint)
-        if results:
-            self._keep(results[0], intake, training)
-            self._keep_novelty(intake, training.groups, np.zeros((0, 0)))
-        if interrupted:
-            raise KeyboardInterrupt
-        self._warn_of_chains()
-        return self
+        return self._fitted(intake, *fit_numbers(intake, checkpoint))
 
     @in_parts
     def predict(self, bags: Any, return_std: bool = False, *, bag_ids: Any = None) -> Any:
@@ -145,46 +136,8 @@ class BayesianKernelRegressor(RegressorMixin, BagModel):
         checked = self._check_bags(bags, bag_ids)
         return self._posterior.interval(checked, tails)
 
-    @in_parts
-    def predict_instances(self, bags: Any, return_std: bool = False, *, bag_ids: Any = None) -> Any:
-        """Return each instance's value, as one array a bag.
-
-        With `return_std`, return a second such list: the posterior standard deviations.
-        """
-        checked = self._check_bags(bags, bag_ids)
-        mean, spread = map(checked.split, self._posterior.value_moments(checked))
-        return (mean, spread) if return_std else mean
-
-    @in_parts
-    def explain(self, bags: Any, *, bag_ids: Any = None) -> pd.DataFrame:
-        """Return a row for each instance, as `BayesianKernelMachine.explain` does.
-
-        `value` and `std` are as from `predict_instances`, and `drop` is how far the bag's expected
-        number would fall without the instance.
-        """
-        checked = self._check_bags(bags, bag_ids)
-        (mean, spread), drop = self._posterior.value_moments(checked), self._posterior.drop(checked)
-        table = self._explanation(checked, value=mean, std=spread, drop=drop)
-        return self._with_own_columns(table, bags)
-
     def score(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, bag_ids: Any = None
     ) -> float:
         """Return R² on the bags X. `y` is as in `fit`."""
         return self._score("r2_score", X, bag_ids, y, sample_weight)
-
-    def to_arviz(self) -> Any:
-        """Return the draws for ArviZ, as `BayesianKernelMachine.to_arviz` does."""
-        check_is_fitted(self)
-        return export.to_arviz(self.posterior_, self._bag_draws)
-
-    def _score_draws(self, bags: BagArray) -> np.ndarray:
-        return self._posterior.number_draws(bags)[..., None]
-
-    def _check_bags(self, bags: Any, bag_ids: Any) -> BagArray:
-        checked = super()._check_bags(bags, bag_ids)
-        if not checked.sizes.all():
-            name = checked.name(checked.sizes.argmin())
-            raise ValueError(f"There are no instances in {name}, so it has no value. Drop it.")
-        self._has_far_bags(checked)
-        return checked

@@ -59,6 +59,10 @@ class Intake:
         )
         may_stream = not given.get("distribute")
         self.inputs = inputs = site.mine(lambda: read_inputs(bags, y, may_stream, **others))
+        if inputs.grades is not None and given.get("pos_label", 1) is None:
+            self.given = given | {
+                "pos_label": inputs.grades[1] if len(inputs.grades) == 2 else None
+            }
         if inputs.codes and "pos_label" in given:
             self.given = with_codes(given, inputs.codes)
         usual = PAPER if own_chains else None
@@ -67,6 +71,11 @@ class Intake:
 
             usual = stored_model(checkpoint)
         self.model_name = site.mine(lambda: which_model(given, inputs.labels, usual))
+        if inputs.bags.covariates is not None and (self.model_name == PAPER or site.splits_bags):
+            raise ValueError(
+                "These bags have covariates, which neither the paper's model nor distribute='bags' "
+                "can take. Drop the covariates, or the arguments that ask for those."
+            )
         if self.model_name == PAPER and given["inference"] != "laplace":
             # Gibbs chains hold all the instances in memory.
             self.inputs = replace(inputs, bags=inputs.bags.loaded())

@@ -17,11 +17,8 @@ _POOLINGS_OF_NUMBERS = ("mean", "sum", "max", "min")
 
 def check_parameters(values: dict[str, Any]) -> None:
     """Raise a ValueError that names the first unusable argument."""
-    supervision, prior, is_regressor = (
-        values.get("supervision", "auto"),
-        values["prior"],
-        "noise" in values,
-    )
+    supervision, prior = values.get("supervision", "auto"), values["prior"]
+    is_classifier, is_regressor = "supervision" in values, "noise" in values
     if not isinstance(supervision, Supervision | Pooled) and supervision != "auto":
         raise ValueError(
             "supervision must be Constraints(...), GroupStatistics(...), NoisyThreshold(...), "
@@ -36,9 +33,10 @@ def check_parameters(values: dict[str, Any]) -> None:
         )
     check_choice("standardize", values["standardize"], (True, False, "rank", "auto"))
     check_choice("inference", values["inference"], ("auto", "gibbs", "laplace"))
-    check_choice(
-        "pooling", values["pooling"], (*(_POOLINGS_OF_NUMBERS if is_regressor else METHODS), "auto")
+    poolings = (
+        _POOLINGS_OF_NUMBERS if is_regressor else METHODS if is_classifier else ("mean", "max")
     )
+    check_choice("pooling", values["pooling"], (*poolings, "auto"))
     for name in "fit_intercept", "parameter_expansion", "hamiltonian", "freeze_centres":
         check_choice(name, values.get(name, True), (True, False))
     check_count("thinning", values["thinning"], 1)
@@ -56,7 +54,7 @@ def check_parameters(values: dict[str, Any]) -> None:
     else:
         check_choice("class_weight, if not a dict,", class_weight, (None, "balanced"))
     if isinstance(width := values["kernel_width"], str):
-        choices = ["auto"] if is_regressor else ["auto", "per_feature"]
+        choices = ["auto", "per_feature"] if is_classifier else ["auto"]
         check_choice("kernel_width, if not a number,", width, choices)
     else:
         for value in np.ravel(width).tolist():
@@ -69,7 +67,7 @@ def which_model(values: dict[str, Any], labels: dict[str, Any], usual: str | Non
     If they ask for neither, return the `usual` one, or else the pooled model.
     """
     asks = {name: values[name] is not None for name in ("prior", "pool_size")}
-    if "noise" in values:
+    if "supervision" not in values:
         if any(asks.values()) and usual != PAPER:
             raise ValueError(
                 "prior and pool_size are for the paper's model, and a regressor is always the "

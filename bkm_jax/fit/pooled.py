@@ -19,15 +19,15 @@ from bkm_jax.fit.path import Fit, Result
 from bkm_jax.model.products import one_blas_thread
 from bkm_jax.model.supervision import Constraints
 from bkm_jax.outcomes.classes import Classes
-from bkm_jax.outcomes.numbers import Numbers
 from bkm_jax.outcomes.outcome import Outcome
+from bkm_jax.outcomes.survival import Survival
 from bkm_jax.pooled import assembly, training_bags
 from bkm_jax.pooled.basis import MOST_FUNCTIONS
 from bkm_jax.pooled.design import Tiling, describe
 from bkm_jax.pooled.expansion import Target
 from bkm_jax.pooled.mass import inverse_mass_root, standing_for
 from bkm_jax.pooled.mode import Mode
-from bkm_jax.pooled.regressor import PooledRegressor
+from bkm_jax.pooled.regressor import PooledValues
 from bkm_jax.pooled.start import BagLabels, PooledModes, find_modes
 from bkm_jax.posterior.diagnostics import Rows, diagnose, share_of_goal, watch
 
@@ -51,7 +51,7 @@ class PooledFit(Fit):
     ) -> None:
         super().__init__(intake, trainings[0], samples[0])
         self.outcome, self.trainings, self.samples = outcome, trainings, samples
-        if not isinstance(outcome, Numbers):
+        if not self.training.has_values:
             # A negative bag with a known positive, or an empty positive one, is a mistake.
             self.site.mine(lambda: [training.evidence(Constraints()) for training in trainings])
         # Sixteen columns cost a matrix product little more than one. Several outputs fill them.
@@ -116,7 +116,7 @@ class PooledFit(Fit):
         problems = []
         for mask in masks:
             described = describe(modes.basis, part := bags.select(mask), Tiling(length, num_tiles))
-            target = modes.target(described, part.sizes, labels.select(mask, bags.sizes))
+            target = modes.target(described, part, labels.select(mask, bags.sizes))
             problem = build_problem(
                 target, modes.position, root, padded_bags(num_bags), num_labelled
             )
@@ -175,19 +175,20 @@ class PooledFit(Fit):
         bags, labels = self._labelled(self.trainings)
         target = self._shared_target(modes)
         if self.site.splits_bags:
-            target = modes.target(describe(modes.basis, bags), bags.sizes, labels)
+            target = modes.target(describe(modes.basis, bags), bags, labels)
         results = [Result(posterior, own) for own in traces]
         with one_blas_thread():
-            if num_chains:
+            # The terms of a partial likelihood are not the bags' own.
+            if num_chains and not isinstance(self.outcome, Survival):
                 is_filled = self.training.bags.sizes > 0
                 each = training_bags.bag_draws(
                     posterior, target, labels.truth, is_filled, num_chains
                 )
                 results = [r._replace(bag_draws=own) for r, own in zip(results, each, strict=True)]
-            if isinstance(posterior, PooledRegressor):
+            if (positives := labels.positives) is None:
                 return results
             chances, prototypes = training_bags.given_labels(
-                posterior, target.design, labels.truth, bags.coords
+                posterior, target.design, positives, bags.coords
             )
         return [
             result._replace(
@@ -200,8 +201,8 @@ class PooledFit(Fit):
 
     def _labelled(self, trainings: list[Training]) -> tuple[Any, BagLabels]:
         """Return the bags that are not empty, and the labels of all outputs side by side."""
-        first, is_number = trainings[0], isinstance(self.outcome, Numbers)
-        truth = [one.values if is_number else one.label for one in trainings]
+        first = trainings[0]
+        truth = [one.values if one.has_values else one.label for one in trainings]
         # A sample of split data has more of the rare class than the whole.
         balance = 1 if first is self.training else first.stands_for() / first.stands_for().mean()
         weighted = trainings[:1] if isinstance(self.outcome, Classes) else trainings
@@ -217,7 +218,7 @@ class PooledFit(Fit):
         """Return the posterior on the bags that every process has."""
         if self._shared is None:
             bags, labels = self._labelled(self.samples)
-            self._shared = modes.target(describe(modes.basis, bags), bags.sizes, labels)
+            self._shared = modes.target(describe(modes.basis, bags), bags, labels)
         return self._shared
 
     def _estimating(self, modes: PooledModes) -> Target:
@@ -264,7 +265,7 @@ class PooledFit(Fit):
         """Diagnose the predictions for a sample of the training bags, once for each record."""
         if (shape := record["centre"].shape) not in self._watched:
             model, arguments = self._posterior(modes, record), (shape[::2], self.watched_bags())
-            if isinstance(model, PooledRegressor):
+            if isinstance(model, PooledValues):
                 of_bags = lambda bags: model.number_draws(bags)[..., None]  # noqa: E731
                 self._watched[shape] = watch("value", of_bags, model.value_draws, *arguments)
             else:

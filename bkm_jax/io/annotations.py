@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from bkm_jax.io import columns, labels
+from bkm_jax.io import clinical, columns, labels
 from bkm_jax.io.table import Table, name_key
 
 Column = str | int
@@ -26,13 +27,21 @@ class Wanted:
     decimal: str | None
     coords: Sequence[Column] = ()
     kept: Sequence[Column] = ()
+    covariates: Sequence[Column] = ()
+    event_value: str | None = None
     may_lack_labels: bool = False
     """Whether it is no mistake if no column of a cohort's tables is the label."""
 
     @property
     def named(self) -> list[Column]:
         """The columns that are not plain features."""
-        return [*self.roles.values(), *self.several_labels, *self.categorical, *self.kept]
+        return [
+            *self.roles.values(),
+            *self.several_labels,
+            *self.categorical,
+            *self.kept,
+            *self.covariates,
+        ]
 
     def is_known(self, name: str) -> bool:
         """Say whether a header's cell is a usual name, or one that the user gave."""
@@ -57,6 +66,9 @@ def annotate(
         found["labels"] = labels.bag_numbers(
             table, roles["label"], bag, ids, "target", wanted.decimal
         )
+        if "event" in roles:
+            events = clinical.events(table, roles["event"], bag, ids, wanted.event_value)
+            found["labels"] = pd.DataFrame({"time": found["labels"], "event": events})
     elif len(several) > 1:
         found["labels"] = labels.several_labels(table, several, bag, ids)
     elif "label" in roles:

@@ -18,7 +18,8 @@ class BagFile(Bags):
         `categorical_columns`, and sparse matrices with `keep_sparse`.
     labels : ndarray, DataFrame or None
         The integers 0 and 1 if the file's labels are plainly binary, else strings. They are
-        numbers with `target_column`, and a DataFrame with several columns of labels.
+        numbers with `target_column`, an ordered `Categorical` with `order`, and a DataFrame with
+        several columns of labels or with times and events.
     ids : list of str
         The bags' names as written, or their numbers.
     groups : ndarray of str or None

@@ -40,6 +40,11 @@ class Bags:
         Neighbours may then inform each other. For slides it is a patch's top left corner.
     patch_sizes : list of float
         The side of a slide's patches in the same pixels, or None.
+    covariates : DataFrame
+        What else is known of each bag, such as an age or a stage: numbers or categories, with NaN
+        for unknown. Its rows are in the bags' order, or are indexed by their ids.
+    sites : ndarray
+        Where each bag came from, such as its hospital. `evaluate` also holds out whole sites.
     kept : list of DataFrame
         Columns that are no features, and that `explain` carries into its table.
 
@@ -61,6 +66,8 @@ class Bags:
     rows: list[np.ndarray] | None = None
     coords: Sequence[np.ndarray | None] | None = field(default=None, kw_only=True)
     patch_sizes: list[float | None] | None = field(default=None, kw_only=True)
+    covariates: pd.DataFrame | None = field(default=None, kw_only=True)
+    sites: np.ndarray | None = field(default=None, kw_only=True)
     kept: list[pd.DataFrame] | None = field(default=None, kw_only=True)
     # Columns that a reader took for row numbers or the like. A stored model may still need them.
     _left_out: list[dict[str, np.ndarray]] | None = field(default=None, kw_only=True)
@@ -74,13 +81,20 @@ class Bags:
             object.__setattr__(self, "_all_ids", self.ids)
         if self.ids is None:
             object.__setattr__(self, "ids", list(range(len(self))))
+        if self.covariates is not None:
+            object.__setattr__(
+                self,
+                "covariates",
+                _in_order_of(None if self._all_ids is None else self.ids, self.covariates),
+            )
         for name, values in self._by_bag().items():
             if len(values) != len(self):
                 raise ValueError(
                     f"{name} must have one entry for each of the {len(self)} bags; got "
                     f"{len(values)}."
                 )
-        if not self._num_classes and np.ndim(self.labels) == 1:
+        is_plain = np.ndim(self.labels) == 1 and not np.asarray(self.labels).dtype.names
+        if not self._num_classes and is_plain:
             object.__setattr__(self, "_num_classes", len(set(self.labels)))
 
     @classmethod
@@ -94,6 +108,8 @@ class Bags:
         features: Sequence[Hashable] | None = None,
         coords: Any = None,
         keep: Any = None,
+        covariates: Any = None,
+        site: Hashable | None = None,
     ) -> "Bags":
         """Gather a table's rows into bags, in the order in which their ids first appear.
 
@@ -104,7 +120,8 @@ class Bags:
         bag
             The column, or level of the index, that holds each row's bag.
         label
-            The column of the bags' classes or values, or a list of columns of 0 and 1.
+            The column of the bags' classes or values, a list of columns of 0 and 1, or for survival
+            the columns `time` and `event`.
         group
             A column with one value a bag, such as its patient or scaffold.
         features
@@ -113,15 +130,17 @@ class Bags:
             One or two columns with each instance's place in its bag.
         keep
             Columns to carry into `explain`, such as an instance's name.
+        covariates, site
+            Columns with one value a bag, for the attributes `covariates` and `sites`.
         """
         if not isinstance(table, pd.DataFrame) or table.empty:
             raise ValueError("from_frame needs a pandas DataFrame with at least one row.")
-        labels, coords, keep = map(_listed, (label, coords, keep))
+        labels, coords, keep, covariates = map(_listed, (label, coords, keep, covariates))
         ids, codes, order = group_rows(_column(table, bag))
         ends = np.cumsum(np.bincount(codes))
         starts = np.r_[0, ends[:-1]]
 
-        def per_bag(name: Hashable) -> np.ndarray:
+        def per_bag(name: Hashable, has_categories: bool = False) -> Any:
             column = _column(table, name)
             kinds = pd.factorize(column)[0]
             if (differs := kinds != kinds[order[starts]][codes]).any():
@@ -130,10 +149,12 @@ class Bags:
                     f"{ids.tolist()[codes[differs.argmax()]]!r}. Give a bag one value; labels of "
                     "single rows go in fit's instance_labels."
                 )
-            return np.asarray(column.iloc[order[starts]])
+            own = column.iloc[order[starts]]
+            is_ordered = getattr(own.dtype, "ordered", False)
+            return own.array if has_categories or is_ordered else np.asarray(own)
 
         if features is None:
-            taken = bag, group, *labels, *coords, *keep
+            taken = bag, group, *labels, *coords, *keep, *covariates, site
             features = [name for name in table.columns if name not in taken]
         if unknown := [name for name in (*features, *coords, *keep) if name not in table.columns]:
             raise _no_column(table, unknown[0])
@@ -155,6 +176,12 @@ class Bags:
             groups=None if group is None else per_bag(group),
             rows=np.split(order, ends[:-1]),
             coords=None if places is None else np.split(places[order], ends[:-1]),
+            covariates=pd.DataFrame(
+                {name: per_bag(name, True) for name in covariates}, ids.tolist()
+            )
+            if covariates
+            else None,
+            sites=None if site is None else per_bag(site),
             kept=cut(keep) if keep else None,
         )
 
@@ -274,6 +301,24 @@ def column_names(table: Any) -> list[str] | None:
     columns = table.columns.tolist() if isinstance(table, pd.DataFrame) else []
     named = all(isinstance(name, str) for name in columns) and len(set(columns)) == len(columns)
     return columns if columns and named else None
+
+
+def _in_order_of(ids: Any, covariates: Any) -> pd.DataFrame:
+    """Return a table with a row for each bag, indexed by any ids."""
+    table = pd.DataFrame(covariates)
+    if ids is None or table.index.tolist() == list(ids):
+        return table
+    is_numbered = table.index.name is None and table.index.equals(pd.RangeIndex(len(ids)))
+    index, wanted = table.index.astype(str), pd.Index(list(map(str, ids)))
+    if index.is_unique and wanted.isin(index).all():
+        if not is_numbered:
+            return table.iloc[index.get_indexer(wanted)].set_axis(list(ids))
+    elif len(table) == len(ids) and table.index.name is None and table.index.dtype.kind == "i":
+        return table.set_axis(list(ids))
+    raise ValueError(
+        "It is unclear which row of covariates belongs to which bag. Index them by the bags' ids, "
+        "each once, and give that index a name."
+    )
 
 
 def _listed(names: Any) -> list[Hashable]:

@@ -9,6 +9,7 @@ from bkm_jax.io import (
     arff,
     arrays,
     authors,
+    clinical,
     columns,
     matlab,
     single_cell,
@@ -44,6 +45,12 @@ def read_bags(
     split_column: Column | None = None,
     label_columns: Sequence[Column] = (),
     target_column: Column | None = None,
+    time_column: Column | None = None,
+    event_column: Column | None = None,
+    event_value: str | None = None,
+    order: Sequence[str] | None = None,
+    covariate_columns: Sequence[Column] = (),
+    site_column: Column | None = None,
     weight_column: Column | None = None,
     categorical_columns: Sequence[Column] = (),
     coord_columns: Sequence[Column] = (),
@@ -91,6 +98,16 @@ def read_bags(
         In place of `label_column`: columns of 0 and 1, for several labels a bag.
     target_column : str or int, optional
         In place of `label_column`: a number for each bag, for a regressor.
+    time_column, event_column : str or int, optional
+        In place of `label_column`: each bag's follow-up time, and whether it ended in an event.
+    event_value : str, optional
+        The value that marks an event. Needed only if the column leaves that unclear.
+    order : sequence of str, optional
+        The labels from the lowest to the highest, which makes them grades.
+    covariate_columns : sequence of str or int
+        Columns with one value a bag, for `covariates`. They are numbers, or else categories.
+    site_column : str or int, optional
+        Each bag's hospital or the like, for `sites`.
     weight_column : str or int, optional
         Each bag's weight.
     categorical_columns : sequence of str or int
@@ -130,7 +147,13 @@ def read_bags(
     """
     if decimal not in (None, ".", ","):
         raise DataFileError(path, f"`decimal` must be '.' or ',', not {decimal!r}.")
-    several = _listed(label_columns) or []
+    if (time_column is None) != (event_column is None) or None not in (time_column, target_column):
+        problem = "give `time_column` and `event_column` together, and no `target_column`."
+        raise DataFileError(path, problem)
+    several, target_column = (
+        _listed(label_columns) or [],
+        target_column if time_column is None else time_column,
+    )
     if (label_column is not None) + (target_column is not None) + bool(several) > 1:
         problem = "give only one of `label_column`, `label_columns` and `target_column`."
         raise DataFileError(path, problem)
@@ -142,6 +165,8 @@ def read_bags(
         "group": group_column,
         "weight": weight_column,
         "split": split_column,
+        "event": event_column,
+        "site": site_column,
     }
     wanted = Wanted(
         roles={role: column for role, column in given.items() if column is not None},
@@ -154,9 +179,27 @@ def read_bags(
         decimal=decimal,
         coords=_listed(coord_columns) or [],
         kept=_listed(keep_columns) or [],
+        covariates=_listed(covariate_columns) or [],
+        event_value=event_value,
     )
     path = local_path(path)
-    of_labels, of_splits = (_locate(path, tables) for tables in (labels, splits))
+    tables = [_locate(path, own) for own in (labels, splits)]
+    found = _read(path, wanted, tables, keep_sparse, encoding, sheet, max_bytes)
+    if order is None or found.labels is None:
+        return found
+    return replace(found, labels=clinical.in_order(path, found.labels, list(map(str, order))))
+
+
+def _read(
+    path: Path,
+    wanted: Wanted,
+    tables: list[list[Path]],
+    keep_sparse: bool,
+    encoding: str | None,
+    sheet: str | None,
+    max_bytes: int,
+) -> BagFile:
+    of_labels, of_splits = tables
 
     def about_bags(file: Path) -> Table:
         source = open_source(file, encoding, max_bytes)
@@ -172,13 +215,13 @@ def read_bags(
         return read_cohort(path, of_labels, of_splits, wanted, about_bags, max_bytes)
     source = open_source(path, encoding, max_bytes)
     if source.data.startswith(single_cell.HDF5):
-        tables = (list(map(about_bags, own)) for own in (of_labels, of_splits))
-        return _read_cells(*single_cell.read(source, wanted, keep_sparse), *tables)
+        read = (list(map(about_bags, own)) for own in tables)
+        return _read_cells(*single_cell.read(source, wanted, keep_sparse), *read)
     if of_labels or of_splits:
         problem = "`labels` and `splits` go with a folder of slides. A file has them as columns."
         raise DataFileError(path, problem)
     # A column given by position might be an id, whose spelling must survive.
-    parse_numbers = decimal is None and all(isinstance(c, str) for c in wanted.named)
+    parse_numbers = wanted.decimal is None and all(isinstance(c, str) for c in wanted.named)
     return assemble(_parse(source, wanted.is_known, sheet, parse_numbers, keep_sparse), wanted)
 
 
@@ -201,7 +244,7 @@ def _read_cells(
     roles = {role: one for role, one in wanted.roles.items() if role in ("bag", "instance_label")}
     of_cells = replace(wanted, roles=roles, several_labels=[], has_target=False)
     bags = assemble(table, of_cells, fixed=table.roles | {r: table.find(roles[r]) for r in roles})
-    if not wanted.read_labels:
+    if not (wanted.read_labels or wanted.covariates):
         return bags
     samples, wanted = single_cell.by_sample(table, wanted)
     kept, found = join(bags.ids, [samples, *of_labels], of_splits, wanted)

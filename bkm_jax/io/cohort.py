@@ -88,7 +88,9 @@ def read_cohort(
             _from_folders(folder, paths, max_bytes),
             of_splits or _own_splits(paths[0]),
         )
-    if wanted.read_labels and (of_labels or of_splits):
+    if wanted.covariates and not of_labels:
+        raise DataFileError(folder, "covariates come from a table. Set `labels` to it.")
+    if (wanted.read_labels or wanted.covariates) and (of_labels or of_splits):
         tables = [list(map(read_table, own)) for own in (of_labels, of_splits)]
         kept, joined = join(_names(paths), tables[0], tables[1], wanted)
         sources = found.get("sources", {}) | joined["sources"]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bkm_jax.io import columns, labels, patients, splits
+from bkm_jax.io import clinical, columns, labels, patients, splits
 from bkm_jax.io.annotations import Column, Wanted, annotate
 from bkm_jax.io.errors import DataFileError, listing, warn
 from bkm_jax.io.fields import Field, Link, one_a_bag, places
@@ -26,6 +26,19 @@ class _Gathered(Table):
     """A row for each bag, of cells from several tables. An error names the cell's own place."""
 
     origins: list[tuple[list[Field], pd.DataFrame]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, origins: list[tuple[list[Field], pd.DataFrame]]) -> "_Gathered":
+        table = origins[0][0][0].link.table
+        return cls(
+            path=table.path,
+            names=[fields[0].name for fields, _ in origins],
+            columns=[column_of(cells["text"].fillna("").tolist()) for _, cells in origins],
+            lines=np.arange(len(origins[0][1])),
+            delimiter=table.delimiter,
+            decimal=table.decimal,
+            origins=origins,
+        )
 
     def error(
         self, problem: str, row: int | None = None, column: int | None = None
@@ -52,7 +65,13 @@ def join(
     links = link_tables(tables, names, chosen)
     named = {role: _named(links, one) for role, one in wanted.roles.items() if role != "bag"}
     several = [_named(links, column) for column in wanted.several_labels]
-    taken = [*named.values(), *several, *(_named(links, column) for column in wanted.ignored)]
+    covariates = [_named(links, column) for column in wanted.covariates]
+    taken = [
+        *named.values(),
+        *several,
+        *covariates,
+        *(_named(links, column) for column in wanted.ignored),
+    ]
     free = [one for link in links for one in link.fields if not any(one in own for own in taken)]
     free = [one for one in free if one.link.table.is_flat(one.column)]
 
@@ -72,10 +91,12 @@ def join(
         ),
     )
     sources = {"bag": finest.table.place(finest.key)}
-    if of_labels:
+    if of_labels and wanted.read_labels:
         own = [one for one in free if one.link in links[: len(of_labels)]]
         roles = {
-            role: one for role, one in named.items() if role in ("label", "proportion", "weight")
+            role: one
+            for role, one in named.items()
+            if role in ("label", "event", "proportion", "weight")
         }
         roles.setdefault("proportion", _by_name("proportion", own))
         roles.setdefault("label", _by_name("label", own))
@@ -89,6 +110,17 @@ def join(
             sources["label"] = places([own[0] for own in several] or label_fields)
 
     ids, path = [names[bag] for bag in kept], tables[0].path
+    if covariates:
+        each = (_gathered("covariate", fields, kept, names) for fields in covariates)
+        arguments = 0, np.arange(len(ids)), ids, wanted.decimal
+        found["covariates"] = pd.DataFrame(
+            {t.names[0]: clinical.covariate(t, *arguments) for t in each}
+        )
+    if not wanted.read_labels:
+        return kept, found | {"sources": sources}
+    if "site" in named:
+        table = _gathered("site", named["site"], kept, names)
+        found["sites"] = clinical.sites(table, 0, np.arange(len(ids)), ids)
     if group_fields:
         cells = one_a_bag(group_fields, _cells(group_fields, "group"), names, "group")
         found["groups"] = patients.with_strays(
@@ -182,6 +214,13 @@ def _cells(fields: list[Field], role: str) -> pd.DataFrame:
     return cells[cells["value"] != ""]
 
 
+def _gathered(role: str, fields: list[Field], kept: list[int], names: list[str]) -> Table:
+    """Return one column, with a cell for each of the kept bags."""
+    return _Gathered.of(
+        [(fields, one_a_bag(fields, _cells(fields, role), names, role).reindex(kept))]
+    )
+
+
 def _labelled(
     roles: dict[str, list[Field]], several: list[list[Field]], names: list[str], wanted: Wanted
 ) -> tuple[list[int], dict[str, Any]]:
@@ -195,21 +234,11 @@ def _labelled(
     ]
     first = chosen[0][1]
     kept = cells[0].index
-    for own in cells[1 : len(several)]:
+    for own in cells[1 : len(several) + 2 * ("event" in roles)]:
         kept = kept[kept.isin(own.index)]
     _warn_of_strays(first, cells[0], kept, names)
-    cells = [own.reindex(kept) for own in cells]
-    table = first[0].link.table
-    gathered = _Gathered(
-        path=table.path,
-        names=[fields[0].name for _, fields in chosen],
-        columns=[column_of(own["text"].fillna("").tolist()) for own in cells],
-        lines=np.arange(len(kept)),
-        delimiter=table.delimiter,
-        decimal=table.decimal,
-        several_labels=list(range(len(several))),
-        origins=[(fields, own) for (_, fields), own in zip(chosen, cells, strict=True)],
-    )
+    origins = [(fields, own.reindex(kept)) for (_, fields), own in zip(chosen, cells, strict=True)]
+    gathered = replace(_Gathered.of(origins), several_labels=list(range(len(several))))
     positions = {role: at for at, (role, _) in reversed(list(enumerate(chosen)))}
     ids = [names[bag] for bag in kept]
     return kept.tolist(), annotate(gathered, positions, wanted, np.arange(len(ids)), ids)

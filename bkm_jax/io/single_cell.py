@@ -59,7 +59,11 @@ def by_sample(table: Table, wanted: Wanted) -> tuple[Table, Wanted]:
     """Return the columns that the user named or that no sample varies in, with no row twice."""
     bag = table.factorize(key := table.roles["bag"])[0]
     roles = {role: table.look_up(one) for role, one in wanted.roles.items()}
-    named = {key, *roles.values(), *map(table.look_up, wanted.several_labels)}
+    named = {
+        key,
+        *roles.values(),
+        *map(table.look_up, [*wanted.several_labels, *wanted.covariates]),
+    }
     firsts, codes = np.unique(bag, return_index=True)[1], {}
     for column in set(range(len(table.names))) - {roles.get("instance_label")}:
         own = table.columns[column].combine_chunks().dictionary_encode(null_encoding="encode")

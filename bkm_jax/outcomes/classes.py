@@ -16,6 +16,9 @@ class Classes(NamedTuple):
     def prior(self) -> ScorePrior:
         return LOG_ODDS_PRIOR
 
+    def targets(self, truth: np.ndarray, sizes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return truth
+
     def log_likelihood(self, scores: Any, targets: Any, log_noise: Any) -> Any:
         xp = scores.__array_namespace__()
         scores = scores - xp.max(scores, axis=1, keepdims=True)

@@ -14,6 +14,7 @@ LOG_ODDS_PRIOR = ScorePrior(
     scale_ceiling=20.0,
     bag_amplitude=1.0,
     least_bag_variance=0.4,
+    covariate_spread=2.0,
 )
 
 
@@ -33,6 +34,9 @@ class Labels(NamedTuple):
     @property
     def prior(self) -> ScorePrior:
         return LOG_ODDS_PRIOR
+
+    def targets(self, truth: np.ndarray, sizes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return np.nan_to_num(truth)
 
     def log_likelihood(self, scores: Any, targets: Any, log_noise: Any) -> Any:
         return -scores.__array_namespace__().logaddexp(0, (1 - 2 * targets) * scores)

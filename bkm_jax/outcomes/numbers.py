@@ -18,7 +18,9 @@ _LOG_NORMALISER = (
     - math.lgamma(DEGREES_OF_FREEDOM / 2)
     - math.log(DEGREES_OF_FREEDOM * math.pi) / 2
 )
-_PRIOR = ScorePrior(scale=1.5, scale_ceiling=20.0, bag_amplitude=0.2, least_bag_variance=0.02)
+_PRIOR = ScorePrior(
+    scale=1.5, scale_ceiling=20.0, bag_amplitude=0.2, least_bag_variance=0.02, covariate_spread=1.0
+)
 
 
 class Numbers(NamedTuple):
@@ -44,9 +46,9 @@ class Numbers(NamedTuple):
     def prior(self) -> ScorePrior:
         return _PRIOR
 
-    def targets(self, values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    def targets(self, truth: np.ndarray, sizes: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Return the (bags, 1) scores that would give these numbers."""
-        return (values[:, None] - self._origin(sizes)) / self.unit
+        return (truth - self._origin(sizes)) / self.unit
 
     def noise_scale(self, deviation: float) -> float:
         """Return the scale of the noise in scores, given its standard deviation in numbers."""

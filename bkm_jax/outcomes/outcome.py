@@ -16,17 +16,22 @@ class ScorePrior(NamedTuple):
     """The median spread of the kernel on whole bags."""
     least_bag_variance: float
     """The least eigenvalue of the bags' kernel matrix whose direction such labels can detect."""
+    covariate_spread: float
+    """The prior standard deviation of a covariate's effect, for one of its own or for a category."""
 
 
 class Outcome(Protocol):
     """The distribution of a bag's label given its scores.
 
-    `scores` and `targets` are (bags, outputs), with an output for each class or label.
-    `log_noise` is (bags, outputs) too, and matters only to numbers.
+    `scores` are (bags, outputs), with an output for each class or label. `log_noise` is so too,
+    and matters only to numbers and grades.
     """
 
     @property
     def prior(self) -> ScorePrior: ...
+
+    def targets(self, truth: np.ndarray, sizes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return a row for each bag: its label, in the form that the likelihood takes."""
 
     def log_likelihood(self, scores: Any, targets: Any, log_noise: Any) -> Any:
         """Return (bags, outputs) terms, or (bags, 1). It takes NumPy's arrays and JAX's."""
@@ -41,11 +46,6 @@ class Outcome(Protocol):
 
     def predict(self, scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """Turn (draws, bags, outputs) scores into log odds, or into the user's numbers."""
-
-    def simulate(
-        self, scores: np.ndarray, log_noise: np.ndarray, sizes: np.ndarray, rng: np.random.Generator
-    ) -> np.ndarray:
-        """Draw labels for (draws, bags, outputs) scores."""
 
     def measure(
         self, predictions: np.ndarray, truth: np.ndarray, weights: np.ndarray

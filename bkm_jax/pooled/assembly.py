@@ -6,11 +6,14 @@ import numpy as np
 
 from bkm_jax.model.supervision import Pooled
 from bkm_jax.outcomes.classes import Classes
+from bkm_jax.outcomes.grades import Grades
 from bkm_jax.outcomes.numbers import SPREAD_OF_T, Numbers
 from bkm_jax.pooled.classifier import PooledClassifier
 from bkm_jax.pooled.design import Design
-from bkm_jax.pooled.parameters import Coefficients, unpack
-from bkm_jax.pooled.posterior import PooledDraws
+from bkm_jax.pooled.graded import PooledGrades
+from bkm_jax.pooled.hazards import PooledSurvival
+from bkm_jax.pooled.parameters import NUM_LINEAR, Coefficients, unpack
+from bkm_jax.pooled.posterior import PooledDraws, PooledPosterior
 from bkm_jax.pooled.regressor import PooledRegressor
 from bkm_jax.pooled.scores import pool
 from bkm_jax.pooled.start import PooledModes
@@ -20,7 +23,7 @@ _VIEW_NAMES = {"rank": "ranks", True: "z_scores", False: "raw_features"}
 
 def assemble(
     model: PooledModes, positions: np.ndarray, centres: np.ndarray, design: Design, at_mode: bool
-) -> PooledClassifier | PooledRegressor:
+) -> PooledPosterior:
     """Return the posterior whose draws are (draws, outputs, size) positions, with their centres.
 
     `design` has some training bags, on which the values are standardised for the link.
@@ -63,13 +66,16 @@ def assemble(
         "left_out": model.left_out,
     }
     if model.link is None:
-        return PooledRegressor(**shared, settings=settings | {"supervision": None})
+        shared["settings"] = settings | {"supervision": None}
+        if isinstance(model.outcome, Numbers):
+            return PooledRegressor(**shared)
+        return PooledSurvival(**shared, times=np.zeros(0), hazards=np.zeros((len(positions), 0)))
     factor = 1 / (values.std(axis=0) + 1e-12)
     link = model.link.after(factor, shift := -factor * values.mean(axis=0))
     neighbours = model.neighbours and model.neighbours.after(factor, shift)
     if neighbours:
         findings["weight of an instance's neighbours"] = round(neighbours.weight, 3)
-    return PooledClassifier(
+    return (PooledGrades if isinstance(model.outcome, Grades) else PooledClassifier)(
         **shared, settings=settings, link=link, fitted_link=link, neighbours=neighbours
     )
 
@@ -87,7 +93,7 @@ def traces(
         "size_slope": coefficients.of_linear[:, 1],
         "size_power": hyper.size_power,
     }
-    for name, term in zip(("bag_amplitude", "shift_amplitude"), model.bag_terms, strict=True):
+    for name, term in zip(("bag_amplitude", "shift_amplitude"), model.bag_terms[:2], strict=True):
         found |= {name: getattr(hyper, name)} if term else {}
     for view, amplitude in zip(model.basis.views, hyper.view_amplitudes.T, strict=True):
         found |= (
@@ -97,10 +103,15 @@ def traces(
         log_likelihood = log_likelihood - total_weight * np.log(outcome.unit)
         found["noise"] = outcome.unit * SPREAD_OF_T * np.exp(hyper.log_noise)
         found["noise_power"] = hyper.noise_power
+    if isinstance(outcome, Grades):
+        found |= {"noise": np.exp(hyper.log_noise), "noise_power": hyper.noise_power}
+    for number, effects in enumerate(coefficients.of_linear[:, NUM_LINEAR:].T, 1):
+        found[f"covariate_{number}"] = effects
     found = {name: np.float32(trace).reshape(positions.shape[:3]) for name, trace in found.items()}
     if isinstance(outcome, Classes):
-        # Only the differences between the classes' intercepts matter.
-        found["intercept"] -= found["intercept"].mean(axis=2, keepdims=True)
+        # Only the differences between the classes' linear terms matter.
+        for name in filter(lambda name: name.startswith(("intercept", "covariate")), found):
+            found[name] -= found[name].mean(axis=2, keepdims=True)
     whole = np.broadcast_to(log_likelihood[..., None], positions.shape[:3])
     return {"log_likelihood": whole} | found
 

@@ -15,7 +15,7 @@ from bkm_jax.data.bag_array import BagArray
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.products import squared_norms
 from bkm_jax.model.settings import moments
-from bkm_jax.model.shapes import round_up
+from bkm_jax.model.shapes import shared_size
 from bkm_jax.pooled.basis import Basis
 from bkm_jax.pooled.views import KernelSum
 
@@ -154,12 +154,18 @@ class BagTerms(NamedTuple):
 
     kernel: BagKernel | None
     shift: Shift | None
+    width: int
+
+    @classmethod
+    def of(cls, kernel: BagKernel | None, shift: Shift | None) -> "BagTerms":
+        count = sum(term.projection.shape[1] for term in (kernel, shift) if term)
+        return cls(kernel, shift, shared_size("bag features", count, 32, 4))
 
     @property
     def amplitude_of(self) -> np.ndarray:
         """(2, features) 1 where a feature belongs to the kernel, and then to the shift."""
-        counts = [0 if term is None else term.projection.shape[1] for term in self]
-        terms = np.repeat([0, 1, 2], [*counts, round_up(sum(counts), 32, 4) - sum(counts)])
+        counts = [0 if term is None else term.projection.shape[1] for term in self[:2]]
+        terms = np.repeat([0, 1, 2], [*counts, self.width - sum(counts)])
         return (terms == np.arange(2)[:, None]).astype(np.float32)
 
     def __call__(self, kernel: Kernel, summaries: Summaries) -> tuple[np.ndarray, np.ndarray]:

@@ -83,13 +83,21 @@ class PooledClassifier(PooledPosterior, Classifier):
             rest = np.zeros((part.num_instances, self.num_outputs))
             if not part.num_instances:
                 return rest
-            seen = self.see(part)
+            seen, others = self.see(part), np.repeat(part.sizes - 1, part.sizes)
             for rows, scores in self.scores_without_each(seen):
-                rest[rows] = mean_log_odds(self.outcome.predict(scores, seen.sizes))
+                rest[rows] = mean_log_odds(self.of_positive(scores, others[rows]))
             rest[np.repeat(seen.sizes == 1, seen.sizes)] = EMPTY_LOG_ODDS
             return np.repeat(mean_log_odds(self._log_odds(seen)), seen.sizes, axis=0) - rest
 
         return self.by_stretch(bags, of_stretch, axis=0)[:, self._shown]
+
+    def of_positive(self, scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """Return the log odds that bags hold positives, given (draws, bags, outputs) scores."""
+        return self.outcome.predict(scores, sizes)
+
+    def positive_chances(self, bags: BagArray) -> np.ndarray:
+        """Return (bags, outputs): the probability of that, for bags that are not empty."""
+        return self.by_stretch(bags, lambda part: expit(self._log_odds(self.see(part))).mean(0), 0)
 
     def mean_values(self, bags: BagArray) -> np.ndarray:
         """Return (instances, outputs): the values that the link takes, after any smoothing."""
@@ -176,4 +184,4 @@ class PooledClassifier(PooledPosterior, Classifier):
             yield rows, probabilities(values).swapaxes(0, 1)
 
     def _log_odds(self, seen: Seen) -> np.ndarray:
-        return self.outcome.predict(self.scores(seen), seen.sizes)
+        return self.of_positive(self.scores(seen), seen.sizes)

@@ -13,7 +13,7 @@ from bkm_jax.data.bags import stack_rows
 from bkm_jax.data.memory import host_memory
 from bkm_jax.model.products import in_threads
 from bkm_jax.model.request import Request
-from bkm_jax.model.shapes import round_up
+from bkm_jax.model.shapes import shared_choice, shared_size
 from bkm_jax.model.supervision import UNKNOWN
 from bkm_jax.outcomes.outcome import ScorePrior
 from bkm_jax.pooled.bag_terms import BagKernel, BagTerms, Shift, Summaries, sample_rows
@@ -42,8 +42,9 @@ class Tiling(NamedTuple):
         """Choose the length, unless it is given. The count is rounded, to share compiled code."""
         tiles = {length: int(np.sum(-(-sizes // length))) for length in _TILE_LENGTHS}
         most = (1 + _PADDING) * sizes.sum()
-        length = length or max(one for one, count in tiles.items() if one * count <= most)
-        rows = round_up(length * tiles[length], 256, 2 if sizes.sum() < 2048 else 16)
+        longest = max(one for one, count in tiles.items() if one * count <= most)
+        length = length or shared_choice("tile length", longest)
+        rows = shared_size("rows", length * tiles[length], 256, 2 if sizes.sum() < 2048 else 16)
         return cls(length, -(-rows // length))
 
     def rows(self, sizes: np.ndarray) -> np.ndarray:
@@ -63,15 +64,19 @@ class Design:
     sizes: np.ndarray
     bag_features: np.ndarray
     linear: np.ndarray
-    """The two columns of `SizeScale`."""
+    """The columns of `SizeScale`."""
     targets: np.ndarray
-    """(bags, outputs)"""
+    """Those of the outcome."""
     weights: np.ndarray
     """(bags, outputs), or (bags, 1) for classes; 0 where a bag has no label."""
     known: np.ndarray
     """(instances, outputs) int8: 1, 0 or UNKNOWN."""
     known_weights: np.ndarray
     """(bags, 1): how much a bag's known instance labels count."""
+
+    @property
+    def num_outputs(self) -> int:
+        return self.known.shape[1]
 
     @property
     def matrix(self) -> np.ndarray:
@@ -148,7 +153,7 @@ def describe_afresh(
     summaries, means = described.summaries
     if bags.sizes.max() == 1:
         # Terms for the whole bag would only repeat f, and take a part of what it should learn.
-        return basis, spectrum, BagTerms(None, None), described
+        return basis, spectrum, BagTerms.of(None, None), described
     if summaries:
         most = max(min(_MOST_DIRECTIONS // num_outputs, _MOST_CELLS // len(bags)), 32)
         has_width = request.fixed_width is not None
@@ -157,7 +162,7 @@ def describe_afresh(
     functions = described.functions.reshape(-1, means.shape[1])[described.rows[some]]
     least = _SHIFT_MARGIN * scores.least_bag_variance
     shift = Shift.of(functions - means[bags.owners()[some]], means, spectrum.variances, least)
-    return basis, spectrum, BagTerms(kernel, shift), described
+    return basis, spectrum, BagTerms.of(kernel, shift), described
 
 
 def _allocate(num_rows: int, width: int) -> np.ndarray:

@@ -120,11 +120,11 @@ class Expansion:
     def jacobians(self, output: int, pooled_functions: np.ndarray) -> list[Jacobian]:
         """Return one for each of `terms`."""
         design, (hyper_change, change) = self.target.design, self.changes[output]
-        coefficients, log_sizes = self.coefficients, design.linear[:, 1:]
+        coefficients, log_sizes = self.coefficients, design.linear[:, 1:2]
         factors = size_factors(design.linear, coefficients)[:, output, None].astype(np.float32)
         columns = (
             factors * (pooled_functions - pooled_functions.mean(axis=0)),
-            np.pad(design.linear, ((0, 0), (0, 1))),
+            np.insert(design.linear, NUM_LINEAR - 1, 0, axis=1),
             factors * design.bag_features,
         )
         in_log_sharpness = pooled_functions @ coefficients.of_functions[output]
@@ -138,7 +138,7 @@ class Expansion:
         if len(labelled := design.labelled):
             slope, ones = self.hyper.label_slope[output], np.ones((len(labelled), 1), np.float32)
             functions = np.float32(slope) * design.matrix[design.rows[labelled]]
-            linear = ones * np.eye(NUM_LINEAR, dtype=np.float32)[-1]
+            linear = ones * np.eye(1, design.linear.shape[1] + 1, NUM_LINEAR - 1, np.float32)
             direct = np.outer(self.values[labelled, output], hyper_change.label_slope)
             of_log_factor = ones * hyper_change.label_slope / slope
             found.append(

@@ -54,7 +54,9 @@ class Link(NamedTuple):
         # The instances of one bag resemble one another, so a large bag counts for less than all.
         weights, labels = np.repeat(sizes**-0.5, sizes), np.repeat(labels, sizes, axis=0)
         link = _joined(_mixture(*pair, weights) for pair in zip(values.T, labels.T, strict=True))
-        return link.given_labels(values, known, 1.0 * (labels != 0))
+        # Labels that are all of one kind were probably picked for it, and say nothing of the level.
+        has_both = np.all([np.any((known == kind) & (labels != 0), axis=0) for kind in (0, 1)], 0)
+        return link.given_labels(values, known, 1.0 * (labels != 0) * has_both[None])
 
     @property
     def share(self) -> np.ndarray:

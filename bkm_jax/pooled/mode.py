@@ -156,7 +156,7 @@ class _Newton:
 
 def find_mode(target: Target, patient: bool = False) -> Mode:
     """Start from one fixed position, so that a refit owes nothing to left-out bags."""
-    prior, outputs = target.prior, range(target.design.targets.shape[1])
+    prior, outputs = target.prior, range(target.design.num_outputs)
     start, count = np.zeros((len(outputs), prior.size)), prior.num_hyperparameters
     start[:, SCALE] = _FIRST_SCALE
     start[:, BAG_AMPLITUDES] = 0 if is_mean(prior.sharpness) else _FIRST_BAG_AMPLITUDE

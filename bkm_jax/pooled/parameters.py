@@ -1,7 +1,7 @@
 """From a position, which is standard normal under the prior, to the model's parameters.
 
 A position has a row for each class or label: first the hyperparameters, then the weights of the
-basis functions, of three linear terms, and of the bags' features. Functions here take NumPy's
+basis functions, of the linear terms, and of the bags' features. Functions here take NumPy's
 arrays and JAX's alike, with a first axis over rows of positions.
 """
 
@@ -14,7 +14,8 @@ from bkm_jax.pooled.bag_terms import BagTerms
 from bkm_jax.pooled.basis import Spectrum
 
 NUM_LINEAR = 3
-"""The intercept, the slope on the log of a bag's size, and the offset of known instance labels."""
+"""The intercept, the slope on the log of a bag's size, and the offset of known instance labels.
+Any covariates follow these."""
 SCALE, SHARPNESS, BAG_AMPLITUDES = 0, 1, slice(3, 5)
 """The places of these hyperparameters in a row."""
 _NUM_SCALARS = 9
@@ -95,6 +96,7 @@ class PooledPrior(NamedTuple):
         uses_size: bool,
         fit_intercept: bool,
         noise: float | None,
+        num_covariates: int,
     ) -> "PooledPrior":
         """Return the prior at or around a `pooling`. `noise` is its scale, if that is known."""
         (variances, parts), kernel = spectrum, bag_terms.kernel
@@ -106,7 +108,10 @@ class PooledPrior(NamedTuple):
             view_parts=np.hstack(list(parts)),
             view_overlaps=np.einsum("vkl,ukl->vuk", parts, parts).reshape(-1, len(variances)),
             amplitude_of=bag_terms.amplitude_of,
-            linear_spreads=np.multiply(_LINEAR_SPREADS, [fit_intercept, uses_size, 1]),
+            linear_spreads=np.r_[
+                np.multiply(_LINEAR_SPREADS, [fit_intercept, uses_size, 1]),
+                np.full(num_covariates, scores.covariate_spread),
+            ],
             scale=(scores.scale, scores.scale_ceiling),
             sharpness=(_LEAST_SHARPNESS, *sampled)
             if sampled
@@ -129,7 +134,7 @@ class PooledPrior(NamedTuple):
     @property
     def size(self) -> int:
         """The length of a row of a position."""
-        num_weights = self.num_functions + NUM_LINEAR + self.amplitude_of.shape[1]
+        num_weights = self.num_functions + len(self.linear_spreads) + self.amplitude_of.shape[1]
         return self.num_hyperparameters + num_weights
 
 
@@ -161,7 +166,7 @@ class Coefficients(NamedTuple):
     of_functions: Any
     """(rows, functions). They give an instance's *value*, s · f, in units of the score."""
     of_linear: Any
-    """(rows, 3)"""
+    """(rows, 3 + covariates)"""
     of_bags: Any
     """(rows, bag features)"""
     sharpness: Any
@@ -203,7 +208,7 @@ def hyperparameters(position: Any, prior: PooledPrior) -> Hyperparameters:
     noise_variance += prior.nugget * kernel**2
     spreads = (
         profile * (scale / xp.sqrt(variance))[:, None],
-        xp.broadcast_to(prior.linear_spreads, (len(views), NUM_LINEAR)),
+        xp.broadcast_to(prior.linear_spreads, (len(views), len(prior.linear_spreads))),
         kernel[:, None] * prior.amplitude_of[:1] + shift[:, None] * prior.amplitude_of[1:],
     )
     return Hyperparameters(
@@ -232,8 +237,8 @@ def unpack(position: Any, prior: PooledPrior) -> tuple[Hyperparameters, Coeffici
     others = weights[:, count:] * hyper.spreads[:, count:]
     return hyper, Coefficients(
         of_functions=mixed * hyper.spreads[:, :count],
-        of_linear=others[:, :NUM_LINEAR],
-        of_bags=others[:, NUM_LINEAR:],
+        of_linear=others[:, : len(prior.linear_spreads)],
+        of_bags=others[:, len(prior.linear_spreads) :],
         sharpness=hyper.sharpness / hyper.scale,
         size_power=hyper.size_power,
         log_noise=hyper.log_noise,

@@ -10,11 +10,13 @@ import numpy as np
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.products import in_threads
+from bkm_jax.outcomes.classes import Classes
+from bkm_jax.outcomes.grades import Grades, steepness
 from bkm_jax.outcomes.outcome import Outcome
 from bkm_jax.pooled.bag_terms import BagTerms, Summaries
 from bkm_jax.pooled.basis import Basis
-from bkm_jax.pooled.parameters import Coefficients, is_mean
-from bkm_jax.pooled.scores import SizeScale, bag_scores
+from bkm_jax.pooled.parameters import NUM_LINEAR, Coefficients, is_mean
+from bkm_jax.pooled.scores import SizeScale, bag_scores, log_noise
 from bkm_jax.posterior.classifier import Blocks, Posterior
 from bkm_jax.posterior.diagnostics import describe_settings
 
@@ -52,6 +54,7 @@ class Seen(NamedTuple):
     points: list[Any]
     functions: np.ndarray
     sizes: np.ndarray
+    covariates: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -121,7 +124,22 @@ class PooledPosterior(Posterior):
     def see(self, bags: BagArray) -> Seen:
         """Put bags in the basis, less any that are empty."""
         points = self.basis.points(bags.features)
-        return Seen(points, self.basis(points), bags.sizes[bags.sizes > 0])
+        covariates = None if bags.covariates is None else bags.covariates[bags.sizes > 0]
+        return Seen(points, self.basis(points), bags.sizes[bags.sizes > 0], covariates)
+
+    def log_noise(self, sizes: np.ndarray) -> np.ndarray:
+        """Return (draws, bags, 1): the log of the scale of each bag's noise."""
+        return log_noise(self.size_scale(sizes), self.draws.coefficients).T[..., None].astype(float)
+
+    def covariate_draws(self) -> np.ndarray:
+        """Return (draws, covariates, outputs) effects: log odds, log hazards or numbers."""
+        coefficients = self.draws.coefficients
+        effects = coefficients.of_linear[:, NUM_LINEAR:].reshape(*self._shape, -1).astype(float).mT
+        if isinstance(self.outcome, Grades):
+            return effects * steepness(coefficients.log_noise)[:, None, None]
+        if isinstance(self.outcome, Classes):
+            return effects - effects[..., :1]
+        return effects * getattr(self.outcome, "unit", 1)
 
     def by_stretch(self, bags: BagArray, compute: Any, axis: int) -> np.ndarray:
         """Join the results of a function of a few bags at a time, which runs in several threads."""
@@ -140,22 +158,23 @@ class PooledPosterior(Posterior):
         """Return (draws, bags, outputs)."""
         if not len(seen.sizes):
             return np.zeros((self.num_draws, 0, self.num_outputs), np.float32)
-        summaries = Summaries.of(self.basis, *seen)
+        summaries = Summaries.of(self.basis, *seen[:3])
         coefficients = self.columns.coefficients
         if is_mean(coefficients.sharpness):
             pooled = summaries.of_functions @ coefficients.of_functions.T
         else:
             pooled = self._log_totals(seen)[0] - np.log(seen.sizes, dtype=np.float32)[:, None]
             pooled /= coefficients.sharpness
-        return self._scores(pooled, summaries, seen.sizes)
+        return self._scores(pooled, summaries, self.size_scale(seen.sizes, seen.covariates))
 
     def scores_without_each(self, seen: Seen) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield instances, with the (draws, instances, outputs) scores of the rest of their bags.
 
         The scores for a lone instance are finite, and mean nothing.
         """
-        others = np.repeat(np.maximum(seen.sizes - 1, 1), seen.sizes)
-        of_features, means = Summaries.without_each(self.basis, *seen)
+        linear = self.size_scale(np.maximum(seen.sizes - 1, 1), seen.covariates)
+        linear = np.repeat(linear, seen.sizes, axis=0)
+        of_features, means = Summaries.without_each(self.basis, *seen[:3])
         coefficients = self.columns.coefficients
         if is_mean(coefficients.sharpness):
             found: Blocks = (
@@ -165,7 +184,7 @@ class PooledPosterior(Posterior):
             found = self._pooled_without_each(seen)
         for rows, pooled in found:
             summaries = Summaries([summary[rows] for summary in of_features], means[rows])
-            yield rows, self._scores(pooled, summaries, others[rows])
+            yield rows, self._scores(pooled, summaries, linear[rows])
 
     def _pooled_without_each(self, seen: Seen) -> Iterator[tuple[slice, np.ndarray]]:
         owners = np.repeat(np.arange(len(seen.sizes)), seen.sizes)
@@ -236,13 +255,13 @@ class PooledPosterior(Posterior):
                 highest[bag] = top
         return highest + np.log(totals), highest
 
-    def _scores(self, pooled: np.ndarray, summaries: Summaries, sizes: np.ndarray) -> np.ndarray:
+    def _scores(self, pooled: np.ndarray, summaries: Summaries, linear: np.ndarray) -> np.ndarray:
         coefficients, centre, missed = self.columns
         features, missed_spread = self.bag_terms(self.basis.kernel, summaries)
         inner = pooled - centre + features @ coefficients.of_bags.T
         inner += np.outer(missed_spread, missed)
-        scores = bag_scores(inner, self.size_scale(sizes), coefficients)
-        scores = scores.reshape(len(sizes), -1, self.num_outputs).swapaxes(0, 1)
+        scores = bag_scores(inner, linear, coefficients)
+        scores = scores.reshape(len(linear), -1, self.num_outputs).swapaxes(0, 1)
         if self.mode is None:
             return scores
         return self.outcome.around_mode(scores[-1], scores[:-1] - scores[:-1].mean(axis=0))

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bkm_jax.model.shapes import pad, round_up
+from bkm_jax.model.shapes import pad, round_up, shared_size
 from bkm_jax.model.xla import outline
 from bkm_jax.outcomes.outcome import Outcome
 from bkm_jax.pooled.expansion import Target
@@ -77,7 +77,7 @@ class PooledProblem:
 
 def padded_bags(num_bags: int) -> int:
     """Return the length of the axis over bags."""
-    return round_up(num_bags + 1, 64, 4)
+    return shared_size("bags", num_bags + 1, 64, 4)
 
 
 def build_problem(

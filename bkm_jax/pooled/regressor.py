@@ -8,7 +8,6 @@ from scipy.special import stdtrit
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.outcomes.numbers import DEGREES_OF_FREEDOM, SPREAD_OF_T, Numbers
 from bkm_jax.pooled.posterior import PooledPosterior, Seen
-from bkm_jax.pooled.scores import log_noise
 from bkm_jax.posterior.classifier import Blocks, moments
 
 # An interval is read from at least so many simulated measurements.
@@ -16,57 +15,28 @@ _SIMULATIONS = 4096
 
 
 @dataclass(frozen=True)
-class PooledRegressor(PooledPosterior):
-    """No bag may be empty."""
-
-    outcome: Numbers
-
-    @property
-    def noise(self) -> float:
-        """The standard deviation of the noise, in a bag of typical size."""
-        return float(
-            self.outcome.unit * SPREAD_OF_T * np.exp(self.draws.coefficients.log_noise).mean()
-        )
+class PooledValues(PooledPosterior):
+    """A posterior that gives each bag a number, and each instance a value. No bag may be empty."""
 
     def number_draws(self, bags: BagArray) -> np.ndarray:
         """Return (draws, bags): each bag's number, but for noise."""
         return self.by_sorted_stretch(bags, lambda part: self._numbers(self.see(part)))
 
-    def noise_draws(self, sizes: np.ndarray) -> np.ndarray:
-        """Return (draws, bags): the scale of each bag's noise."""
-        logs = log_noise(self.size_scale(sizes), self.draws.coefficients)
-        return self.outcome.unit * np.exp(logs.T, dtype=float)
-
     def bag_moments(self, bags: BagArray) -> np.ndarray:
-        """Return (2, bags): the mean of a new measurement, and its standard deviation."""
-
-        def of_stretch(part: BagArray) -> np.ndarray:
-            mean, spread = moments(self._numbers(self.see(part)))
-            noise = SPREAD_OF_T**2 * np.mean(self.noise_draws(part.sizes) ** 2, axis=0)
-            return np.stack([mean, np.sqrt(spread**2 + noise)])
-
-        return self.by_sorted_stretch(bags, of_stretch)
+        """Return (2, bags): the mean of each bag's number, and its standard deviation."""
+        return self.by_sorted_stretch(bags, lambda part: moments(self._numbers(self.see(part))))
 
     def interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
-        """Return (bags, 2): quantiles of a new measurement."""
-        repeats = -(-_SIMULATIONS // self.num_draws)
-        levels = (np.arange(repeats * self.num_draws) + 0.5) / (repeats * self.num_draws)
-        errors = np.random.default_rng(0).permutation(stdtrit(DEGREES_OF_FREEDOM, levels))
-
-        def of_stretch(part: BagArray) -> np.ndarray:
-            noise = errors.reshape(repeats, -1, 1) * self.noise_draws(part.sizes)[None]
-            simulated = self._numbers(self.see(part))[None] + noise
-            return np.quantile(simulated, tails, axis=(0, 1)).T
-
-        return self.by_stretch(bags, of_stretch, axis=0)
+        """Return (bags, 2): quantiles of that number."""
+        return np.vstack([np.quantile(self.number_draws(p), tails, 0).T for p in self.parts(bags)])
 
     def value_draws(self, bags: BagArray) -> Blocks:
         """Yield each instance's value: its own number, or under a sum what it adds to its bag's."""
         levels = self.draws.coefficients.of_linear[:, 0] - self.draws.centre
-        unit = self.outcome.unit / self.size_scale.typical**self.size_scale.is_sum
+        unit = getattr(self.outcome, "unit", 1) / self.size_scale.typical**self.size_scale.is_sum
         for rows, values in self.values(self.see(bags)):
             values = values.swapaxes(0, 1) + levels[:, None, None].astype(float)
-            yield rows, self.outcome.offset + unit * values
+            yield rows, getattr(self.outcome, "offset", 0) + unit * values
 
     def value_moments(self, bags: BagArray) -> np.ndarray:
         """Return (2, instances): the mean and standard deviation of each one's value."""
@@ -96,3 +66,44 @@ class PooledRegressor(PooledPosterior):
 
     def _numbers(self, seen: Seen) -> np.ndarray:
         return self.outcome.predict(self.scores(seen), seen.sizes)[..., 0]
+
+
+@dataclass(frozen=True)
+class PooledRegressor(PooledValues):
+    """Its spreads and intervals count the noise of a new measurement."""
+
+    outcome: Numbers
+
+    @property
+    def noise(self) -> float:
+        """The standard deviation of the noise, in a bag of typical size."""
+        return float(
+            self.outcome.unit * SPREAD_OF_T * np.exp(self.draws.coefficients.log_noise).mean()
+        )
+
+    def noise_draws(self, sizes: np.ndarray) -> np.ndarray:
+        """Return (draws, bags): the scale of each bag's noise."""
+        return self.outcome.unit * np.exp(self.log_noise(sizes)[..., 0])
+
+    def bag_moments(self, bags: BagArray) -> np.ndarray:
+        """Return (2, bags): the mean of a new measurement, and its standard deviation."""
+
+        def of_stretch(part: BagArray) -> np.ndarray:
+            mean, spread = moments(self._numbers(self.see(part)))
+            noise = SPREAD_OF_T**2 * np.mean(self.noise_draws(part.sizes) ** 2, axis=0)
+            return np.stack([mean, np.sqrt(spread**2 + noise)])
+
+        return self.by_sorted_stretch(bags, of_stretch)
+
+    def interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
+        """Return (bags, 2): quantiles of a new measurement."""
+        repeats = -(-_SIMULATIONS // self.num_draws)
+        levels = (np.arange(repeats * self.num_draws) + 0.5) / (repeats * self.num_draws)
+        errors = np.random.default_rng(0).permutation(stdtrit(DEGREES_OF_FREEDOM, levels))
+
+        def of_stretch(part: BagArray) -> np.ndarray:
+            noise = errors.reshape(repeats, -1, 1) * self.noise_draws(part.sizes)[None]
+            simulated = self._numbers(self.see(part))[None] + noise
+            return np.quantile(simulated, tails, axis=(0, 1)).T
+
+        return self.by_stretch(bags, of_stretch, axis=0)

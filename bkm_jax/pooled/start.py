@@ -16,9 +16,11 @@ from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.products import in_threads
 from bkm_jax.model.request import Request
 from bkm_jax.model.supervision import UNKNOWN
+from bkm_jax.outcomes.grades import Grades
 from bkm_jax.outcomes.labels import Labels
 from bkm_jax.outcomes.numbers import Numbers
 from bkm_jax.outcomes.outcome import Outcome
+from bkm_jax.outcomes.survival import Survival
 from bkm_jax.pooled.bag_terms import BagTerms
 from bkm_jax.pooled.basis import Basis
 from bkm_jax.pooled.design import Described, Design, describe_afresh
@@ -44,12 +46,19 @@ class BagLabels(NamedTuple):
     outcome: Outcome
     """For numbers, any `Numbers`: the fit chooses their units."""
     truth: np.ndarray
-    """(bags, outputs): 0 and 1 with NaN for no label, or the user's numbers."""
+    """(bags, outputs): 0 and 1 with NaN for no label; or numbers, grades, or times and events."""
     weights: np.ndarray
     """(bags, outputs), or (bags, 1) for classes."""
     known: np.ndarray
     """(instances, outputs) int8."""
     groups: np.ndarray
+
+    @property
+    def positives(self) -> np.ndarray | None:
+        """(bags, outputs): whether each bag holds positive instances, if the outcome has such."""
+        if isinstance(self.outcome, Grades):
+            return 1.0 * (self.truth >= self.outcome.first_positive)
+        return None if isinstance(self.outcome, Numbers | Survival) else self.truth
 
     def select(self, chosen: np.ndarray, sizes: np.ndarray) -> "BagLabels":
         known = self.known[np.repeat(chosen, sizes)]
@@ -68,25 +77,23 @@ class PooledModes(NamedTuple):
     settings: dict[str, Any]
     position: np.ndarray
     link: Link | None
-    """For standardised values; None for numbers."""
+    """For standardised values; None if the outcome has no positives."""
     neighbours: Neighbours | None
     left_out: dict[str, float]
 
     def with_kernel(self, kernel: Kernel) -> "PooledModes":
         return self._replace(basis=self.basis._replace(kernel=kernel))
 
-    def target(self, described: Described, sizes: np.ndarray, labels: BagLabels) -> Target:
+    def target(self, described: Described, bags: BagArray, labels: BagLabels) -> Target:
         """Return this model's posterior, given some labelled bags in its basis."""
-        truth, is_labelled = labels.truth, np.isfinite(labels.truth[:, :1])
-        if isinstance(self.outcome, Numbers):
-            truth = self.outcome.targets(truth[:, 0], sizes)
+        sizes, is_labelled = bags.sizes, np.isfinite(labels.truth[:, :1])
         design = Design(
             functions=described.functions,
             rows=described.rows,
             sizes=sizes,
             bag_features=self.bag_terms(self.basis.kernel, described.summaries)[0],
-            linear=self.size_scale(sizes),
-            targets=np.nan_to_num(truth),
+            linear=self.size_scale(sizes, bags.covariates),
+            targets=self.outcome.targets(labels.truth, sizes, labels.weights),
             weights=labels.weights * is_labelled,
             known=labels.known,
             known_weights=labels.weights.mean(axis=1, keepdims=True),
@@ -117,6 +124,7 @@ def find_modes(
     labels, pass a function from a mask of the bags that may be used, and each gets its own.
     """
     strata = labels.truth @ (1 + np.arange(labels.truth.shape[1]))
+    strata = labels.truth[:, 1] + 1e-12 * strata if isinstance(labels.outcome, Survival) else strata
     masks = held_out_masks(labels.groups, strata) if refits else []
     used = [np.ones(len(bags), bool), *(~mask for mask in masks)]
     if isinstance(request_for, Request):
@@ -132,7 +140,7 @@ def find_modes(
 
     values, scores = _standardized_values(whole, used[0]), {}
     if masks:
-        predictions = np.zeros((_REFIT_DRAWS, *labels.truth.shape))
+        predictions = np.zeros((_REFIT_DRAWS, len(bags), values.shape[1]))
         for refit, mask in zip(others, masks, strict=True):
             instances = np.repeat(mask, bags.sizes)
             values[instances] = _standardized_values(refit, ~mask)[instances]
@@ -141,11 +149,9 @@ def find_modes(
         weights = np.broadcast_to(labels.weights, labels.truth.shape)[seen]
         scores = whole.model.outcome.measure(predictions[:, seen], labels.truth[seen], weights)
     link = neighbours = None
-    if not isinstance(labels.outcome, Numbers):
-        link = Link.fit(values, bags.sizes, labels.truth, labels.known)
-        neighbours = (
-            Neighbours.fit(values, bags, labels.truth, labels.known, link) if masks else None
-        )
+    if (positives := labels.positives) is not None:
+        link = Link.fit(values, bags.sizes, positives, labels.known)
+        neighbours = Neighbours.fit(values, bags, positives, labels.known, link) if masks else None
         scores |= _swapped(whole) if refits and request.doubts_direction else {}
     model = whole.model._replace(
         position=whole.mode.position, link=link, neighbours=neighbours, left_out=scores
@@ -154,15 +160,17 @@ def find_modes(
 
 
 def _variants(request: Request, bags: BagArray, labels: BagLabels, seed: int) -> Variants:
-    """Return the model or, for numbers whose pooling is open, one for each kind of pooling."""
+    """Return the model or, for numbers and grades whose pooling is open, one for each kind of pooling."""
     basis, spectrum, bag_terms, described = describe_afresh(
-        request, bags, labels.outcome.prior, labels.truth.shape[1], seed
+        request, bags, labels.outcome.prior, labels.known.shape[1], seed
     )
     is_number, poolings = isinstance(labels.outcome, Numbers), [request.pooling]
     if is_number and request.pooling == "auto":
         poolings = ["mean"] + ["max", "min"] * int(bags.sizes.max() > 1)
         poolings += ["sum"] * int(np.ptp(bags.sizes) > 0)
-    variants = []
+    elif isinstance(labels.outcome, Grades) and request.pooling == "auto":
+        poolings = ["mean"] + ["auto"] * int(bags.sizes.max() > 1)
+    variants, num_covariates = [], 0 if bags.covariates is None else bags.covariates.shape[1]
     for pooling in poolings:
         outcome, noise = labels.outcome, None
         if is_number:
@@ -172,7 +180,9 @@ def _variants(request: Request, bags: BagArray, labels: BagLabels, seed: int) ->
         # A number's named pooling says all there is to say of the bag's size.
         uses_size = (is_sampled or not is_number) and pooling != "sum"
         switches = is_sampled, uses_size, request.fit_intercept
-        prior = PooledPrior.of(spectrum, bag_terms, outcome.prior, pooling, *switches, noise)
+        prior = PooledPrior.of(
+            spectrum, bag_terms, outcome.prior, pooling, *switches, noise, num_covariates
+        )
         settings = {name: getattr(request, name) for name in ("standardize", "kernel_width")}
         model = PooledModes(
             basis=basis,
@@ -186,14 +196,14 @@ def _variants(request: Request, bags: BagArray, labels: BagLabels, seed: int) ->
             neighbours=None,
             left_out={},
         )
-        variants.append((model, model.target(described, bags.sizes, labels)))
+        variants.append((model, model.target(described, bags, labels)))
     return variants
 
 
 def _best(variants: Variants, used: np.ndarray) -> _Fitted:
     """Fit the variant with the highest evidence to the marked bags."""
     # The noise of numbers falls slowly as f finds its smoothness, and the intervals hang on it.
-    patient = isinstance(variants[0][0].outcome, Numbers) and bool(used.all())
+    patient = isinstance(variants[0][0].outcome, Numbers | Grades) and bool(used.all())
 
     def fit(variant: tuple[PooledModes, Target], num_features: int | None = None) -> _Fitted:
         some = variant[1].select(used).with_bag_features(num_features)
@@ -227,7 +237,7 @@ def _predict(refit: _Fitted, held: np.ndarray) -> np.ndarray:
     seen, new = (Expansion(refit.target.select(m), refit.mode.position) for m in (~held, held))
     design, count = new.target.design, refit.target.prior.num_hyperparameters
     shift = size_factors(design.linear, new.coefficients) * (new.centre - seen.centre)
-    deviations = np.zeros((_REFIT_DRAWS, *design.targets.shape))
+    deviations = np.zeros((_REFIT_DRAWS, len(design.sizes), design.num_outputs))
     steps = refit.mode.draw(_REFIT_DRAWS, np.random.default_rng(0)) - refit.mode.position
     for output in range(deviations.shape[2]):
         jacobian = new.jacobians(output, new.pooled_functions(output))[0].in_weights
@@ -241,7 +251,7 @@ def _predict(refit: _Fitted, held: np.ndarray) -> np.ndarray:
 def _swapped(whole: _Fitted) -> dict[str, float]:
     """Return the evidence that swapping two classes gains, if that is clearly the better way."""
     target, design = whole.target, whole.target.design
-    is_plain = design.targets.shape[1] == 1 and np.all(design.known == UNKNOWN)
+    is_plain = design.num_outputs == 1 and np.all(design.known == UNKNOWN)
     # In the wrong direction a pooling gains nothing by being sharp, so it does not become so.
     is_blunt = whole.mode.position[0, SHARPNESS] < 0.5 and whole.model.settings["pooling"] == "auto"
     if not (is_plain and is_blunt and np.median(design.sizes) > 1):

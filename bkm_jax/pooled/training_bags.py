@@ -1,5 +1,7 @@
 """What a posterior of the pooled model says of the bags that it learned from."""
 
+from typing import Any, cast
+
 import numpy as np
 from scipy.special import expit
 
@@ -66,7 +68,7 @@ def bag_draws(
         for row in zip(scores, [design.targets] * len(scores), noise, strict=True)
     ]
     terms = np.array(terms) * np.isfinite(truth[None, :, :1]) - np.log(getattr(outcome, "unit", 1))
-    simulated = outcome.simulate(scores, noise, design.sizes, np.random.default_rng(0))
+    simulated = cast(Any, outcome).simulate(scores, noise, design.sizes, np.random.default_rng(0))
 
     def for_all_bags(values: np.ndarray) -> np.ndarray:
         filled = np.zeros((*values.shape[:-1], len(is_filled)), values.dtype)

@@ -31,6 +31,21 @@ class ConvergenceWarning(exceptions.ConvergenceWarning):
 class Summary(pd.DataFrame):
     """A table of diagnostics that prints the fit's settings, `attrs`, above itself."""
 
+    _metadata = ["covariates"]  # noqa: RUF012
+    covariates: pd.DataFrame | None = None
+
+    def with_lead(self, data: str) -> "Summary":
+        """Lead the heading with the data, the left-out scores, the verdict and any covariates."""
+        lead = {"data": data} | {k: v for k, v in self.attrs.items() if k.startswith("left-out")}
+        lead["chains"] = verdict(self)
+        for title, (middle, low, high) in (
+            () if (own := self.covariates) is None else own.iterrows()
+        ):
+            measure = own.columns[0].replace("_", " ")
+            lead[f"{measure} for {title}"] = f"{middle:.3g} (90% interval {low:.3g} to {high:.3g})"
+        self.attrs = lead | self.attrs
+        return self
+
     def _heading(self) -> str:
         return "".join(f"{name}: {value}\n" for name, value in self.attrs.items())
 
@@ -40,6 +55,16 @@ class Summary(pd.DataFrame):
     def _repr_html_(self) -> str:
         settings = pd.Series(self.attrs, dtype=object).to_frame().to_html(header=False)
         return settings + self.to_html(float_format="{:.3f}".format)
+
+
+def verdict(summary: Summary) -> str:
+    """Say in a few words whether the chains agree."""
+    if summary["r_hat"].isna().all():
+        return "none to compare"
+    ess = summary["ess_bulk"][_is_of_bags(summary)]
+    figures = f"R-hat is at most {summary['r_hat'].max():.2f}"
+    figures += f", and the bags' predictions have an ESS of {ess.min():.0f}" if len(ess) else ""
+    return f"{'agree' if disagreeing(summary).empty else 'disagree'}; {figures}"
 
 
 def traces_of(record: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -69,8 +94,13 @@ def summarize_each(summaries: dict[Any, Summary]) -> Summary:
     """Put the summaries of several classes one below another, with a line of heading for each."""
     tables = {name: pd.DataFrame(one.to_dict()) for name, one in summaries.items()}
     joined = Summary(pd.concat(tables, names=["class", None]))
+    joined.attrs = {"data": next(iter(summaries.values())).attrs["data"], "chains": verdict(joined)}
+    if effects := {k: one.covariates for k, one in summaries.items() if one.covariates is not None}:
+        joined.covariates = pd.concat(effects, names=["class", None])
     for name, one in summaries.items():
-        shown = (key for key in one.attrs if not key.startswith(("candidate", "prior")))
+        shown = (
+            key for key in one.attrs if not key.startswith(("candidate", "prior", "data", "chains"))
+        )
         joined.attrs[f"class {name}"] = "; ".join(f"{key}: {one.attrs[key]}" for key in shown)
     return joined
 
@@ -152,7 +182,7 @@ def share_of_goal(summary: Summary, num_batches: float = 1) -> float:
 
 
 def _is_of_bags(summary: Summary) -> np.ndarray:
-    return summary.index.isin(["bag_probability", "bag_value"])
+    return summary.index.get_level_values(-1).isin(["bag_probability", "bag_value"])
 
 
 def _limits(summary: Summary) -> np.ndarray:

@@ -137,7 +137,8 @@ class Cautious(Classifier):
     def instance_draws(self, bags: BagArray, context: bool = True) -> Blocks:
         trust = np.repeat(self.novelty(bags)[1], bags.sizes)[None, :, None].astype(np.float32)
         for rows, block in self.model.instance_draws(bags, context):
-            guesses = self._guesses(len(block))
+            # Grades have one output for instances, for which the last grade will do.
+            guesses = self._guesses(len(block))[:, -block.shape[2] :]
             shares = np.minimum(self.instance_rates / (guesses.mean(axis=0) + 1e-9), 1)
             guesses = np.float32(guesses * shares[None])[:, None]
             yield rows, trust[:, rows] * np.nan_to_num(block) + (1 - trust[:, rows]) * guesses

@@ -109,6 +109,7 @@ def _of_pooled(problems: list[PooledProblem]) -> list[PooledProblem]:
     _check_alike(
         problems,
         outcome=lambda one: (type(one.outcome).__name__, len(one.mode)),
+        number_of_covariates=lambda one: one.linear.shape[1] - 2,
         number_of_views=lambda one: one.prior.view_parts.shape[1] // one.prior.num_functions,
     )
     length = min(one.functions.shape[1] for one in problems)

@@ -27,11 +27,11 @@ def with_learned_widths(
     request = replace(request, standardize=standardize, kernel_width="auto")
     bags, labels = bags.select(used), labels.select(used, bags.sizes)
     model, target, _ = find_modes(request, bags, labels, seed, refits=False)
-    assert model.link
+    assert model.link and labels.positives is not None
     values = target.design.values(target.coefficients(model.position).of_functions)
     values = (values - values.mean(axis=0)) / (values.std(axis=0) + 1e-12)
     chances = expit(model.link.given_positive_bag(values, bags.sizes))
-    chances *= np.repeat(np.nan_to_num(labels.truth, nan=0.5), bags.sizes, axis=0)
+    chances *= np.repeat(np.nan_to_num(labels.positives, nan=0.5), bags.sizes, axis=0)
     chances = np.where(labels.known < 0, chances, labels.known)
 
     rows = np.sort(np.random.default_rng(seed).permutation(len(chances))[:_INSTANCES])

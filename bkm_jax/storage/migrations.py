@@ -109,6 +109,10 @@ def _from_2(value: Any) -> Any:
     if isinstance(value, Record) and value.name == "BayesianKernelMachine":
         value = Record(value.name, value.fields | {"freeze_centres": True})
     match value:
+        case Record("ObjectRecognizer", fields):
+            return Record(value.name, fields | {"working_pixels_": fields["working_pixels"]})
+        case Record("Encoding", fields):
+            return Record("Encoding", fields | {"covariates": ()})
         case Record("Posterior", {"components": (first, *_)} as fields):
             rule = first.fields["settings"].fields["supervision"]
             kind = "AverageOfValues" if rule.name == "Measurement" else "AverageOfClassifiers"

@@ -1,16 +1,21 @@
 """The classes that a stored posterior is made of, by the names of their records."""
 
+from bkm_jax.data.covariates import Covariate
 from bkm_jax.data.encoding import Encoding
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.prior import Prior
 from bkm_jax.model.settings import Ranks, Scaling, Settings
 from bkm_jax.model.supervision import Constraints, GroupStatistics, NoisyThreshold, Pooled
 from bkm_jax.outcomes.classes import Classes
+from bkm_jax.outcomes.grades import Grades
 from bkm_jax.outcomes.labels import Labels
 from bkm_jax.outcomes.numbers import Numbers
+from bkm_jax.outcomes.survival import Survival
 from bkm_jax.pooled.bag_terms import BagKernel, BagTerms, Shift
 from bkm_jax.pooled.basis import Basis
 from bkm_jax.pooled.classifier import PooledClassifier
+from bkm_jax.pooled.graded import PooledGrades
+from bkm_jax.pooled.hazards import PooledSurvival
 from bkm_jax.pooled.link import Link
 from bkm_jax.pooled.neighbours import Neighbours
 from bkm_jax.pooled.parameters import Coefficients, PooledPrior
@@ -29,7 +34,7 @@ from bkm_jax.storage.average import AverageOfClassifiers, Component
 from bkm_jax.storage.average_of_values import AverageOfValues, Measurement
 from bkm_jax.storage.mixed_classes import MixedClasses
 
-_SHARED = BagDraws, Encoding, Kernel, Novelty, Ranks, Scaling, Several
+_SHARED = BagDraws, Covariate, Encoding, Kernel, Novelty, Ranks, Scaling, Several
 _OF_THE_PAPER = (
     *(Constraints, Draws, GroupStatistics, NoisyThreshold, OneVersusRest, PaperPosterior),
     *(Moving, Pooling, Prior, Settings),
@@ -37,7 +42,7 @@ _OF_THE_PAPER = (
 _POOLED = (
     *(BagKernel, BagTerms, Basis, Classes, Coefficients, KernelSum, Labels, Link, Numbers, Pooled),
     *(PooledClassifier, PooledDraws, PooledModes, PooledPrior, PooledRegressor, Shift, SizeScale),
-    *(Neighbours, View),
+    *(Grades, Neighbours, PooledGrades, PooledSurvival, Survival, View),
 )
 _OLDER = AverageOfClassifiers, AverageOfValues, Component, Measurement, MixedClasses
 

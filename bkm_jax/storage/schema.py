@@ -30,7 +30,13 @@ SCHEMA = {
         num_chains num_warmup num_samples thinning pool_size max_memory random_state progress_bar
     """
     + _FITTED,
-    "Encoding": "fill categories is_sparse",
+    "BayesianKernelSurvival": """
+        pooling kernel kernel_width num_active standardize inference num_chains num_warmup
+        num_samples thinning max_memory random_state progress_bar
+    """
+    + _FITTED,
+    "Encoding": "fill categories is_sparse covariates",
+    "Covariate": "name category reference mean scale",
     "Roll": "ids is_kept centre_bags centre_positions fingerprints",
     "BagDraws": "stride observed log_likelihood predicted",
     "Novelty": "scaling references statistics limits labels",
@@ -40,17 +46,21 @@ SCHEMA = {
     "Scaling": "offset scale",
     # The pooled model.
     "PooledClassifier": _POOLED + "link fitted_link neighbours shifts shown",
+    "PooledGrades": _POOLED + "link fitted_link neighbours shifts shown",
     "PooledRegressor": _POOLED,
+    "PooledSurvival": _POOLED + "times hazards",
     "Pooled": "",
     "Basis": "kernel views columns column_means projection instances",
     "View": "standardize ranks scaling",
     "KernelSum": "centres widths amplitudes",
-    "BagTerms": "kernel shift",
+    "BagTerms": "kernel shift width",
     "BagKernel": "columns column_means projection left_over median_variance",
     "Shift": "mean projection",
     "SizeScale": "typical smallest largest is_sum",
     "Labels": "",
     "Classes": "",
+    "Grades": "cuts",
+    "Survival": "",
     "Numbers": "offset unit is_sum",
     "PooledDraws": "coefficients centre missed",
     "Coefficients": "of_functions of_linear of_bags sharpness size_power log_noise noise_power",
@@ -91,7 +101,7 @@ SCHEMA = {
     "ObjectRecognizer": """
         features model inference crf working_pixels pos_label cache_dir n_jobs random_state
         progress_bar model_ features_ crf_ classes_ regions_ instance_proba_ inclusion_proba_
-        localizer_ overview_=_overview?
+        working_pixels_ localizer_ overview_=_overview?
     """,
     "Localizer": "models shares base_rates",
     "Overview": "centres width coefficients intercepts",

@@ -5,8 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from bkm_jax.estimator.machine import BayesianKernelMachine
-from bkm_jax.model.prior import Prior
-from bkm_jax.model.supervision import Pooled
 from bkm_jax.vision.crf import CRF
 from bkm_jax.vision.described import PRECOMPUTED
 from bkm_jax.vision.dinov2 import DinoV2
@@ -23,8 +21,8 @@ def default_model(
 ) -> BayesianKernelMachine:
     """Return the model that `ObjectRecognizer` fits to `features`, with any `changes`.
 
-    It is the paper's model, which searches for the supervision, the width and the ridge. Our own
-    descriptors are left on their own scale.
+    It is the pooled model, unless the changes ask for the paper's. Our own descriptors are left on
+    their own scale.
     """
     settings: dict[str, Any] = {}
     extractor = new_extractor(features)
@@ -33,13 +31,7 @@ def default_model(
     if isinstance(extractor, DinoV2):
         # Descriptors this good need few centres, which makes the fit much quicker.
         settings["num_active"] = 128
-    return on_the_papers_model(BayesianKernelMachine(**settings | changes))
-
-
-def on_the_papers_model(model: BayesianKernelMachine) -> BayesianKernelMachine:
-    """Give a model an open prior, which asks for the paper's, unless it names the pooled one."""
-    is_settled = model.prior is not None or isinstance(model.supervision, Pooled)
-    return model if is_settled else model.set_params(prior=Prior())
+    return BayesianKernelMachine(**settings | changes)
 
 
 def is_combination(extractor: FeatureExtractor | None) -> bool:

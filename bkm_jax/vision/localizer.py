@@ -26,6 +26,16 @@ _SEARCHED_IMAGES, _CENTRES = 48, 128
 # Left to search, the combination's models take a far wider kernel, which marks whole scenes.
 # With one detector this width does no better than the search.
 _COMBINATION_WIDTH = 0.25
+# No object is taken to cover more than this share of its images.
+_EVERYTHING = 0.75
+
+
+def marks_everything(classifier: BayesianKernelMachine) -> bool:
+    """Say whether the pooled model takes nearly all of a positive image for the object.
+
+    It does where the surroundings differ from the other images too, as a sky does from a room.
+    """
+    return bool(classifier._members()[0]._posterior.link.share.max() > _EVERYTHING)
 
 
 class Lesson(NamedTuple):

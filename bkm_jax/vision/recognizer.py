@@ -1,29 +1,31 @@
 """The front door for photographs: from images with labels to a classifier and pixel maps."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import NoneType
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
-from scipy.special import expit
+from scipy.special import expit, logit
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
-from bkm_jax.chains.checkpoint import stored_arguments
+from bkm_jax.chains.checkpoint import stored_arguments, stored_model
 from bkm_jax.estimator.machine import MODEL_TYPES, BayesianKernelMachine
+from bkm_jax.fit.parameters import PAPER, which_model
+from bkm_jax.io import Bags
 from bkm_jax.model.checks import check_choice
-from bkm_jax.model.prior import Prior
+from bkm_jax.model.supervision import Pooled
 from bkm_jax.posterior.diagnostics import Summary
 from bkm_jax.storage.archive import Outside, own_kernels, write_archive
 from bkm_jax.storage.old_checkpoints import recognizer_settings
-from bkm_jax.vision import localization
+from bkm_jax.vision import localization, working_size
 from bkm_jax.vision import region_labels as annotations
 from bkm_jax.vision.boxes import find_boxes
 from bkm_jax.vision.crf import CRF
-from bkm_jax.vision.defaults import default_crf, default_model, new_extractor, on_the_papers_model
+from bkm_jax.vision.defaults import default_crf, default_model, new_extractor
 from bkm_jax.vision.described import Described, given_features, image_of, is_described
 from bkm_jax.vision.detectors import HarrisLaplace, KadirBrady, LaplacianOfGaussian
 from bkm_jax.vision.dinov2 import DinoV2
@@ -37,7 +39,8 @@ from bkm_jax.vision.images import (
     load_image,
     load_mask,
 )
-from bkm_jax.vision.localizer import Lesson, Localizer
+from bkm_jax.vision.localizer import Lesson, Localizer, marks_everything
+from bkm_jax.vision.material import Material, as_bags
 from bkm_jax.vision.overview import REGION_CENTRES, Overview
 from bkm_jax.vision.regions import Regions
 from bkm_jax.vision.sift import Sift
@@ -49,11 +52,11 @@ _Item = ImageSource | Described
 class ObjectRecognizer(ClassifierMixin, BaseEstimator):
     """Learn what an object looks like, and where it is, from labels on whole images.
 
-    Each image becomes a bag of regions, which a `BayesianKernelMachine` classifies. Unless its
-    `supervision` is set, the object is then grown from its most telling regions, and a second
-    model learns that extent; and with SIFT, a model of whole images has an equal say in their
-    labels. A conditional random field spreads the regions' probabilities over the pixels. With
-    more than two classes, each has its own probabilities and map, on a last axis.
+    Each image becomes a bag of regions, which a `BayesianKernelMachine` classifies, and a
+    conditional random field spreads the regions' probabilities over the pixels. With SIFT, a model
+    of whole images has an equal say in their labels. Where the labels cannot tell the object from
+    its surroundings, it is grown from its most telling regions, and a second model learns that
+    extent. With more than two classes, each has its own probabilities and map, on a last axis.
 
     Parameters
     ----------
@@ -63,14 +66,15 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         extractor such as `SiftFeatures`. With "precomputed", every method takes each image as
         ``(image, regions, descriptors)``.
     model : BayesianKernelMachine, optional
-        A configured model, which is cloned. By default `default_model(features)`. It is the
-        paper's model unless its supervision is `Pooled()`.
+        A configured model, which is cloned. By default `default_model(features)`.
     inference : {"auto", "gibbs", "laplace"}, optional
         In place of the model's own. "laplace" runs no chains.
     crf : CRF, optional
         The settings of `localize`, in place of those that suit the features.
-    working_pixels : int or None
-        The area that every image is resized to. None leaves images at their own sizes.
+    working_pixels : int, None or "auto"
+        The area that every image is resized to. None leaves images at their own sizes. "auto" is
+        the area of 320 × 240; or, for features given by name, four times that if the object
+        proves too small.
     pos_label : optional
         The label of the images that show the object, where the labels' names leave it unclear.
     cache_dir : path, optional
@@ -88,6 +92,8 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         The labels, sorted; and of two, that of the images with the object.
     model_, features_, crf_
         The fitted model, the fitted extractor, and the field that `localize` uses.
+    working_pixels_
+        The area that was given or chosen.
     localizer_
         The second model, or None if `model_` gives the regions' probabilities. Its `shares` say
         how much of an image the object was found to cover, for each class with a map.
@@ -96,7 +102,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
     instance_proba_ : list of ndarray
         The probability that each of those regions lies on the object, given the labels.
     inclusion_proba_ : list of ndarray
-        The probability that each of them serves as a kernel centre: the prototypes.
+        How much each of them serves as a prototype.
     """
 
     _overview: Overview | None = None
@@ -108,7 +114,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         model: BayesianKernelMachine | None = None,
         inference: str | None = None,
         crf: CRF | None = None,
-        working_pixels: int | None = WORKING_PIXELS,
+        working_pixels: int | str | None = "auto",
         pos_label: Any = None,
         cache_dir: str | os.PathLike | None = None,
         n_jobs: int | None = -1,
@@ -162,9 +168,12 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         labels = np.asarray(annotations.check_per_image("labels", labels, len(items)))
         model = self._new_model()
         resumed, placed = recognizer_settings(stored_arguments(checkpoint), model)
-        model, extractor = model.set_params(**resumed), new_extractor(self.features, placed)
+        model_name = which_model(
+            model.set_params(**resumed).get_params(), {}, stored_model(checkpoint)
+        )
+        extractor = new_extractor(self.features, placed)
         wants_overview = model.supervision == "auto" and isinstance(extractor, SiftFeatures)
-        if wants_overview and model.num_active is None and model.prior == Prior():
+        if wants_overview and model_name == PAPER and not (model.num_active or model.prior):
             model.set_params(num_active=REGION_CENTRES)
         if not isinstance(self.crf, CRF | None):
             raise TypeError(f"crf must be a CRF, such as CRF(), or None; got {self.crf!r}.")
@@ -176,35 +185,44 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         if groups is not None:
             groups = np.asarray(annotations.check_per_image("groups", groups, len(items)))
 
-        regions, bags = zip(*self._describe(extractor, items, fit=True), strict=True)
-        sources = list(map(image_of, items))
-        known = annotations.region_labels(sources, regions, positive, mask_list, flags)
-        known, boxed = annotations.with_boxes(known, regions, box_list)
-        used = annotations.images_with_regions(regions, labels, positive)
-        lessons = [Lesson(regions[i], bags[i], shown[i], known[i], boxed[i]) for i in used]
-        known, localizer, overview = [one.known for one in lessons], None, None
-        taught = [bags[index] for index in used], labels[used]
-        groups = None if groups is None else groups[used]
+        def prepare(extractor: FeatureExtractor | None, pixels: int | None) -> Material:
+            regions, bags = zip(*self._describe(extractor, pixels, items, fit=True), strict=True)
+            sources = list(map(image_of, items))
+            known = annotations.region_labels(sources, regions, positive, mask_list, flags)
+            known, boxed = annotations.with_boxes(known, regions, box_list)
+            used = annotations.images_with_regions(regions, labels, positive)
+            lessons = [Lesson(regions[i], bags[i], shown[i], known[i], boxed[i]) for i in used]
+            own_groups = None if groups is None else np.asarray(groups)[used]
+            return Material(extractor, pixels, list(regions), lessons, labels[used], own_groups)
+
+        pixels: Any = WORKING_PIXELS if self.working_pixels == "auto" else self.working_pixels
+        material, trial = prepare(extractor, pixels), None
+        is_named = isinstance(self.features, str) and extractor is not None
+        if self.working_pixels == "auto" and is_named and model_name != PAPER:
+            material, trial = working_size.choose(material, prepare, model)
+        lessons, localizer, overview = material.lessons, None, None
         try:
-            model.fit(
-                *taught,
-                instance_labels=annotations.by_class(known, shown[used]),
-                groups=groups,
-                checkpoint=checkpoint,
-                **annotations.capped_constraints(model.supervision, known),
-            )
-            if model.supervision == "auto" and any(np.isnan(one).any() for one in known):
-                localizer = Localizer.fit(model, lessons, extractor)
+            if trial is not None and model.inference == "laplace":
+                model = trial.set_params(**model.get_params())
+            else:
+                material.teach(model, checkpoint)
+            is_open = model.supervision == "auto" and any(np.isnan(a.known).any() for a in lessons)
+            if is_open and (
+                model_name == PAPER or any(map(len, box_list)) or marks_everything(model)
+            ):
+                localizer = Localizer.fit(model, lessons, material.extractor)
             if wants_overview:
-                overview = Overview.fit(model, *taught, groups)
+                bags = [one.descriptors for one in lessons]
+                overview = Overview.fit(model, bags, material.labels, material.groups)
         finally:
             # After Ctrl-C the model has the draws so far, and so should we.
             if hasattr(model, "instance_proba_"):
-                self.model_, self.localizer_, self.features_ = model, localizer, extractor
+                self.model_, self.localizer_, self.features_ = model, localizer, material.extractor
                 self._overview, self.crf_ = overview, self._first_crf()
-                self.classes_, self.regions_ = model.classes_, list(regions)
+                self.classes_, self.regions_ = model.classes_, material.regions
+                self.working_pixels_ = material.pixels
                 chances = localizer.given_labels(lessons) if localizer else model.instance_proba_
-                ends = np.cumsum([found.size for found in regions])[:-1]
+                ends = np.cumsum([found.size for found in self.regions_])[:-1]
                 self.instance_proba_ = np.split(np.concatenate(chances), ends)
                 self.inclusion_proba_ = np.split(_inclusion(model), ends)
         return self
@@ -238,7 +256,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         items, examples = as_image_list(images), []
         for source, mask in zip(items, annotations.check_masks(masks, len(items)), strict=True):
             if mask is not None:
-                image, regions, probabilities = self._evidence(source, None, of_one=True)
+                image, regions, probabilities, _ = self._evidence(source, None, of_one=True)
                 examples.append((image, regions, probabilities, load_mask(mask, image.shape)))
         self.crf_ = localization.fit_crf(examples, self._first_crf())
         return self
@@ -250,15 +268,33 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
 
     def predict_proba(self, images: Iterable[_Item]) -> NDArray:
         """Return the probability of each class, (images, classes), in the order of `classes_`."""
-        return self._chances(self._extract(images)[1])
+        return self._chances(self._extract(images))
 
     def decision_function(self, images: Iterable[_Item]) -> NDArray:
         """Return one score an image, higher for ``classes_[1]``; or one for each of several."""
-        return self._log_odds(self._extract(images)[1])
+        return self._log_odds(self._extract(images))
+
+    def predict_interval(self, images: Iterable[_Item], level: float = 0.9) -> NDArray:
+        """Return a credible interval for each image's probability, as the model's own method does.
+
+        Any overview moves the interval with the probability, and adds no doubt of its own.
+        """
+        bags = self._extract(images)
+        ends = self.model_.predict_interval(bags, level)
+        if self._overview is None:
+            return ends
+        own, shown = self.model_.decision_function(bags), self._chances(bags)
+        shift = logit((shown[:, 1] if own.ndim == 1 else shown).clip(1e-15, 1 - 1e-15)) - own
+        return expit(logit(ends) + shift[..., None])
+
+    def novelty(self, images: Iterable[_Item]) -> NDArray:
+        """Return, for each image, the share of the training images that are less strange."""
+        bags = self._extract(images)
+        return self.model_.novelty(bags)
 
     def predict_regions(self, images: Iterable[_Item]) -> list[tuple[Regions, NDArray]]:
         """Return each image's regions, in its own pixels, and the probability of the object."""
-        regions, bags = self._extract(images)
+        regions, bags = self._regions_and_bags(images)
         return list(zip(regions, self._of_regions(bags), strict=True))
 
     def localize(
@@ -270,7 +306,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         or 0 if none does. A `CRF` is used in place of `crf_`. Several classes give maps of
         shape (height, width, classes), or the one of `label`.
         """
-        return self._map(image, crf, self._evidence(image, label, of_one=label is not None))
+        return self._map(image, crf, self._evidence(image, label, of_one=label is not None)[:3])
 
     def detect(
         self, image: _Item, threshold: float = 0.5, *, crf: bool | CRF = True, label: Any = None
@@ -278,17 +314,19 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         """Return a row of x0, y0, x1, y1 and score for each object found, best first.
 
         They are the parts of `localize`'s map that reach `threshold`: see `find_boxes`. Of
-        several classes they are those of `label`, by default the image's most probable.
+        several classes they are those of `label`, by default the image's most probable. An image
+        that `predict` puts in another class has none.
         """
-        found = self._map(image, crf, self._evidence(image, label, of_one=True))
-        return find_boxes(found, threshold)
+        *evidence, is_shown = self._evidence(image, label, of_one=True)
+        return find_boxes(self._map(image, crf, evidence) * is_shown, threshold)[
+            : None if is_shown else 0
+        ]
 
     def _first_crf(self) -> CRF:
-        return self.crf or default_crf(self.features_, self.localizer_ is not None)
+        is_whole = self.localizer_ is not None or isinstance(self.model_.supervision_, Pooled)
+        return self.crf or default_crf(self.features_, is_whole)
 
-    def _map(
-        self, item: _Item, crf: bool | CRF, evidence: tuple[NDArray, Regions, NDArray]
-    ) -> NDArray[np.float32]:
+    def _map(self, item: _Item, crf: bool | CRF, evidence: Sequence[Any]) -> NDArray[np.float32]:
         field = crf if isinstance(crf, CRF) else self.crf_ if crf else None
         small, shape = localization.localize(*evidence, field), image_shape(image_of(item))
         layers = map(Image.fromarray, np.moveaxis(np.atleast_3d(small), 2, 0))
@@ -301,7 +339,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         if self.model is None:
             model = default_model(self.features, progress_bar=self.progress_bar)
         elif isinstance(self.model, BayesianKernelMachine):
-            model = on_the_papers_model(clone(self.model))
+            model = clone(self.model)
         else:
             raise TypeError(f"model must be a BayesianKernelMachine or None, got {self.model!r}.")
         names = "inference", "pos_label", "random_state"
@@ -309,7 +347,11 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         return model.set_params(**{k: v for k, v in overrides.items() if v is not None})
 
     def _describe(
-        self, extractor: FeatureExtractor | None, items: list[Any], fit: bool = False
+        self,
+        extractor: FeatureExtractor | None,
+        pixels: int | None,
+        items: list[Any],
+        fit: bool = False,
     ) -> list[Features]:
         if extractor is None:
             return given_features(items)
@@ -318,24 +360,27 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
                 "Descriptors came with the images, but this recognizer makes its own. Give the "
                 "images alone, or fit one with features='precomputed'."
             )
-        extraction = Extraction(self.working_pixels, self.cache_dir, self.n_jobs, self.progress_bar)
+        extraction = Extraction(pixels, self.cache_dir, self.n_jobs, self.progress_bar)
         return (extraction.fit_extract if fit else extraction.extract)(extractor, items)
 
-    def _extract(self, images: Iterable[_Item]) -> tuple[list[Regions], list[NDArray]]:
+    def _regions_and_bags(self, images: Iterable[_Item]) -> tuple[list[Regions], Bags]:
         check_is_fitted(self)
-        found = self._describe(self.features_, as_image_list(images))
-        return [regions for regions, _ in found], [descriptors for _, descriptors in found]
+        found = self._describe(self.features_, self.working_pixels_, as_image_list(images))
+        return [regions for regions, _ in found], as_bags(found)
 
-    def _log_odds(self, bags: list[NDArray]) -> NDArray:
+    def _extract(self, images: Iterable[_Item]) -> Bags:
+        return self._regions_and_bags(images)[1]
+
+    def _log_odds(self, bags: Any) -> NDArray:
         own = self.model_.decision_function(bags)
         return own if self._overview is None else self._overview.averaged_with(own, bags)
 
-    def _chances(self, bags: list[NDArray]) -> NDArray:
+    def _chances(self, bags: Any) -> NDArray:
         scores = self._log_odds(bags)
         chances = expit(np.column_stack([-scores, scores]) if scores.ndim == 1 else scores)
         return chances / chances.sum(axis=1, keepdims=True)
 
-    def _of_regions(self, bags: list[NDArray]) -> list[NDArray]:
+    def _of_regions(self, bags: Any) -> list[NDArray]:
         if self.localizer_ is None:
             return self.model_.predict_instance_proba(bags)
         chances = self._chances(bags)
@@ -343,19 +388,26 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
             chances = chances[:, self.classes_ == self.pos_label_]
         return self.localizer_.probabilities(bags, chances)
 
-    def _evidence(self, item: _Item, label: Any, of_one: bool) -> tuple[NDArray, Regions, NDArray]:
-        """Return the image at the working scale, its regions there, and their probabilities."""
-        [regions], bags = self._extract([item])
+    def _evidence(
+        self, item: _Item, label: Any, of_one: bool
+    ) -> tuple[NDArray, Regions, NDArray, bool]:
+        """Return the image at the working scale, its regions there, and their probabilities.
+
+        Last comes whether it is classed as showing the object.
+        """
+        [regions], bags = self._regions_and_bags([item])
+        classes = self.classes_.tolist()
+        likeliest = classes[self._chances(bags).argmax()]
         [probabilities] = self._of_regions(bags)
         if probabilities.ndim == 1 and label not in (None, self.pos_label_):
             raise ValueError(f"Of two classes only {self.pos_label_!r} has a map. Drop label.")
         if probabilities.ndim == 2 and of_one:
-            classes = self.classes_.tolist()
-            label = classes[self._chances(bags).argmax()] if label is None else label
+            label = likeliest if label is None else label
             check_choice("label", label, classes)
             probabilities = probabilities[:, classes.index(label)]
-        image = load_image(source := image_of(item), self.working_pixels)
-        return image, regions.rescale(image_shape(source), image.shape), probabilities
+        is_shown = likeliest == (label if len(classes) > 2 else self.pos_label_)
+        image = load_image(source := image_of(item), self.working_pixels_)
+        return image, regions.rescale(image_shape(source), image.shape), probabilities, is_shown
 
 
 RECOGNIZER_TYPES = MODEL_TYPES | {

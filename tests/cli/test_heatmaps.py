@@ -12,7 +12,6 @@ import pytest
 from PIL import Image
 
 import bkm_jax
-from bkm_jax.patches import smoothed
 from bkm_jax.plots import plot_heatmap
 
 GRID = np.array(list(np.ndindex(8, 6))) * 256
@@ -101,12 +100,6 @@ def test_a_slide_whose_name_is_not_text(bkm, model):
     for command in "predict", "explain":
         assert "\n$\\xe9_$," in bkm(command, "m", "cohort").out
     assert bkm("heatmap", "m", slide, "-o", "maps").code == 0 and len(os.listdir("maps")) == 2
-
-
-def test_smoothing_keeps_a_lesion_and_drops_a_speck():
-    probability = np.where(LESION, 0.9, 0.05)
-    probability[27] = 0.8
-    assert ((smoothed(probability, GRID, 256) > 0.5) == LESION).all()
 
 
 def test_heat_maps_go_past_a_damaged_slide(bkm, model):

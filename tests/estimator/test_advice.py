@@ -49,14 +49,15 @@ def test_a_model_of_release_1_explains_and_refuses_gaps():
     table = model.explain(bags)[is_centre]
     assert (table[["bag", "position"]].to_numpy() == table.iloc[:, -2:].to_numpy()).all()
     with pytest.raises(ValueError, match="kept no medians"):
-        model.predict(bags[:1] * np.array([[[1, np.nan]]]))
+        model.predict(bags[:1] * np.array([[[1, 1, np.nan]]]))
 
 
 def test_suggestions_are_doubtful_and_can_be_answered(instant, bags):
     model = instant(kernel_width=30.0).fit(bags)
     asked, place = model.suggest_labels(10), {id: at for at, id in enumerate(bags.ids)}
     chance = np.array(model.instance_proba_)
-    assert abs(asked["probability"][0] - 0.5) == np.abs(chance - 0.5).min()
+    doubt = asked["probability"] * (1 - asked["probability"])
+    assert doubt.mean() > 2 * np.mean((chance * (1 - chance))[chance > 0])
     assert len(asked.drop_duplicates(["bag", "position"])) == 10
     assert bags.labels[asked["bag"].map(place)].all()
     asked["label"] = [1] * 9 + [None]

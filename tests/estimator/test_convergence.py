@@ -42,21 +42,18 @@ def test_a_fit_stops_at_the_first_doubling_that_is_enough(doubled, data):
 
 
 def test_the_budget_counts_sweeps():
-    assert [one.num_samples for one in gibbs_stages(500, None, None, 1)] == [
-        125,
-        250,
-        500,
-        1000,
-        2000,
-    ]
-    assert [one.num_samples for one in gibbs_stages(500, None, None, 8)] == [125, 250]
-    assert [one.num_samples for one in gibbs_stages(10**6, None, None, 1)] == [125, 250]
-    assert [one.num_samples for one in gibbs_stages(500, None, 7, 1)] == [7]
+    def lengths(size, num_samples=None, thinning=1, may_freeze=False):
+        stages = gibbs_stages(size, 4, None, num_samples, thinning, may_freeze)
+        return [one.num_samples for one in stages]
+
+    assert lengths(500) == [125, 250, 500, 1000, 2000]
+    assert lengths(500, thinning=8) == lengths(10**6) == [125, 250]
+    assert lengths(500, 7) == [7] and lengths(10**5, may_freeze=True) == [32, 64, 125]
 
 
 def test_only_a_large_fit_gives_up_a_budget_that_would_not_do(quick, data, monkeypatch):
     monkeypatch.setattr("bkm_jax.posterior.diagnostics._ENOUGH_ESS", 10**6)
-    model = quick(num_samples=None, thinning=4)
+    model = quick(num_samples=None, thinning=4, freeze_centres=False)
     assert length(model.fit(*data)) == 500
     monkeypatch.setattr("bkm_jax.chains.schedule._LARGE", 100)
     assert length(model.fit(*data)) == 125

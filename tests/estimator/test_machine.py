@@ -109,11 +109,11 @@ def test_grid_search_on_ragged_bags_compiles_nothing_new(quick, make_bags):
     bags, y, _ = make_bags(num_bags=50)
     bags = [np.concatenate([bag, -np.ones((index % 3, 2))]) for index, bag in enumerate(bags)]
     run_chunk = ONE_DEVICE.compile(chains._run_chunk, donate=(0,))
-    compiled, settings = len(run_chunk._ready), dict(jax.config.values)
+    compiled, settings = run_chunk._cache_size(), dict(jax.config.values)
     search = GridSearchCV(quick(), {"kernel_width": [1e-5, 3.0]}, cv=3)
     search.fit(bags, y, min_positive=y * 2)
     assert search.best_params_ == {"kernel_width": 3.0}
-    assert len(run_chunk._ready) == compiled
+    assert run_chunk._cache_size() == compiled
     assert dict(jax.config.values) == settings
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from bkm_jax.vision import DinoV2
 from bkm_jax.vision.transformer import load_network
-from experiments import labels, photographs, picture, scoreboard, slides
+from experiments import clinical, instances, labels, photographs, picture, scoreboard, slides
 from experiments.benchmarks import gpu_check, mixing
 from experiments.runner import Runner
 
@@ -58,8 +58,29 @@ LABELS = {
 }
 
 
+CLINICAL = {
+    "cohorts": lambda table: table["model"] > 0.3,
+    "coverage": lambda table: table["curves"] > 0.6,
+    "shuffled": lambda table: table["covers_a_half"].sum() >= 1,
+}
+
+
 def assert_holds(claim, table):
     assert np.size(claim(table)) and np.all(claim(table)), table.to_string()
+
+
+@pytest.mark.parametrize("name", CLINICAL)
+def test_survival_and_grades(name, cache, data_dir):
+    clinical.main([name, "--quick", "--inference", "laplace", "--cache", str(cache)])
+    assert_holds(CLINICAL[name], table_of(cache, f"clinical_{name}"))
+
+
+def test_instance_probabilities(cache, data_dir):
+    instances.main(["levels", "shift", "--quick", "--cache", str(cache)])
+    assert_holds(
+        lambda t: (t["ap"] > 0.87) & (t["brier"] < 0.5), table_of(cache, "instances_levels")
+    )
+    assert_holds(lambda t: t["log_loss"] < 0.5, table_of(cache, "instances_shift"))
 
 
 @pytest.mark.parametrize("name", PAPER)

@@ -10,6 +10,7 @@ from sklearn.metrics import average_precision_score
 
 import bkm_jax
 from bkm_jax import Bags, BayesianKernelMachine
+from bkm_jax.patches import PatchMap
 from bkm_jax.plots import plot_reliability
 from bkm_jax.pooled.neighbours import mean_of_neighbours
 
@@ -154,6 +155,12 @@ def test_neighbours_help_where_they_mean_something(side, tmp_path):
     rng = np.random.default_rng(0)
     shuffled = laplace().fit(replace(train, coords=[rng.permutation(c) for c in train.coords]))
     np.testing.assert_allclose(flat(shuffled, test), plain, atol=1e-5)
+
+
+def test_a_heat_map_is_smoothed_unless_that_is_turned_off():
+    model, slide = laplace().fit(with_lesions(60, 0, (8, 8))), with_lesions(2, 1, (8, 8))[[1]]
+    np.testing.assert_allclose(PatchMap.of(model, slide).probability, flat(model, slide))
+    np.testing.assert_allclose(PatchMap.of(model, slide, False).probability, flat(model, [*slide]))
 
 
 def test_neighbours_stay_in_their_bags_and_ties_count():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bkm_jax
-from bkm_jax import Constraints
+from bkm_jax import Constraints, Prior
 from bkm_jax.cli.demo import compose_scenes
 from bkm_jax.vision import ObjectRecognizer, Regions, default_model
 from bkm_jax.vision.growth import Example, grow
@@ -32,6 +32,8 @@ def fields(side, kinds, seed=0):
 
 
 def make(**changes):
+    """The paper's model marks only the telling part, so its objects are always grown."""
+    changes = {"prior": Prior()} | changes
     model = default_model(
         "precomputed", standardize=False, num_active=32, progress_bar=False, **changes
     )
@@ -57,6 +59,25 @@ def test_the_whole_object_is_marked_whatever_its_size(side):
     found = marked(recognizer, new)
     assert overlap(found[1::2], bodies[1::2]) > 0.9
     assert not found[::2].any(), "the other animal has the same body, but its image says no"
+
+
+def test_the_pooled_model_grows_only_where_the_surroundings_differ_too():
+    items, bodies, _ = fields(5, [1] * 24)
+    for _, _, descriptors in items[::2]:
+        descriptors[:] = np.random.default_rng(len(descriptors[descriptors > 0])).normal(
+            0, 0.3, (144, 6)
+        )
+    for grass, is_grown in (0, False), (1.5, True):
+        own = [
+            (*item[:2], item[2] + grass * kind * np.eye(6)[5])
+            for item, kind in zip(items, KINDS, strict=True)
+        ]
+        recognizer = make(prior=None).fit(own, KINDS)
+        assert (recognizer.localizer_ is not None) == is_grown
+        assert overlap(marked(recognizer, own[1::2]), bodies[1::2]) > 0.8
+        assert len(recognizer.detect(own[1])) == 1 and not len(
+            recognizer.detect(own[0], threshold=0)
+        )
 
 
 def test_a_supervision_that_is_set_is_left_to_say_how_much():
@@ -126,7 +147,9 @@ def test_mistakes_with_boxes_are_explained(boxes, message):
 )
 def test_only_the_combination_gets_a_narrow_kernel_unless_one_is_set(features, given, used):
     scenes, labels, _ = compose_scenes(8, range(60), seed=0)
-    model = default_model(features, kernel_width=given, num_active=16, progress_bar=False)
+    model = default_model(
+        features, kernel_width=given, num_active=16, prior=Prior(), progress_bar=False
+    )
     recognizer = ObjectRecognizer(features, model=model, inference="laplace").fit(scenes, labels)
     [localizer] = recognizer.localizer_.models
     assert localizer.kernel_width == used

@@ -1,6 +1,7 @@
 import copy
 import pickle
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -62,6 +63,7 @@ class Recorder(BayesianKernelMachine):
 
     def fit(self, bags, y, checkpoint, **labels):
         training = gather(as_bags(bags, None), y, self.pos_label, **labels)
+        self._posterior = SimpleNamespace(setting=lambda name: self.supervision)
         self.evidence_ = training.evidence(self.supervision)
         self.classes_, self.labels_ = training.classes, labels
         self.instance_proba_ = [bag.known for bag in self.evidence_]
@@ -88,7 +90,7 @@ def test_it_classifies_new_scenes_from_image_labels_alone(fitted):
 
 
 def test_an_overview_has_its_say_in_a_saved_recognizer_too(fitted, tmp_path):
-    bags = fitted._extract(NEW_IMAGES)[1]
+    bags = fitted._extract(NEW_IMAGES)
     scores, regions_alone = (
         fitted.decision_function(NEW_IMAGES),
         fitted.model_.decision_function(bags),

@@ -1,0 +1,28 @@
+"""The fit to a time and an event for each bag."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bkm_jax.data.gathering import gather_follow_up
+from bkm_jax.data.training import Training
+from bkm_jax.fit.intake import Intake
+from bkm_jax.fit.path import Folder, Result
+from bkm_jax.fit.pooled import PooledFit
+from bkm_jax.outcomes.survival import Survival
+
+
+def fit_survival(intake: Intake, folder: Folder) -> tuple[list[Result], Training, bool]:
+    """Return the one result, unless Ctrl-C came too soon; the bags; and whether Ctrl-C came."""
+    inputs, outcome = intake.inputs, Survival()
+    training = gather_follow_up(intake.bags, inputs.y, **inputs.labels).weighed(None)
+    results, interrupted = PooledFit(intake, outcome, [training], [training]).run(folder)
+    for at, (posterior, *_) in enumerate(results):
+        scores = np.hstack(
+            [posterior.number_draws(part) for part in posterior.parts(training.bags)]
+        )
+        times, hazards = outcome.baseline(scores, training.values, training.weights[:, None])
+        results[at] = results[at]._replace(
+            posterior=replace(posterior, times=times, hazards=hazards)
+        )
+    return results, training, interrupted
