@@ -15,7 +15,7 @@ from bkm_jax.vision.plots import plot_localization, plot_regions
 
 _BACKDROPS = ("brick", "chelsea", "coffee", "coins", "moon", "rocket", "text")
 _WIDTH, _HEIGHT = 200, 150
-_SHOWN = 5
+_TRAINING_SCENES, _SHOWN = 160, 5
 
 
 def compose_scenes(
@@ -48,16 +48,19 @@ def compose_scenes(
     return scenes, labels, masks
 
 
+def trained_recognizer() -> ObjectRecognizer:
+    """Learn from scenes with the first sixty faces, which leaves the others for testing."""
+    scenes, labels, _ = compose_scenes(_TRAINING_SCENES, range(60), seed=0)
+    return ObjectRecognizer(inference="laplace", working_pixels=None).fit(scenes, labels)
+
+
 def run_demo(output: Path) -> None:
     check_output(output)
-    # No face is in both sets.
-    train, train_labels, _ = compose_scenes(160, range(60), seed=0)
     test, labels, masks = compose_scenes(80, range(60, 100), seed=1)
-    recognizer = ObjectRecognizer(inference="laplace", working_pixels=None)
-    recognizer.fit(train, train_labels)
+    recognizer = trained_recognizer()
     probabilities = recognizer.predict_proba(test)[:, 1]
     maps = [recognizer.localize(scene) for scene in test[:20]]
-    print(f"Trained on {len(train)} scenes, labelled only 'face' or 'no face'.")
+    print(f"Trained on {_TRAINING_SCENES} scenes, labelled only 'face' or 'no face'.")
     print(
         f"Held-out accuracy: {np.mean((probabilities > 0.5) == labels):.3f} on {len(test)} scenes"
     )

@@ -28,14 +28,23 @@ _SEARCHED_IMAGES, _CENTRES = 48, 128
 _COMBINATION_WIDTH = 0.25
 # No object is taken to cover more than this share of its images.
 _EVERYTHING = 0.75
+# Descriptors as good as DINOv2's have a left-out log loss under this, given enough images.
+_UNSETTLED = 0.15
 
 
-def marks_everything(classifier: BayesianKernelMachine) -> bool:
-    """Say whether the pooled model takes nearly all of a positive image for the object.
+def needs_growing(classifier: BayesianKernelMachine, extractor: FeatureExtractor | None) -> bool:
+    """Say whether a pooled model's own probabilities are unfit to show how far an object extends.
 
-    It does where the surroundings differ from the other images too, as a sky does from a room.
+    It takes all of an image for the object where the surroundings differ from the other images
+    too, as a sky does from a room. It marks too little with the few regions of one detector, and
+    with descriptors that are telling but that too few images have taught it.
     """
-    return bool(classifier._members()[0]._posterior.link.share.max() > _EVERYTHING)
+    posterior = classifier._members()[0]._posterior
+    if posterior.link.share.max() > _EVERYTHING:
+        return True
+    if isinstance(extractor, SiftFeatures):
+        return not is_combination(extractor)
+    return posterior.left_out.get("log loss", np.inf) > _UNSETTLED
 
 
 class Lesson(NamedTuple):

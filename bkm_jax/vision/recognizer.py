@@ -39,7 +39,7 @@ from bkm_jax.vision.images import (
     load_image,
     load_mask,
 )
-from bkm_jax.vision.localizer import Lesson, Localizer, marks_everything
+from bkm_jax.vision.localizer import Lesson, Localizer, needs_growing
 from bkm_jax.vision.material import Material, as_bags
 from bkm_jax.vision.overview import REGION_CENTRES, Overview
 from bkm_jax.vision.regions import Regions
@@ -54,9 +54,9 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
 
     Each image becomes a bag of regions, which a `BayesianKernelMachine` classifies, and a
     conditional random field spreads the regions' probabilities over the pixels. With SIFT, a model
-    of whole images has an equal say in their labels. Where the labels cannot tell the object from
-    its surroundings, it is grown from its most telling regions, and a second model learns that
-    extent. With more than two classes, each has its own probabilities and map, on a last axis.
+    of whole images has an equal say in their labels. Where the model's own probabilities cannot
+    show the object's extent, it is grown from its most telling regions, and a second model learns
+    that. With more than two classes, each has its own probabilities and map, on a last axis.
 
     Parameters
     ----------
@@ -208,7 +208,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
                 material.teach(model, checkpoint)
             is_open = model.supervision == "auto" and any(np.isnan(a.known).any() for a in lessons)
             if is_open and (
-                model_name == PAPER or any(map(len, box_list)) or marks_everything(model)
+                model_name == PAPER or any(map(len, box_list)) or needs_growing(model, extractor)
             ):
                 localizer = Localizer.fit(model, lessons, material.extractor)
             if wants_overview:

@@ -142,7 +142,7 @@ def test_laplace_with_ranks_and_a_threshold(bkm, table):
         ("predict model.bkm .", "holds several bags"),
         ("localize model.bkm bags.csv -o out", "fitted on bags"),
         ("evaluate model.bkm bags.csv --num-chains 2", "fitted already"),
-        ("evaluate bags.csv --folds 50", "too few bags"),
+        ("evaluate bags.csv --folds 50 --pos-label car", "too few bags"),
     ],
 )
 def test_a_mistake_gets_one_message(bkm, model, command, message):
