@@ -28,6 +28,8 @@ nav:
       - choosing.md
       - tables.md
       - classes-and-numbers.md
+      - clinical.md
+      - instances.md
       - supervision.md
       - search.md
       - diagnostics.md

@@ -68,7 +68,7 @@ def levels(runner: Runner, names: list[str], inference: str) -> pd.DataFrame:
             for key in ("truth", "chance", "calibrated")
         )
         # The folds' models share most of their bags, so their errors are taken to go together.
-        ends = sum(np.quantile(fold["counts"], [0.05, 0.95]) for fold in folds) / len(truth)
+        ends = np.sum([np.quantile(one["counts"], [0.05, 0.95]) for one in folds], 0) / len(truth)
         rows[name, inference] = {
             "ap": average_precision_score(truth, chance),
             "brier": np.mean((chance - truth) ** 2) / truth.var(),

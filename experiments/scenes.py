@@ -43,7 +43,7 @@ def scenes(kind: str, share: float, count: int, seed: int) -> tuple[list, np.nda
             box: Any = (*corner, *(corner + 0.7 * np.array(backdrop.size)))
             image = np.array(backdrop.resize(_SHAPE[::-1], box=box), float)
             crop = Image.fromarray(np.uint8(crops[1 - label, rng.integers(100)]))
-            image[mask] = np.ravel(crop.resize((side, side)))
+            image[mask] = np.array(crop.resize((side, side))).ravel()
         images.append(np.uint8(image.clip(0, 255)))
         masks.append(mask & bool(label))
     return images, labels, masks

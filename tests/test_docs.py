@@ -55,7 +55,12 @@ def test_the_commands_for_slides_run(run_examples, capsys):
     "module",
     [
         *("model.prior", "model.supervision", "io.bag_sequence"),
-        *("estimator.machine", "estimator.regressor", "estimator.transformer"),
+        *(
+            "estimator.machine",
+            "estimator.regressor",
+            "estimator.survival",
+            "estimator.transformer",
+        ),
     ],
 )
 def test_docstring_examples(module):

@@ -77,7 +77,7 @@ def stored_arguments(folder: str | os.PathLike[str] | None) -> dict[str, str]:
     return plan.identity if plan else {}
 
 
-def stored_model(folder: str | os.PathLike[str]) -> str | None:
+def stored_model(folder: str | os.PathLike[str] | None) -> str | None:
     """Return the name of the model that a checkpoint holds. Before format 3 it was the paper's."""
     stored = stored_arguments(folder)
     return stored.get("model", "paper").strip("'") if stored else None

@@ -17,7 +17,7 @@ _TURN = threading.Lock()
 @contextmanager
 def code_cache() -> Iterator[None]:
     """Point JAX's cache at our folder for the length of a block, unless it has one already."""
-    if jax.config.jax_compilation_cache_dir or not _TURN.acquire(blocking=False):
+    if jax.config.values["jax_compilation_cache_dir"] or not _TURN.acquire(blocking=False):
         yield
         return
     settings = cache_settings()

@@ -90,14 +90,14 @@ class FrozenCentres:
         spare = np.random.default_rng(0).standard_normal((len(states), size - len(root)))
         starts = np.column_stack([scaled, spare, levels, (log_delta2 - middle) / spread])
         values = pad(curvatures, size), pad(following, size), variance**0.5, scale, (middle, spread)
-        coordinates = Coordinates(*(np.float32(one) for one in (*values, prior.mu, prior.nu)))
-        return cls(states, pad((root @ turn).T, size).T, coordinates, np.float32(starts))
+        coordinates = Coordinates(*(np.asarray(one, "f4") for one in (*values, prior.mu, prior.nu)))
+        return cls(states, pad((root @ turn).T, size).T, coordinates, starts.astype(np.float32))
 
     def problem(
         self, settings: Settings, features: Any, layout: Layout, axis_name: str | None
     ) -> FrozenProblem:
         """Return the chains' input, for one device's bags."""
-        own, transform = self.coordinates, np.float32(self.to_coefficients)
+        own, transform = self.coordinates, self.to_coefficients.astype(np.float32)
         functions = np.zeros((len(layout.known), transform.shape[1]), np.float32)
 
         def fill(start: int) -> None:

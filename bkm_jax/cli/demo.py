@@ -15,7 +15,7 @@ from bkm_jax.vision.plots import plot_localization, plot_regions
 
 _BACKDROPS = ("brick", "chelsea", "coffee", "coins", "moon", "rocket", "text")
 _WIDTH, _HEIGHT = 200, 150
-_TRAINING_SCENES, _SHOWN = 160, 5
+_TRAINING_SCENES, _SHOWN = 320, 5
 
 
 def compose_scenes(
@@ -51,7 +51,7 @@ def compose_scenes(
 def trained_recognizer() -> ObjectRecognizer:
     """Learn from scenes with the first sixty faces, which leaves the others for testing."""
     scenes, labels, _ = compose_scenes(_TRAINING_SCENES, range(60), seed=0)
-    return ObjectRecognizer(inference="laplace", working_pixels=None).fit(scenes, labels)
+    return ObjectRecognizer(inference="laplace").fit(scenes, labels)
 
 
 def run_demo(output: Path) -> None:

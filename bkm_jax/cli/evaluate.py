@@ -3,6 +3,7 @@
 import sys
 from collections import defaultdict
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -57,17 +58,16 @@ def run_evaluate(
             model.set_params(cache_dir=options.cache_dir, progress_bar=not options.quiet)
         data = data.split("test")
     template = model if model and not is_crossed else new_model(data, options, like=model)
-    instances, fitted = _InstanceScores(data), []
+    instances, numbers = _InstanceScores(data), count(1)
 
     def fit_to(rows: np.ndarray) -> Any:
         if not len(rows):
             return model
         if not options.quiet:
-            print(f"Fit {len(fitted) + 1}", file=sys.stderr)
+            print(f"Fit {next(numbers)}", file=sys.stderr)
         part = data.take(rows)
         own = new_model(part, options, like=model)
         own = own.set_params(cache_dir=template.cache_dir) if data.is_images else own
-        fitted.append(len(rows))
         return fit(own, part, options, is_part=True)
 
     about = data.ids, data.get("groups"), getattr(data.items, "sites", None)
@@ -98,7 +98,7 @@ def _check_kind(model: Any, model_path: Path | None, data: Dataset) -> None:
     if labels is None or not hasattr(model, "classes_"):
         return
     classes = model.classes_.astype(str).tolist()
-    if (labels.ndim == 2) != (has_several(model) and not machine._posterior.is_exclusive):
+    if (labels.ndim == 2) != (has_several(model) and not machine_of(model)._posterior.is_exclusive):
         remedy = "label_column" if labels.ndim == 2 else f"--label-columns {','.join(classes)}"
         raise ValueError(f"{data.path} has another kind of labels than the model. Give {remedy}.")
     if strangers := sorted(set(map(str, labels)) - set(classes)):

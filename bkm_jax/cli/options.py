@@ -35,7 +35,7 @@ class ReadOptions:
         Option("--covariate-columns", "--covariates", help="What else is known, such as age,sex."),
     ] = None
     site_column: Annotated[
-        str | None, Option("--site-column", "--site", help="For evaluate: each bag's hospital.")
+        str | None, Option("--site-column", "--site", help="Each bag's hospital, or the like.")
     ] = None
     weight_column: Annotated[str | None, Option(help="Each bag's weight.")] = None
     split_column: Annotated[str | None, Option(help="The column of train and test.")] = None

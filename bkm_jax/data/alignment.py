@@ -81,7 +81,7 @@ def _is_keyed(bags: Bags, values: Any, argument: str) -> bool:
     """Say whether the index of some values holds the bags' ids, rather than numbers of rows."""
     if not isinstance(values, pd.Series | pd.DataFrame):
         return isinstance(values, Mapping)
-    if not values.index.is_unique:
+    if values is bags.labels or not values.index.is_unique:
         return False
     keys, ids, is_nameless = _texts(values.index), _texts(bags.ids), values.index.name is None
     if values.index.dtype.kind not in "iuf":

@@ -40,7 +40,9 @@ def as_table(y: Any) -> pd.DataFrame:
 
 def read_follow_up(bags: Any, y: Any) -> np.ndarray:
     """Return (bags, 2): each one's time, and 1 for an event or 0 for censoring."""
-    given, ids = per_bag(bags, as_table(y), "y", columns=True), getattr(bags, "ids", None)
+    table, ids = as_table(y), getattr(bags, "ids", None)
+    is_own = y is getattr(bags, "labels", None)
+    given = table.to_numpy() if is_own else per_bag(bags, table, "y", columns=True)
     times = np.asarray(pd.to_numeric(given[:, 0], errors="coerce"), float)
     events = np.array([event_of(str(value)) for value in given[:, 1]])
     if set(map(str, given[:, 1])) in ({"1", "2"}, {"1.0", "2.0"}):

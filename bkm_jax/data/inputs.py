@@ -13,6 +13,7 @@ from bkm_jax.data.alignment import per_bag, per_instance
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.bags import as_bags, from_table
 from bkm_jax.data.follow_up import is_follow_up, read_follow_up
+from bkm_jax.data.sites import site_weights
 from bkm_jax.data.streamed import in_blocks
 from bkm_jax.io.bag_sequence import Bags
 from bkm_jax.io.leaks import repeats_label
@@ -92,6 +93,8 @@ def read_inputs(
     if "sample_weight" in labels:
         labels["sample_weight"] = check_weights(labels["sample_weight"], bags)
         is_kept = labels["sample_weight"] > 0
+    if isinstance(data, Bags) and data.sites is not None and y is not None:
+        labels["sample_weight"] = labels.get("sample_weight", 1) * site_weights(data.sites, y)
     labels = {name: values[is_kept] for name, values in labels.items()}
     if instance_labels is not None:
         labels["instance_labels"] = read_instance_labels(data, instance_labels, bags, is_kept)

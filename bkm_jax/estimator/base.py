@@ -201,7 +201,7 @@ class BagModel(BaseEstimator):
 
     def _has_far_bags(self, bags: BagArray) -> bool:
         """Say whether any bags lie far outside the training data, and warn of those."""
-        far = np.flatnonzero(self._novelty(bags)[1] < 1) if self._novelty else []
+        far = np.flatnonzero(self._novelty(bags)[1] < 1 if self._novelty else [])
         with one_warning() as names:
             names += [f"bag {id!r}" for id in bags.index[far].tolist()]
         return len(far) > 0

@@ -76,7 +76,7 @@ def _of_paper(posterior: PaperPosterior, features: Array, mask: Array) -> Array:
         _dense(draws.centres),
         _points(posterior.settings.ranks, posterior.settings.scaling, features),
     )
-    responses = draws.coefficients.toarray() @ columns + np.float32(draws.intercepts)[:, None]
+    responses = draws.coefficients.toarray() @ columns + draws.intercepts[:, None].astype("f4")
     chances = ndtr(responses).mean(axis=0) if posterior.is_sampled else ndtr(responses.mean(axis=0))
     chances, size = jnp.where(mask, chances, 0), mask.sum()
     pooled = {

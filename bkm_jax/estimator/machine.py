@@ -339,7 +339,7 @@ class BayesianKernelMachine(BagPredictor):
         if instance_labels is None and share is None:
             raise ValueError("calibrate needs instance_labels or a share. Give one, or both.")
         checked = self._check_bags(data := from_table(bags, bag_ids), None)
-        modelled = np.flatnonzero(self._posterior.is_modelled) if names else [0]
+        modelled = np.flatnonzero(self._posterior.is_modelled).tolist() if names else [0]
         known = None
         if instance_labels is not None:
             given = read_instance_labels(data, instance_labels, checked, checked.sizes >= 0)

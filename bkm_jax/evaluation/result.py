@@ -43,7 +43,7 @@ class Evaluation:
 
     @property
     def findings(self) -> list[str]:
-        """The comparisons with the baselines and across sites, and the chains' verdict, in words."""
+        """The comparisons with baselines and across sites, and the chains' verdict, in words."""
         found = comparisons(self.scores)
         if self.by_site is not None:
             metric = self.scores.index[0][1]

@@ -183,7 +183,7 @@ class Study(NamedTuple):
                     items = step.transform(items)
                 with warnings.catch_warnings(action="ignore"):
                     chains.append(last.summary().attrs["chains"])
-                table = {"bag": [self.ids[row] for row in test]}
+                table: dict[str, Any] = {"bag": [self.ids[row] for row in test]}
                 table |= {} if self.groups is None else {"group": np.asarray(self.groups)[test]}
                 table |= {"repeat": repeat, "fold": fold}
                 table |= task.columns(task.truth[test], parts[-1][MODEL])

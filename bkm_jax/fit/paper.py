@@ -187,9 +187,8 @@ class PaperFit(Fit):
             frozen.problem(modes.for_chains.settings, part.bags.features, layout, axis_name)
             for part, layout in self._parts
         ]
-        starts = FrozenState(
-            frozen.starts[superchains(count) % len(frozen.starts)], np.zeros(count)
-        )
+        first: Any = frozen.starts[superchains(count) % len(frozen.starts)], np.zeros(count)
+        starts = FrozenState(*first)
 
         def new_run(seeds: np.ndarray, resume: Progress | None) -> HamiltonianRun:
             shared = self._on_each_device(problems), self.site.devices

@@ -44,7 +44,8 @@ class Bags:
         What else is known of each bag, such as an age or a stage: numbers or categories, with NaN
         for unknown. Its rows are in the bags' order, or are indexed by their ids.
     sites : ndarray
-        Where each bag came from, such as its hospital. `evaluate` also holds out whole sites.
+        Where each bag came from, such as its hospital. The more a site's bags share their label,
+        the less each counts in a fit; and `evaluate` also holds out whole sites.
     kept : list of DataFrame
         Columns that are no features, and that `explain` carries into its table.
 

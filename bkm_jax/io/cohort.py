@@ -104,7 +104,10 @@ def read_cohort(
     for name in set(found) - {"sources"}:
         values = found[name]
         found[name] = values.iloc[rows] if isinstance(values, pd.DataFrame) else values[rows]
-    return replace(_gather([*slides.values()], wanted.read_labels), **found)
+    bags = _gather([*slides.values()], wanted.read_labels)
+    if "covariates" in found:
+        found["covariates"].index = bags.ids
+    return replace(bags, **found)
 
 
 def with_patches(paths: list[Path], max_bytes: int) -> dict[Path, Slide]:

@@ -36,8 +36,8 @@ def assemble(table: Table, wanted: Wanted, fixed: dict[str, int] | None = None) 
     covariates = [] if fixed else [*map(table.find, wanted.covariates)]
     dropped |= {*map(table.find, wanted.several_labels), *categorical, *covariates}
     # These have no usual names to be found by, and a site may be a group as well.
-    others = {role: named.pop(role) for role in ("event", "site") if role in named}
-    dropped |= set(others.values()) - set(named.values())
+    extra: dict[str, int] = {role: named.pop(role) for role in ("event", "site") if role in named}
+    dropped |= set(extra.values()) - set(named.values())
     coords, kept = ([*map(table.find, own)] for own in (wanted.coords, wanted.kept))
     if len(coords) > 2:
         raise table.error("`coord_columns` takes one or two columns. Drop the others.")
@@ -55,15 +55,15 @@ def assemble(table: Table, wanted: Wanted, fixed: dict[str, int] | None = None) 
         dropped |= {j for j in split_columns if not columns.is_bookkeeping(table.names[j])}
 
     bag, ids = _bags_of_rows(table, roles["bag"], guessed="bag" not in named | table.roles)
-    by_bag, own_labels = annotate(table, roles | others, wanted, bag, ids), None
+    by_bag, own_labels = annotate(table, roles | extra, wanted, bag, ids), None
     if covariates:
         each = {
             table.names[j]: clinical.covariate(table, j, bag, ids, wanted.decimal)
             for j in covariates
         }
-        by_bag["covariates"] = pd.DataFrame(each)
-    if "site" in others:
-        by_bag["sites"] = clinical.sites(table, others["site"], bag, ids)
+        by_bag["covariates"] = pd.DataFrame(each).set_axis(ids)
+    if "site" in extra:
+        by_bag["sites"] = clinical.sites(table, extra["site"], bag, ids)
     clerical: list[int] = []
     if wanted.read_labels and "instance_label" in roles:
         own_labels = instance_labels(table, roles["instance_label"])

@@ -115,7 +115,7 @@ def join(
         arguments = 0, np.arange(len(ids)), ids, wanted.decimal
         found["covariates"] = pd.DataFrame(
             {t.names[0]: clinical.covariate(t, *arguments) for t in each}
-        )
+        ).set_axis(ids)
     if not wanted.read_labels:
         return kept, found | {"sources": sources}
     if "site" in named:

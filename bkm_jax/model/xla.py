@@ -11,7 +11,7 @@ Value = TypeVar("Value")
 
 def default_device() -> Any:
     """Return the device on which JAX puts a new array, as `jax.default_device` may have set it."""
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     return device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
 
 

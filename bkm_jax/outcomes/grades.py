@@ -34,7 +34,7 @@ class Grades(NamedTuple):
     @classmethod
     def of(cls, grades: np.ndarray, weights: np.ndarray, num_grades: int) -> "Grades":
         counts = np.bincount(grades, weights, num_grades) + 0.5
-        return cls(np.float32([-_FAR, *ndtri(np.cumsum(counts)[:-1] / counts.sum()), _FAR]))
+        return cls(np.array([-_FAR, *ndtri(np.cumsum(counts)[:-1] / counts.sum()), _FAR], "f4"))
 
     @property
     def prior(self) -> ScorePrior:

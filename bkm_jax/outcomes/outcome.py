@@ -17,7 +17,7 @@ class ScorePrior(NamedTuple):
     least_bag_variance: float
     """The least eigenvalue of the bags' kernel matrix whose direction such labels can detect."""
     covariate_spread: float
-    """The prior standard deviation of a covariate's effect, for one of its own or for a category."""
+    """The prior spread of the effect of a category, or of one standard deviation of a number."""
 
 
 class Outcome(Protocol):

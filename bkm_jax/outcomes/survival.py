@@ -27,9 +27,9 @@ class Survival(NamedTuple):
 
     def targets(self, truth: np.ndarray, sizes: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Return each bag's rank in time, its event, its weight and its place among tied events."""
-        ranks, events = np.unique(truth[:, 0], return_inverse=True)[1], truth[:, 1]
+        moments, events = np.unique(truth[:, 0], return_inverse=True)[1], truth[:, 1]
         # Bags with no event between them leave the risk sets together, and can share a rank.
-        ranks = np.cumsum(np.bincount(ranks, events) > 0)[ranks]
+        ranks = np.cumsum(np.bincount(moments, events) > 0, dtype=int)[moments]
         tied = pd.Series(events).groupby(ranks)
         places = events * (tied.cumsum() - 1) / tied.transform("sum").clip(lower=1)
         return np.column_stack([ranks, events, weights[:, 0], places])
@@ -77,7 +77,7 @@ class Survival(NamedTuple):
             steps = rng.exponential(weights[order, 0]) / _at_risk(np.exp(own), targets)[order]
             return np.cumsum(steps)[last]
 
-        return times, np.float32([draw(own) for own in scores])
+        return times, np.array([draw(own) for own in scores], np.float32)
 
 
 def _at_risk(risks: Any, targets: Any) -> Any:

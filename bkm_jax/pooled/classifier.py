@@ -117,7 +117,7 @@ class PooledClassifier(PooledPosterior, Classifier):
             log_odds = link._replace(offset=link.offset + shift).given_positive_bag(values, sizes)
             return float(np.mean(weights[:, output] * expit(log_odds[:, output])))
 
-        for output in np.flatnonzero(np.isfinite(share)):
+        for output in np.flatnonzero(np.isfinite(share)).tolist():
             low, high = (reached(output, end) for end in (-_LONGEST_SHIFT, _LONGEST_SHIFT))
             if not low / _OUT_OF_REACH <= share[output] <= high * _OUT_OF_REACH:
                 raise ValueError(
@@ -169,8 +169,8 @@ class PooledClassifier(PooledPosterior, Classifier):
     def _around(self, middles: np.ndarray, seen: Seen, gain: np.ndarray) -> Blocks:
         """Yield each draw's probabilities, whose means have about the log odds `middles`."""
         yield slice(0, 0), np.zeros((self.num_draws, 0, self.num_outputs), "f4")
-        means = np.float32(seen.functions @ self.mean.coefficients.of_functions.T)
-        slopes = np.float32(gain * self.link.slope)
+        means = (seen.functions @ self.mean.coefficients.of_functions.T).astype(np.float32)
+        slopes = (gain * self.link.slope).astype(np.float32)
         errors = np.float32(self.link.offset_errors(self.num_draws))
         errors += 0 if self.shifts is None else self.shifts
         for rows, values in self.values(seen):
@@ -180,7 +180,7 @@ class PooledClassifier(PooledPosterior, Classifier):
             # The link was fitted to mean values. Widening it by the draws' variance keeps the mean
             # of their probabilities at the link's own (MacKay, 1992).
             variances = np.einsum("ido,ido->io", values, values) / self.num_draws
-            values += np.float32(middles[rows] * np.sqrt(1 + np.pi / 8 * variances))[:, None]
+            values += (middles[rows] * np.sqrt(1 + np.pi / 8 * variances)).astype("f4")[:, None]
             yield rows, probabilities(values).swapaxes(0, 1)
 
     def _log_odds(self, seen: Seen) -> np.ndarray:

@@ -160,7 +160,7 @@ def find_modes(
 
 
 def _variants(request: Request, bags: BagArray, labels: BagLabels, seed: int) -> Variants:
-    """Return the model or, for numbers and grades whose pooling is open, one for each kind of pooling."""
+    """Return the model; or for numbers and grades, one for each kind of pooling that is open."""
     basis, spectrum, bag_terms, described = describe_afresh(
         request, bags, labels.outcome.prior, labels.known.shape[1], seed
     )

@@ -32,7 +32,8 @@ class Summary(pd.DataFrame):
     """A table of diagnostics that prints the fit's settings, `attrs`, above itself."""
 
     _metadata = ["covariates"]  # noqa: RUF012
-    covariates: pd.DataFrame | None = None
+    attrs: dict[Any, Any]
+    covariates: Any = None
 
     def with_lead(self, data: str) -> "Summary":
         """Lead the heading with the data, the left-out scores, the verdict and any covariates."""

@@ -140,7 +140,7 @@ class Cautious(Classifier):
             # Grades have one output for instances, for which the last grade will do.
             guesses = self._guesses(len(block))[:, -block.shape[2] :]
             shares = np.minimum(self.instance_rates / (guesses.mean(axis=0) + 1e-9), 1)
-            guesses = np.float32(guesses * shares[None])[:, None]
+            guesses = (guesses * shares[None]).astype(np.float32)[:, None]
             yield rows, trust[:, rows] * np.nan_to_num(block) + (1 - trust[:, rows]) * guesses
 
     def count_interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:

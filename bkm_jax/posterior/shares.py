@@ -25,7 +25,7 @@ def count_draws(
     `chances` are the instances' probabilities at the `usual` shares, which are (draws, outputs).
     """
     some, owners = slice(None, None, -(-len(usual) // _MOST_DRAWS)), bags.owners()
-    odds, rng = np.float32(usual / (1 - usual))[some, None], np.random.default_rng(0)
+    odds, rng = (usual / (1 - usual)).astype("f4")[some, None], np.random.default_rng(0)
 
     def ratios() -> Blocks:
         for rows, block in chances():
@@ -33,7 +33,7 @@ def count_draws(
             yield rows, block / (1 - block) / odds
 
     def shares(cells: np.ndarray) -> np.ndarray:
-        return np.float32(np.sin(np.pi / 2 * cells / _CELLS) ** 2)
+        return np.sin(np.pi / 2 * cells / _CELLS, dtype=np.float32) ** 2
 
     grid = shares(np.arange(_CELLS) + 0.5)
     log_likelihoods = np.zeros((_CELLS, len(odds), len(bags), usual.shape[1]), np.float32)

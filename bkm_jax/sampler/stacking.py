@@ -33,12 +33,10 @@ def stack(problems: Sequence[Either]) -> Either:
     ValueError
         If they differ in something that is compiled in, such as the kernel.
     """
-    problems = jax.device_get(list(problems))
-    if len({type(one) for one in problems}) != 1 or not isinstance(
-        problems[0], Problem | PooledProblem
-    ):
+    given = jax.device_get(list(problems))
+    if {type(one) for one in given} not in ({Problem}, {PooledProblem}):
         raise ValueError("stack takes a list of problems from make_problem, all of one model.")
-    padded: Any = _of_paper(problems) if isinstance(problems[0], Problem) else _of_pooled(problems)
+    padded: Any = _of_paper(given) if isinstance(given[0], Problem) else _of_pooled(given)
     return jax.device_put(jax.tree.map(lambda *arrays: _stacked(arrays), *padded))
 
 

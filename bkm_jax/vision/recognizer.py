@@ -1,7 +1,7 @@
 """The front door for photographs: from images with labels to a classifier and pixel maps."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from types import NoneType
 from typing import Any, Self
 
@@ -317,18 +317,19 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         several classes they are those of `label`, by default the image's most probable. An image
         that `predict` puts in another class has none.
         """
-        *evidence, is_shown = self._evidence(image, label, of_one=True)
-        return find_boxes(self._map(image, crf, evidence) * is_shown, threshold)[
-            : None if is_shown else 0
-        ]
+        found = self._evidence(image, label, of_one=True)
+        boxes = find_boxes(self._map(image, crf, found[:3]), threshold)
+        return boxes if found[3] else boxes[:0]
 
     def _first_crf(self) -> CRF:
         is_whole = self.localizer_ is not None or isinstance(self.model_.supervision_, Pooled)
         return self.crf or default_crf(self.features_, is_whole)
 
-    def _map(self, item: _Item, crf: bool | CRF, evidence: Sequence[Any]) -> NDArray[np.float32]:
+    def _map(
+        self, item: _Item, crf: bool | CRF, evidence: tuple[NDArray, Regions, NDArray]
+    ) -> NDArray[np.float32]:
         field = crf if isinstance(crf, CRF) else self.crf_ if crf else None
-        small, shape = localization.localize(*evidence, field), image_shape(image_of(item))
+        small, shape = localization.localize(*evidence, crf=field), image_shape(image_of(item))
         layers = map(Image.fromarray, np.moveaxis(np.atleast_3d(small), 2, 0))
         enlarged = [one.resize(shape[::-1], Image.Resampling.BILINEAR) for one in layers]
         return (

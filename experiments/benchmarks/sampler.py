@@ -107,24 +107,6 @@ def sweep(authors: Path | None) -> Result:
     return {"data": source, "instances": len(features)} | result
 
 
-def endurance(num_sweeps: int, every: int) -> Result:
-    """Fit four chains through the front door, on one bag in `every`."""
-    bags, labels, *_ = paper_sized_bags()
-    model = make_model(num_warmup=100, num_samples=num_sweeps - 100)
-    elapsed = seconds(lambda: model.fit(bags[::every], labels[::every]))
-    summary = model.summary()
-    return {
-        "sweeps": num_sweeps,
-        "seconds": elapsed,
-        "instances": len(model.inclusion_proba_),
-        "draws": model.posterior_["num_active"].shape,
-        "num_active": model.posterior_["num_active"].mean(),
-        "peak_gb": peak_gb(),
-        "ess": summary["ess_bulk"].to_dict(),
-        "r_hat": summary["r_hat"].to_dict(),
-    }
-
-
 def at_size(num_bags: int) -> Result:
     """Time one chain on synthetic bags."""
     _, timed = sweeps(make_model().make_problem(*synthetic_bags(num_bags)), 1)
@@ -139,12 +121,9 @@ def main() -> None:
     parts: dict[str, Callable[[], Result]] = {
         "sweep": lambda: sweep(options.authors),
         "scaling": scaling,
-        "endurance": lambda: alone(endurance, options.sweeps, options.every),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--authors", type=Path, help="the authors' compiled ssmcmc program")
-    parser.add_argument("--sweeps", type=int, default=2000, help="length of the endurance run")
-    parser.add_argument("--every", type=int, default=1, help="and its use of one bag in so many")
     options = parse_with_parts(parser, parts)
     for name in options.parts:
         report(f"sampler_{name}", parts[name]())

@@ -14,6 +14,7 @@ from sklearn.model_selection import cross_val_score
 
 import bkm_jax
 from bkm_jax import Bags, BayesianKernelMachine, BayesianKernelRegressor, BayesianKernelSurvival
+from bkm_jax.data.sites import site_weights
 from bkm_jax.outcomes.grades import Grades
 from bkm_jax.outcomes.survival import Survival, concordance
 
@@ -212,3 +213,30 @@ def test_covariates_go_with_their_bags_by_id():
     assert replace(bags, covariates=by_id).covariates["age"].tolist() == [2, 1, 3]
     with pytest.raises(ValueError, match="unclear which row"):
         Bags(bags.bags, ids=[2, 0, 1], covariates=pd.DataFrame({"age": [1, 2, 3]}))
+
+
+def test_a_site_with_one_label_counts_as_one_bag():
+    sites = np.repeat(list("abcd"), [40, 4, 8, 36])
+    np.testing.assert_allclose(site_weights(sites, np.arange(88) % 2), 1)
+    for y in sites < "c", np.where(sites < "c", "yes", "no"), np.c_[sites < "c", sites > "b"]:
+        totals = pd.Series(site_weights(sites, y)).groupby(sites).sum()
+        np.testing.assert_allclose(totals, 1)
+
+
+def test_bags_whose_ids_are_shuffled_numbers_keep_their_own_columns(tmp_path):
+    ids = np.random.default_rng(0).permutation(240)
+    own = TRAIN.labels.join(TRAIN.covariates).assign(bag=ids).loc[np.repeat(range(240), 6)]
+    table = own.assign(**dict(zip("uv", np.concatenate(TRAIN).T, strict=True)))
+    table.to_csv(tmp_path / "rows.csv", index=False)
+    columns = {
+        "time_column": "time",
+        "event_column": "event",
+        "covariate_columns": ["age", "stage"],
+    }
+    expected = BayesianKernelSurvival(**LAPLACE).fit(TRAIN).predict(TRAIN)
+    for bags in (
+        Bags.from_frame(table, "bag", ["time", "event"], covariates=["age", "stage"]),
+        bkm_jax.read_bags(tmp_path / "rows.csv", **columns),
+    ):
+        found = BayesianKernelSurvival(**LAPLACE).fit(bags).predict(bags)
+        np.testing.assert_allclose(found, expected, atol=0.01)
