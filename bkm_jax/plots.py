@@ -184,7 +184,7 @@ def plot_reliability(
     ax = _axes(ax)
     ax.plot([0, 1], [0, 1], color="grey", linestyle="dashed", linewidth=1)
     [line, *_] = ax.errorbar(predicted, observed, errors, linewidth=1, elinewidth=0.6)
-    ax.scatter(predicted, observed, 8 + 300 * counts / counts.sum(), line.get_color())
+    ax.scatter(predicted, observed, 8 + 300 * counts / counts.sum(), color=line.get_color())
     ax.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03), aspect="equal")
     ax.set(xlabel="P(instance is positive)", ylabel="share that are positive")
     return ax

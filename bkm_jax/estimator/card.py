@@ -10,7 +10,8 @@ _CARD = """
 <b>{{ name }}</b>
 <table>
 {% for key, value in lines.items() %}
-<tr><th style="text-align: left">{{ key }}</th><td style="text-align: left">{{ value }}</td></tr>
+<tr><th style="text-align: left; padding-right: 1em">{{ key }}</th>
+<td style="text-align: left">{{ value }}</td></tr>
 {% endfor %}
 </table>
 {% if chains %}

@@ -50,7 +50,7 @@ def render(evaluation: "Evaluation", is_whole: bool) -> str:
         picture=base64.b64encode(picture.getvalue()).decode(),
         caption=caption,
         lists={title: table for title, table in lists.items() if len(table)},
-        cell=lambda value: f"{value:.3g}" if isinstance(value, float) else str(value),
+        cell=lambda value: f"{round(value, 3):g}" if isinstance(value, float) else str(value),
     )
 
 
