@@ -28,6 +28,9 @@ def default_model(
     extractor = new_extractor(features)
     if isinstance(extractor, SiftFeatures | DinoV2):
         settings["standardize"] = False
+    if isinstance(extractor, DinoV2):
+        # Descriptors this good need few centres, which makes the fit much quicker.
+        settings["num_active"] = 128
     return BayesianKernelMachine(**settings | changes)
 
 

@@ -18,6 +18,8 @@ from bkm_jax.estimator.machine import BayesianKernelMachine
 from bkm_jax.model.products import matmul, squared_norms
 from bkm_jax.search.calibration import fit_curves
 
+REGION_CENTRES = 128
+"""As many as a model of regions needs, with an overview beside it."""
 # The width is for descriptors of about unit length.
 _CENTRES, _WIDTH = 2048, 0.2
 _RIDGES, _FOLDS = np.geomspace(1e-3, 100, 8), 5

@@ -41,15 +41,12 @@ from bkm_jax.vision.images import (
 )
 from bkm_jax.vision.localizer import Lesson, Localizer, needs_growing
 from bkm_jax.vision.material import Material, as_bags
-from bkm_jax.vision.overview import Overview
+from bkm_jax.vision.overview import REGION_CENTRES, Overview
 from bkm_jax.vision.regions import Regions
 from bkm_jax.vision.sift import Sift
 from bkm_jax.vision.sift_features import SiftFeatures
 
 _Item = ImageSource | Described
-# The paper's model is much quicker with so few centres, and needs no more with DINOv2's
-# descriptors, or with an overview beside it.
-_PAPERS_CENTRES = 128
 
 
 class ObjectRecognizer(ClassifierMixin, BaseEstimator):
@@ -176,9 +173,8 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         )
         extractor = new_extractor(self.features, placed)
         wants_overview = model.supervision == "auto" and isinstance(extractor, SiftFeatures)
-        needs_few = isinstance(extractor, DinoV2) or (wants_overview and not model.prior)
-        if needs_few and model_name == PAPER and not model.num_active:
-            model.set_params(num_active=_PAPERS_CENTRES)
+        if wants_overview and model_name == PAPER and not (model.num_active or model.prior):
+            model.set_params(num_active=REGION_CENTRES)
         if not isinstance(self.crf, CRF | None):
             raise TypeError(f"crf must be a CRF, such as CRF(), or None; got {self.crf!r}.")
         shown = annotations.classes_shown(labels, model.pos_label)
