@@ -13,6 +13,7 @@ from bkm_jax.data.memory import host_memory, require_memory
 from bkm_jax.estimator.base import BagModel
 from bkm_jax.estimator.in_parts import in_parts
 from bkm_jax.model.checks import check_choice, check_count, check_fraction
+from bkm_jax.pooled.classifier import PooledClassifier
 from bkm_jax.pooled.graded import PooledGrades
 from bkm_jax.posterior.novelty import Cautious
 from bkm_jax.posterior.several import Several
@@ -208,7 +209,9 @@ class BagPredictor(ClassifierMixin, BagModel):
         chance = np.concatenate(self.instance_proba_).reshape(sizes.sum(), -1)
         roll, owners = self._members()[0]._roll, np.repeat(np.arange(len(sizes)), sizes)
         is_open = np.array([one is not None for one in getattr(self, "estimators_", [self])])
-        rows, columns = most_doubtful(chance * np.outer(roll.is_kept[owners], is_open), owners, n)
+        is_pooled = isinstance(self._members()[0]._posterior, PooledClassifier)
+        open_chance = chance * np.outer(roll.is_kept[owners], is_open)
+        rows, columns = most_doubtful(open_chance, owners, n, at_random=is_pooled)
         position = rows - (np.cumsum(sizes) - sizes)[owners[rows]]
         table = {"bag": roll.ids[owners[rows]], "position": position}
         table |= {"class": self.classes_[columns]} if self._has_several else {}
