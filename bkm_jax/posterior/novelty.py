@@ -57,8 +57,10 @@ class Novelty(NamedTuple):
         of_rows = groups[chosen][owners]
         is_own = of_rows[:, None] == of_rows[None, rows]
         logs = found._logs(some.features, is_own & ~is_own.all(axis=1, keepdims=True))
+        # Where every instance has a near copy, as among categories, the data's spread is the unit.
+        spread = np.sqrt(max(np.sum(variance / scaling.scale**2), 1))
         limits = [
-            logs[:, 0].max() + np.log(_FARTHER),
+            max(logs[:, 0].max(), np.log(spread)) + np.log(_FARTHER),
             some.highest(logs[:, 1]).min() - np.log(_SHORTER),
         ]
         statistics = np.add.reduceat(logs, some.starts) / some.sizes[:, None]
