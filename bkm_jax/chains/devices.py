@@ -27,7 +27,7 @@ class OneDevice:
         return 1
 
     @property
-    def num_teams(self) -> int:
+    def num_chain_groups(self) -> int:
         """Into how many equal parts the chains are split."""
         return 1
 
@@ -39,12 +39,12 @@ class OneDevice:
         """Undo `put`."""
         return [jax.device_get(tree)]
 
-    def deal(self, per_chain: np.ndarray) -> Any:
+    def shard(self, per_chain: np.ndarray) -> Any:
         """Place an array whose first axis is over all chains."""
         return self.put([per_chain] * self.num_local)
 
-    def collect(self, tree: Any) -> Any:
-        """Undo `deal`, for every array of a tree."""
+    def unshard(self, tree: Any) -> Any:
+        """Undo `shard`, for every array of a tree."""
         return self.get(tree)[0]
 
     def compile(self, function: Callable[..., Any], donate: tuple[int, ...] = ()) -> Any:
@@ -64,7 +64,7 @@ class AllDevices(OneDevice):
         return jax.local_device_count()
 
     @property
-    def num_teams(self) -> int:
+    def num_chain_groups(self) -> int:
         return jax.device_count() if self.split_chains else 1
 
     def put(self, trees: Sequence[Any]) -> Any:
@@ -89,15 +89,15 @@ class AllDevices(OneDevice):
 
         return [on(device) for device in jax.local_devices()]
 
-    def deal(self, per_chain: np.ndarray) -> Any:
+    def shard(self, per_chain: np.ndarray) -> Any:
         if not self.split_chains:
-            return super().deal(per_chain)
-        parts = dict(zip(_mesh().devices, np.split(per_chain, self.num_teams), strict=True))
+            return super().shard(per_chain)
+        parts = dict(zip(_mesh().devices, np.split(per_chain, self.num_chain_groups), strict=True))
         return self.put([parts[device] for device in jax.local_devices()])
 
-    def collect(self, tree: Any) -> Any:
+    def unshard(self, tree: Any) -> Any:
         if not self.split_chains:
-            return super().collect(tree)
+            return super().unshard(tree)
         parts = [part for process in exchange(self.get(tree)) for part in process]
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 

@@ -60,7 +60,7 @@ class GibbsRun(Run):
         return replace(self._fixed, pool_size=self._carry[0].pool.instances.shape[-1])
 
     def _chunk_length(self) -> int:
-        return _chunk_length(self._problem, len(self.seeds) // self.devices.num_teams)
+        return _chunk_length(self._problem, len(self.seeds) // self.devices.num_chain_groups)
 
     def _run_chunk(self, sweeps: np.ndarray, runs: np.ndarray, schedule: Schedule) -> dict:
         gains = np.where(sweeps < schedule.num_discarded, tuning.gain(sweeps), 0)
@@ -78,7 +78,7 @@ class GibbsRun(Run):
             return
         problem = self._problem
         state, sizes = self._carry
-        index, active = self.devices.collect((state.pool.instances, state.pool.active))
+        index, active = self.devices.unshard((state.pool.instances, state.pool.active))
         size, total = problem.pool_size, self.num_instances
         if size >= total or size - active.sum(axis=1).max() >= problem.refill_size // 2:
             return
@@ -88,7 +88,7 @@ class GibbsRun(Run):
             others = np.setdiff1d(np.arange(total), index[chain])
             chosen = np.random.default_rng([*seed, self.num_done]).permutation(others)[:extra]
             added[chain, : len(chosen)] = chosen
-        state = self.devices.compile(_add_slots)(state, self.devices.deal(added), problem)
+        state = self.devices.compile(_add_slots)(state, self.devices.shard(added), problem)
         self._carry = jax.block_until_ready(state), sizes
 
 

@@ -55,7 +55,7 @@ class HamiltonianRun(Run):
             self._carry = devices.put([resume.carry]) if resume else self._first_carry(states)
 
     def _first_carry(self, states: Any) -> tuple[Any, ...]:
-        return jax.tree.map(self.devices.deal, states), self._problem.step_size
+        return jax.tree.map(self.devices.shard, states), self._problem.step_size
 
     def _tuned_problem(self) -> Any:
         return self._problem
@@ -102,7 +102,7 @@ class PooledRun(HamiltonianRun):
     def _review(self, schedule: Schedule) -> None:
         if self.num_done in _reviews(schedule):
             states, step_size, _ = self._carry
-            root = self._mass(self.devices.collect(states.position))
+            root = self._mass(self.devices.unshard(states.position))
             self._carry = states, step_size, self._on_each_device(root)
 
 

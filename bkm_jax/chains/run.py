@@ -60,7 +60,7 @@ class Run(ABC):
 
     def __init__(self, seeds: np.ndarray, devices: OneDevice, resume: Progress | None) -> None:
         self.seeds, self.devices = seeds, devices
-        self._seeds = devices.deal(seeds)
+        self._seeds = devices.shard(seeds)
         self.num_done = resume.num_done if resume else 0
         self._records = [resume.record] if resume and resume.record else []
 
@@ -72,7 +72,7 @@ class Run(ABC):
             end = schedule.num_sweeps if is_warm else self._next_review(schedule)
             runs = sweeps < end
             with numerics():
-                record = self.devices.collect(self._run_chunk(sweeps, runs, schedule))
+                record = self.devices.unshard(self._run_chunk(sweeps, runs, schedule))
                 self.num_done += int(runs.sum())
                 if (keeps := runs & schedule.keeps(sweeps)).any():
                     self._records.append({key: value[:, keeps] for key, value in record.items()})

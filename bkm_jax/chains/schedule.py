@@ -5,20 +5,22 @@ from typing import NamedTuple
 import numpy as np
 
 from bkm_jax.model.shapes import NUM_SETTLING
-from bkm_jax.posterior.mixing import MANY_CHAINS, superchains
+from bkm_jax.model.thresholds import (
+    COSTLY_SWEEP_INSTANCES,
+    EARLY_CHECK_INSTANCES,
+    MANY_CHAINS,
+    SINGLE_STAGE_INSTANCES,
+)
+from bkm_jax.posterior.mixing import superchains
 
 Record = dict[str, np.ndarray]
 """The kept sweeps, as (chains, draws, ...) arrays."""
 
 _FIRST_DRAWS = 125
-# Above so many instances a Gibbs sweep is costly, and the whole budget takes many minutes.
-_LARGE = 4096
 # The most Gibbs sweeps after warm-up, for up to so many instances.
 _BUDGETS = {2**13: 2000, 2**15: 1000, 2**17: 500, np.inf: 250}
 # Above so many, chains that may be frozen are first looked at after these few sweeps.
-_VERY_LARGE, _EARLY_LENGTHS = 2**14, (32, 64)
-# Above so many, the first look at full length is their last: a frozen move costs far less.
-_HUGE = 2**15
+_EARLY_LENGTHS = (32, 64)
 # And many chains after these.
 _SHORT_LENGTHS = (8, 16, 32)
 # The warm-up of Hamiltonian chains, and the numbers of moves after it at which they are looked at.
@@ -56,15 +58,15 @@ def gibbs_stages(
 ) -> list[Schedule]:
     """Return the lengths at which a fit may stop: the one asked for, or doublings to a budget."""
     if num_warmup is None:
-        num_warmup = 60 if num_instances <= _LARGE else 40
+        num_warmup = 60 if num_instances <= COSTLY_SWEEP_INSTANCES else 40
     budget = next(sweeps for most, sweeps in _BUDGETS.items() if num_instances <= most)
-    budget = _FIRST_DRAWS if may_freeze and num_instances > _HUGE else budget
+    budget = _FIRST_DRAWS if may_freeze and num_instances > SINGLE_STAGE_INSTANCES else budget
     counts = [num_samples or _FIRST_DRAWS]
     while num_samples is None and 2 * counts[-1] * thinning <= budget:
         counts.append(2 * counts[-1])
     if num_samples is None and num_chains >= MANY_CHAINS:
         counts = [*_SHORT_LENGTHS, *counts]
-    elif may_freeze and num_instances > _VERY_LARGE:
+    elif may_freeze and num_instances > EARLY_CHECK_INSTANCES:
         counts = [*_EARLY_LENGTHS, *counts]
     return [Schedule(num_warmup, count, thinning) for count in counts]
 
@@ -88,7 +90,7 @@ def is_hopeless(
     A small fit is quick, and so gets the benefit of the doubt: of all its budget, unless it can go
     on with frozen centres.
     """
-    doubt = 1 if num_instances > _LARGE else 0.5 * may_freeze
+    doubt = 1 if num_instances > COSTLY_SWEEP_INSTANCES else 0.5 * may_freeze
     return share_of_goal < doubt * share_of_budget
 
 

@@ -12,9 +12,8 @@ from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.covariates import Covariate, encode_covariates, learn_covariates
 from bkm_jax.data.memory import require_memory
 from bkm_jax.data.streamed import Streamed
+from bkm_jax.model.thresholds import SPARSE_ABOVE_CELLS, SPARSE_BELOW_DENSITY
 
-# A sparse matrix is quicker dense if it has no more cells than this, or is fuller.
-_SMALL, _FULL = 2**22, 0.25
 # Each model that is kept has a dense offset and scale.
 _BYTES_A_COLUMN = 400
 # The medians of complete columns, and of all that are streamed, are those of about so many rows.
@@ -46,7 +45,11 @@ class Encoding(NamedTuple):
             remedy = "Drop the empty columns, or use InstanceTransformer(TruncatedSVD(...))."
             require_memory(_BYTES_A_COLUMN * features.shape[1], task, remedy)
             cells = math.prod(features.shape)
-            is_sparse = may_be_sparse and cells > _SMALL and features.nnz < _FULL * cells
+            is_sparse = (
+                may_be_sparse
+                and cells > SPARSE_ABOVE_CELLS
+                and features.nnz < SPARSE_BELOW_DENSITY * cells
+            )
             return cls(np.zeros(features.shape[1]), categories, is_sparse)
         some = features[:: len(features) // _SAMPLE + 1]
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):

@@ -17,9 +17,8 @@ from bkm_jax.data.sites import site_weights
 from bkm_jax.data.streamed import in_blocks
 from bkm_jax.io.bag_sequence import Bags
 from bkm_jax.io.leaks import repeats_label
+from bkm_jax.model.thresholds import STREAM_ABOVE_VALUES
 
-# Slides with more numbers than this stay on disk, for a fit that can leave them there.
-_MOST_LOADED = 2**26
 # With fewer bags, a feature could match the labels by chance.
 _LEAST_TO_LEAK = 12
 
@@ -65,7 +64,7 @@ def read_inputs(
     if isinstance(y, pd.DataFrame):
         names += [name for name in y.columns if isinstance(name, str)]
     bags = as_bags(data := from_table(data, bag_ids), without=names)
-    if not (may_stream and math.prod(bags.features.shape) > _MOST_LOADED):
+    if not (may_stream and math.prod(bags.features.shape) > STREAM_ABOVE_VALUES):
         bags = bags.loaded()
     num_classes = len(y.dtype.categories) if hasattr(getattr(y, "dtype", 0), "categories") else 0
     if isinstance(data, Bags):

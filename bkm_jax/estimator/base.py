@@ -18,17 +18,17 @@ from bkm_jax.estimator.card import card
 from bkm_jax.estimator.effects import feature_effects
 from bkm_jax.estimator.far_bags import one_warning
 from bkm_jax.estimator.in_parts import in_parts, parts
-from bkm_jax.fit.intake import Intake, Roll
+from bkm_jax.fit.bag_data import BagData, BagIds
 from bkm_jax.fit.path import Result
 from bkm_jax.io.bag_sequence import Bags
 from bkm_jax.model.checks import check_fraction
-from bkm_jax.model.request import CHOOSABLE
+from bkm_jax.model.spec import CHOOSABLE
 from bkm_jax.posterior import diagnostics, export
 from bkm_jax.posterior.novelty import Novelty
 from bkm_jax.storage.archive import own_kernels, write_archive
 from bkm_jax.storage.records import POSTERIOR_TYPES
 
-FITTED_TYPES = POSTERIOR_TYPES | {"Roll": Roll}
+FITTED_TYPES = POSTERIOR_TYPES | {"Roll": BagIds}
 """The classes within a stored model, by the names of their records."""
 
 
@@ -48,7 +48,7 @@ class BagModel(BaseEstimator):
     n_features_in_: int
     posterior_: dict[str, np.ndarray]
     _posterior: Any
-    _roll: Roll
+    _bag_ids: BagIds
     _covariate_measure = "odds_ratio"
     # A model stored in format 1 has none of these.
     _encoding = Encoding()
@@ -171,7 +171,7 @@ class BagModel(BaseEstimator):
         return own | {"text/plain": repr(self)} if own else super()._repr_mimebundle_(**options)
 
     def _data_text(self) -> str:
-        count = np.sum(self._members()[0]._roll.is_kept)
+        count = np.sum(self._members()[0]._bag_ids.is_kept)
         covariates = ", ".join(dict.fromkeys(one.name for one in self._encoding.covariates))
         return f"{count:,} bags, {self.n_features_in_:,} features" + f", and {covariates}" * bool(
             covariates
@@ -213,7 +213,7 @@ class BagModel(BaseEstimator):
 
     def _count_seen(self, bags: Any) -> int | None:
         """Return how many of these bags were in training, or None for a model of format 1."""
-        if (seen := self._members()[0]._roll.fingerprints) is None:
+        if (seen := self._members()[0]._bag_ids.fingerprints) is None:
             return None
         marks = [self._check_bags(part, None).fingerprints() for part in parts(bags)]
         return int(np.isin(np.concatenate(marks), seen).sum())
@@ -245,27 +245,27 @@ class BagModel(BaseEstimator):
             )
         return y
 
-    def _keep_input(self, intake: Intake) -> None:
+    def _keep_input(self, data: BagData) -> None:
         """Forget any earlier fit, and note the form of this one's input."""
         # Meta-estimators keep private attributes of their own here while a fit runs.
         earlier = [name for name in vars(self) if name.endswith("_") and name[0] != "_"]
-        for name in *earlier, "_posterior", "_predictions", "_bag_draws", "_roll", "_novelty":
+        for name in *earlier, "_posterior", "_predictions", "_bag_draws", "_bag_ids", "_novelty":
             self.__dict__.pop(name, None)
-        bags = intake.inputs.bags
-        self.n_features_in_, self._encoding = bags.features.shape[1], intake.encoding
+        bags = data.inputs.bags
+        self.n_features_in_, self._encoding = bags.features.shape[1], data.encoding
         if bags.feature_names is not None:
             self.feature_names_in_ = np.array(bags.feature_names, object)
-        self.chosen_ = tuple(filter(intake.request.is_open, CHOOSABLE))
+        self.chosen_ = tuple(filter(data.spec.is_open, CHOOSABLE))
 
-    def _keep(self, result: Result, intake: Intake, training: Training) -> None:
-        self._keep_input(intake)
+    def _keep(self, result: Result, data: BagData, training: Training) -> None:
+        self._keep_input(data)
         self._posterior, self.posterior_ = result.posterior, result.traces
         self._predictions, self._bag_draws = result.predictions, result.bag_draws
-        self._roll = intake.roll(training.first, result.posterior.centre_instances)
+        self._bag_ids = data.bag_ids(training.first, result.posterior.centre_instances)
 
-    def _keep_novelty(self, intake: Intake, groups: np.ndarray, labels: np.ndarray) -> None:
+    def _keep_novelty(self, data: BagData, groups: np.ndarray, labels: np.ndarray) -> None:
         """Keep what `novelty` needs. Of several processes, the first one's bags stand for all."""
-        self._novelty = intake.site.everyone(lambda: Novelty.of(intake.bags, groups, labels))[0]
+        self._novelty = data.processes.all_gather(lambda: Novelty.of(data.bags, groups, labels))[0]
 
     def _warn_of_chains(self) -> None:
         if self._posterior.is_sampled:
@@ -281,8 +281,8 @@ class BagModel(BaseEstimator):
         nearest, owners = self._posterior.nearest_centre(bags.features), bags.owners()
         position = np.arange(bags.num_instances) - bags.starts[owners]
         prototype = {
-            "prototype_bag": np.append(self._roll.centre_bags, [None])[nearest],  # type: ignore[arg-type]
-            "prototype_position": np.append(self._roll.centre_positions, -1)[nearest],
+            "prototype_bag": np.append(self._bag_ids.centre_bags, [None])[nearest],  # type: ignore[arg-type]
+            "prototype_position": np.append(self._bag_ids.centre_positions, -1)[nearest],
         }
         names = {"bag": bags.index[owners], "position": position}
         return pd.DataFrame(names | columns | prototype).infer_objects()

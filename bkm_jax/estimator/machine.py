@@ -18,9 +18,9 @@ from bkm_jax.data.training import Training
 from bkm_jax.estimator.base import FITTED_TYPES, fitted_setting
 from bkm_jax.estimator.calibration import calibrated, read_share
 from bkm_jax.estimator.predictor import BagPredictor
+from bkm_jax.fit.bag_data import BagData
 from bkm_jax.fit.classes import fit_several, labels_of_class, two_classes
 from bkm_jax.fit.grades import graded
-from bkm_jax.fit.intake import Intake
 from bkm_jax.fit.parameters import PAPER
 from bkm_jax.fit.path import Result
 from bkm_jax.model.kernels import PairFunction
@@ -264,7 +264,7 @@ class BayesianKernelMachine(BagPredictor):
             The draws of your own chains on this model's `make_problem` of the same data, in
             place of running any: records from `sampler.draw`, stacked as (chain, draw, ...).
         """
-        intake = Intake(
+        data = BagData(
             self.get_params(deep=False),
             bags,
             y,
@@ -278,9 +278,9 @@ class BayesianKernelMachine(BagPredictor):
             groups=groups,
             sample_weight=sample_weight,
         )
-        inputs, several = intake.inputs, None
+        inputs, several = data.inputs, None
         is_graded = inputs.grades is not None and len(inputs.grades) > 2
-        if is_graded and intake.model_name == PAPER:
+        if is_graded and data.model_name == PAPER:
             is_graded = False
             warnings.warn(
                 "The paper's model takes no notice of the grades' order. Drop the arguments that "
@@ -289,21 +289,21 @@ class BayesianKernelMachine(BagPredictor):
             )
         if draws is None and self.distribute != "bags" and not is_graded:
             several = split_classes(
-                inputs.y, inputs.label_names, intake.given["pos_label"], inputs.num_classes
+                inputs.y, inputs.label_names, data.given["pos_label"], inputs.num_classes
             )
         if several:
-            interrupted = self._fit_several(intake, several, checkpoint)
+            interrupted = self._fit_several(data, several, checkpoint)
         else:
-            fit = graded(intake, inputs.grades) if is_graded else two_classes(intake)
+            fit = graded(data, inputs.grades) if is_graded else two_classes(data)
             results, interrupted = (
                 fit.run(checkpoint) if draws is None else (fit.adopt(draws, checkpoint), False)
             )
             if results:
-                self._keep(results[0], intake, fit.training)
+                self._keep(results[0], data, fit.training)
                 labels = np.nan_to_num(fit.sample.label, nan=0.5)[:, None]
                 if is_graded:
                     labels = np.eye(len(self.classes_))[fit.training.values.astype(int)]
-                self._keep_novelty(intake, fit.training.groups, labels)
+                self._keep_novelty(data, fit.training.groups, labels)
         if interrupted:
             raise KeyboardInterrupt
         self._warn_of_direction()
@@ -349,7 +349,7 @@ class BayesianKernelMachine(BagPredictor):
             raise ValueError("No instance has a label. Fill in 1 or 0 for some of them.")
         share = None if share is None else read_share(share, names)[modelled]
 
-        checked, roll = checked.select(checked.sizes > 0), members[0]._roll
+        checked, roll = checked.select(checked.sizes > 0), members[0]._bag_ids
         in_training = dict(zip(roll.fingerprints, np.flatnonzero(roll.is_kept), strict=True))
         numbers = [in_training.get(mark) for mark in checked.fingerprints()]
         old = [
@@ -378,8 +378,8 @@ class BayesianKernelMachine(BagPredictor):
 
         given = self.get_params(deep=False) | {"distribute": None}
         given["inference"] = "auto" if self.inference == "laplace" else self.inference
-        intake = Intake(given, bags, y, own_chains=True, **labels)
-        return jax.device_put(two_classes(intake).problem())
+        data = BagData(given, bags, y, own_chains=True, **labels)
+        return jax.device_put(two_classes(data).problem())
 
     def summary(self) -> diagnostics.Summary:
         """Return a DataFrame of R-hat and effective sample sizes, headed by the settings used.
@@ -415,9 +415,9 @@ class BayesianKernelMachine(BagPredictor):
         tags.classifier_tags.multi_label = True
         return tags
 
-    def _keep(self, result: Result, intake: Intake, training: Training) -> None:
-        super()._keep(result, intake, training)
-        inputs = intake.inputs
+    def _keep(self, result: Result, data: BagData, training: Training) -> None:
+        super()._keep(result, data, training)
+        inputs = data.inputs
         self.classes_, self._positive_index = training.classes, training.positive_index
         if inputs.grades is not None and inputs.grades.tolist() == self.classes_.tolist()[::-1]:
             self.classes_, self._positive_index = self.classes_[::-1], 1 - self._positive_index
@@ -431,20 +431,20 @@ class BayesianKernelMachine(BagPredictor):
         self.instance_proba_ = np.split(chance, np.cumsum(sizes)[:-1])
         self.inclusion_proba_ = inclusion
 
-    def _fit_several(self, intake: Intake, several: SeveralLabels, checkpoint: Any) -> bool:
+    def _fit_several(self, data: BagData, several: SeveralLabels, checkpoint: Any) -> bool:
         """Fit, and keep an estimator for each class. Return whether Ctrl-C came."""
-        posterior, results, interrupted = fit_several(intake, several, checkpoint)
+        posterior, results, interrupted = fit_several(data, several, checkpoint)
         if posterior is None:
             return interrupted
-        self._keep_input(intake)
-        self._keep_novelty(intake, results[0][1].groups, 1.0 * several.present)
+        self._keep_input(data)
+        self._keep_novelty(data, results[0][1].groups, 1.0 * several.present)
         self.classes_, self._posterior = several.classes, posterior
         self.estimators_ = [None] * len(several.classes)
         for index, (result, training) in zip(
             np.flatnonzero(posterior.is_modelled), results, strict=True
         ):
             self.estimators_[index] = clone(self).set_params(class_weight=None, kernel=self.kernel)
-            self.estimators_[index]._keep(result, intake, training)
+            self.estimators_[index]._keep(result, data, training)
         self._join_instance_proba()
         return interrupted
 

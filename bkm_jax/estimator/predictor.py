@@ -207,7 +207,7 @@ class BagPredictor(ClassifierMixin, BagModel):
         check_count("n", n, 1)
         sizes = np.array([len(one) for one in self.instance_proba_])
         chance = np.concatenate(self.instance_proba_).reshape(sizes.sum(), -1)
-        roll, owners = self._members()[0]._roll, np.repeat(np.arange(len(sizes)), sizes)
+        roll, owners = self._members()[0]._bag_ids, np.repeat(np.arange(len(sizes)), sizes)
         is_open = np.array([one is not None for one in getattr(self, "estimators_", [self])])
         is_pooled = isinstance(self._members()[0]._posterior, PooledClassifier)
         open_chance = chance * np.outer(roll.is_kept[owners], is_open)

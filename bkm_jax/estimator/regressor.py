@@ -8,7 +8,7 @@ from sklearn.base import RegressorMixin
 
 from bkm_jax.estimator.in_parts import in_parts
 from bkm_jax.estimator.valued import ValueModel
-from bkm_jax.fit.intake import Intake
+from bkm_jax.fit.bag_data import BagData
 from bkm_jax.fit.numbers import fit_numbers
 from bkm_jax.model.checks import check_fraction
 from bkm_jax.model.kernels import PairFunction
@@ -114,8 +114,8 @@ class BayesianKernelRegressor(RegressorMixin, ValueModel):
         The other arguments are those of `BayesianKernelMachine.fit`.
         """
         others = {"bag_ids": bag_ids, "groups": groups, "sample_weight": sample_weight}
-        intake = Intake(self.get_params(deep=False), bags, y, checkpoint, **others)
-        return self._fitted(intake, *fit_numbers(intake, checkpoint))
+        data = BagData(self.get_params(deep=False), bags, y, checkpoint, **others)
+        return self._fitted(data, *fit_numbers(data, checkpoint))
 
     @in_parts
     def predict(self, bags: Any, return_std: bool = False, *, bag_ids: Any = None) -> Any:

@@ -11,7 +11,7 @@ from bkm_jax.data.bags import from_table
 from bkm_jax.data.follow_up import read_follow_up
 from bkm_jax.estimator.in_parts import in_parts
 from bkm_jax.estimator.valued import ValueModel
-from bkm_jax.fit.intake import Intake
+from bkm_jax.fit.bag_data import BagData
 from bkm_jax.fit.survival import fit_survival
 from bkm_jax.model.checks import check_fraction
 from bkm_jax.model.kernels import PairFunction
@@ -104,8 +104,8 @@ class BayesianKernelSurvival(ValueModel):
             "pool_size": None,
             "fit_intercept": False,
         }
-        intake = Intake(given, bags, y, checkpoint, follow_up=True, **others)
-        return self._fitted(intake, *fit_survival(intake, checkpoint))
+        data = BagData(given, bags, y, checkpoint, follow_up=True, **others)
+        return self._fitted(data, *fit_survival(data, checkpoint))
 
     @in_parts
     def predict(self, bags: Any, return_std: bool = False, *, bag_ids: Any = None) -> Any:

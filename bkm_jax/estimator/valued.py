@@ -10,7 +10,7 @@ from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.training import Training
 from bkm_jax.estimator.base import BagModel
 from bkm_jax.estimator.in_parts import in_parts
-from bkm_jax.fit.intake import Intake
+from bkm_jax.fit.bag_data import BagData
 from bkm_jax.fit.path import Result
 from bkm_jax.posterior import export
 
@@ -57,11 +57,11 @@ class ValueModel(BagModel):
         return checked
 
     def _fitted(
-        self, intake: Intake, results: list[Result], training: Training, interrupted: bool
+        self, data: BagData, results: list[Result], training: Training, interrupted: bool
     ) -> Self:
         if results:
-            self._keep(results[0], intake, training)
-            self._keep_novelty(intake, training.groups, np.zeros((0, 0)))
+            self._keep(results[0], data, training)
+            self._keep_novelty(data, training.groups, np.zeros((0, 0)))
         if interrupted:
             raise KeyboardInterrupt
         self._warn_of_chains()

@@ -9,7 +9,7 @@ import pandas as pd
 
 from bkm_jax.data.classes import SeveralLabels, class_weights
 from bkm_jax.data.training import Training
-from bkm_jax.fit.intake import Intake
+from bkm_jax.fit.bag_data import BagData
 from bkm_jax.fit.parameters import PAPER
 from bkm_jax.fit.path import Fit, Folder, Result
 from bkm_jax.fit.pooled import PooledFit
@@ -18,36 +18,36 @@ from bkm_jax.outcomes.labels import Labels
 from bkm_jax.posterior.several import OneVersusRest, Several
 
 
-def two_classes(intake: Intake) -> Fit:
+def two_classes(data: BagData) -> Fit:
     """Return the fit to the labels as they were given."""
-    inputs = intake.inputs
-    training, sample = intake.labelled(inputs.y, inputs.labels, intake.given["class_weight"])
-    if intake.model_name != PAPER:
-        return PooledFit(intake, Labels(), [training], [sample])
+    inputs = data.inputs
+    training, sample = data.labelled(inputs.y, inputs.labels, data.given["class_weight"])
+    if data.model_name != PAPER:
+        return PooledFit(data, Labels(), [training], [sample])
     from bkm_jax.fit.paper import PaperFit
 
-    return PaperFit(intake, training, sample)
+    return PaperFit(data, training, sample)
 
 
 def fit_several(
-    intake: Intake, labels: SeveralLabels, folder: Folder
+    data: BagData, labels: SeveralLabels, folder: Folder
 ) -> tuple[Several | None, list[tuple[Result, Training]], bool]:
     """Return the posterior, the result for each class that it models, and whether Ctrl-C came.
 
     A class is modelled if some bags have it and some lack it.
     """
     present = labels.present
-    if "proportions" in intake.inputs.labels:
+    if "proportions" in data.inputs.labels:
         raise ValueError("proportions are for two classes. Drop them, or fit one class at a time.")
     if not (is_modelled := present.any(axis=0) & ~present.all(axis=0)).any():
         raise ValueError("Every bag has the same labels. Add bags with others.")
-    intake.request = replace(intake.request, doubts_direction=False)
+    data.spec = replace(data.spec, doubts_direction=False)
     modelled = np.flatnonzero(is_modelled).tolist()
-    trainings = [_of_class(intake, labels, index) for index in modelled]
+    trainings = [_of_class(data, labels, index) for index in modelled]
     shared = np.asarray(is_modelled), Several.rates_of(present), labels.is_exclusive
-    if intake.model_name == PAPER:
+    if data.model_name == PAPER:
         results, interrupted = _one_by_one(
-            intake, dict(zip(modelled, trainings, strict=True)), folder
+            data, dict(zip(modelled, trainings, strict=True)), folder
         )
         models, num_chains = (
             tuple(one.posterior for one in results),
@@ -56,7 +56,7 @@ def fit_several(
         posterior: Several = OneVersusRest(models, *shared, num_chains)
     else:
         outcome = Classes() if labels.is_exclusive else Labels()
-        results, interrupted = PooledFit(intake, outcome, trainings, trainings).run(folder)
+        results, interrupted = PooledFit(data, outcome, trainings, trainings).run(folder)
         if not results:
             return None, [], interrupted
         posterior = Several((replace(results[0].posterior, shown=None),), *shared)
@@ -64,15 +64,15 @@ def fit_several(
 
 
 def _one_by_one(
-    intake: Intake, trainings: dict[int, Training], folder: Folder
+    data: BagData, trainings: dict[int, Training], folder: Folder
 ) -> tuple[list[Result], bool]:
     """Fit the paper's model to each class. After Ctrl-C, the rest stay at their modes."""
     from bkm_jax.chains.checkpoint import claim
     from bkm_jax.fit.paper import PaperFit
 
-    fits = {index: PaperFit(intake, training, training) for index, training in trainings.items()}
+    fits = {index: PaperFit(data, training, training) for index, training in trainings.items()}
     results, interrupted = [], False
-    with claim(None if intake.given["inference"] == "laplace" else folder):
+    with claim(None if data.given["inference"] == "laplace" else folder):
         for index, fit in fits.items():
             found: list[Result] = []
             if not interrupted:
@@ -81,8 +81,8 @@ def _one_by_one(
     return results, interrupted
 
 
-def _of_class(intake: Intake, several: SeveralLabels, index: int) -> Training:
-    labels, class_weight = dict(intake.inputs.labels), intake.given["class_weight"]
+def _of_class(data: BagData, several: SeveralLabels, index: int) -> Training:
+    labels, class_weight = dict(data.inputs.labels), data.given["class_weight"]
     present, names = several.present, several.classes.tolist()
     if isinstance(class_weight, dict):
         by_class = class_weights(class_weight, names)
@@ -94,7 +94,7 @@ def _of_class(intake: Intake, several: SeveralLabels, index: int) -> Training:
         class_weight = None
     if "instance_labels" in labels:
         labels["instance_labels"] = labels_of_class(labels["instance_labels"], names, index)
-    return intake.labelled(present[:, index].astype(int), labels, class_weight)[0]
+    return data.labelled(present[:, index].astype(int), labels, class_weight)[0]
 
 
 def labels_of_class(instance_labels: Any, names: list[Any], index: int) -> Any:

@@ -6,18 +6,16 @@ import numpy as np
 import pandas as pd
 
 from bkm_jax.data.classes import class_weights
-from bkm_jax.fit.intake import Intake
+from bkm_jax.fit.bag_data import BagData
 from bkm_jax.fit.pooled import PooledFit
 from bkm_jax.outcomes.grades import Grades
 
 
-def graded(intake: Intake, names: pd.Index) -> PooledFit:
+def graded(data: BagData, names: pd.Index) -> PooledFit:
     """Return the fit to labels that are among some ordered `names`."""
-    inputs, given, grades = intake.inputs, intake.given, names.get_indexer(intake.inputs.y)
+    inputs, given, grades = data.inputs, data.given, names.get_indexer(data.inputs.y)
     if grades.min() < 0:
-        raise ValueError(
-            f"{intake.bags.name(grades.argmin())} has no grade. Give it one or drop it."
-        )
+        raise ValueError(f"{data.bags.name(grades.argmin())} has no grade. Give it one or drop it.")
     if not np.ptp(grades):
         raise ValueError("Every bag has the same grade. Add bags of others.")
     if given["pos_label"] is not None or given["distribute"] == "bags":
@@ -31,7 +29,7 @@ def graded(intake: Intake, names: pd.Index) -> PooledFit:
     outcome = Grades.of(grades, weights / weights.mean(), len(names))
     # Even if these bags lack the first grades or the last, some must count as positive.
     is_positive = grades >= np.clip(outcome.first_positive, grades.min() + 1, grades.max())
-    intake.request = replace(intake.request, doubts_direction=False)
-    training = intake.labelled(1 * is_positive, inputs.labels | {"sample_weight": weights})[0]
+    data.spec = replace(data.spec, doubts_direction=False)
+    training = data.labelled(1 * is_positive, inputs.labels | {"sample_weight": weights})[0]
     training = replace(training, classes=np.array(names.tolist()), values=1.0 * grades)
-    return PooledFit(intake, outcome, [training], [training])
+    return PooledFit(data, outcome, [training], [training])

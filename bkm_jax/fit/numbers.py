@@ -7,7 +7,7 @@ import numpy as np
 
 from bkm_jax.data.gathering import gather_values
 from bkm_jax.data.training import Training
-from bkm_jax.fit.intake import Intake
+from bkm_jax.fit.bag_data import BagData
 from bkm_jax.fit.parameters import PAPER
 from bkm_jax.fit.path import Folder, Result
 from bkm_jax.fit.pooled import PooledFit
@@ -19,12 +19,12 @@ _WILD = 8.0
 _MOST_NAMED = 5
 
 
-def fit_numbers(intake: Intake, folder: Folder) -> tuple[list[Result], Training, bool]:
+def fit_numbers(data: BagData, folder: Folder) -> tuple[list[Result], Training, bool]:
     """Return the one result, unless Ctrl-C came too soon; the bags; and whether Ctrl-C came."""
-    training = gather_values(intake.bags, intake.inputs.y, **intake.inputs.labels).weighed(None)
+    training = gather_values(data.bags, data.inputs.y, **data.inputs.labels).weighed(None)
     outcome = Numbers.of(training.values, training.bags.sizes, is_sum=False)
-    fit = PooledFit(intake, outcome, [training], [training])
-    if intake.model_name == PAPER and folder is not None:
+    fit = PooledFit(data, outcome, [training], [training])
+    if data.model_name == PAPER and folder is not None:
         return [_held_in_format_2(fit, folder)], training, False
     results, interrupted = fit.run(folder)
     return [_with_wild_bags(result, training, outcome) for result in results], training, interrupted

@@ -1,6 +1,7 @@
 """The stages of a fit of the paper's model, to two classes."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,10 @@ from bkm_jax.chains.schedule import (
 )
 from bkm_jax.data.memory import host_memory, require_memory
 from bkm_jax.data.training import Training
-from bkm_jax.fit.intake import Intake
+from bkm_jax.fit.bag_data import BagData
 from bkm_jax.fit.path import WATCHED_INSTANCES, Fit, Result
 from bkm_jax.model.products import one_blas_thread
+from bkm_jax.model.thresholds import START_SAMPLE_INSTANCES
 from bkm_jax.posterior.diagnostics import (
     Rows,
     Summary,
@@ -43,7 +45,7 @@ from bkm_jax.sampler.frozen import PATH_LENGTH, FrozenState
 from bkm_jax.sampler.frozen import step as frozen_step
 from bkm_jax.sampler.layout import Layout, Sizes, make_layout
 from bkm_jax.sampler.problem import Effort, Problem, build_problem
-from bkm_jax.sampler.stiffness import Stiffness
+from bkm_jax.sampler.stiffness import RowCurvature
 from bkm_jax.search import laplace
 from bkm_jax.search.blocks import scratch_room
 from bkm_jax.search.candidates import needs
@@ -51,10 +53,8 @@ from bkm_jax.search.choose import choose
 from bkm_jax.search.grid import first_supervision
 from bkm_jax.search.likelihood import Likelihood
 from bkm_jax.storage.average import AverageOfClassifiers
-from bkm_jax.storage.old_checkpoints import request_of_format_1
+from bkm_jax.storage.old_checkpoints import spec_of_format_1
 
-# A mode that only starts and calibrates chains is found on at most about so many instances.
-_ENOUGH_TO_START = 2**18
 # The chains' pooled values are matched to the mode's on about so many instances.
 _ENOUGH_TO_MATCH = 2**16
 
@@ -65,12 +65,12 @@ Modes = PaperPosterior | AverageOfClassifiers
 class PaperFit(Fit):
     """The search picks one candidate, and Gibbs chains sample it."""
 
-    def __init__(self, intake: Intake, training: Training, sample: Training) -> None:
-        super().__init__(intake, training, sample)
-        self.site.mine(lambda: training.evidence(first_supervision(self.request, training)))
+    def __init__(self, data: BagData, training: Training, sample: Training) -> None:
+        super().__init__(data, training, sample)
+        self.processes.run_local(lambda: training.evidence(first_supervision(self.spec, training)))
         given, total = self.given, training.num_instances
         moves = given["parameter_expansion"], given["hamiltonian"]
-        self.effort = Effort.of(self.request.expected_active(total), given["pool_size"], *moves)
+        self.effort = Effort.of(self.spec.expected_active(total), given["pool_size"], *moves)
         lengths = given["num_warmup"], given["num_samples"], given["thinning"]
         self._may_freeze = given["freeze_centres"] and given["num_samples"] is None
         self.stages = gibbs_stages(total, self.num_chains, *lengths, self._may_freeze)
@@ -83,16 +83,14 @@ class PaperFit(Fit):
         return super().modes()
 
     def find_modes(self) -> PaperPosterior:
-        return choose(
-            self.request, self._searched, self.num_mode_draws, self.seed, self.runs_chains
-        )
+        return choose(self.spec, self._searched, self.num_mode_draws, self.seed, self.runs_chains)
 
     def resume(self, plan: Plan) -> Modes:
         if plan.fixed is None:
             return plan.modes
         # A plan of format 1 has no mode, and a pooling that is to stay as it is.
         self._stored_pooling = plan.fixed["pooling"]
-        self.request = request_of_format_1(self.request, plan.fixed, self.training)
+        self.spec = spec_of_format_1(self.spec, plan.fixed, self.training)
         return self.modes()
 
     def settings_of(self, modes: PaperPosterior) -> tuple[Any, ...]:
@@ -105,16 +103,21 @@ class PaperFit(Fit):
         return memory.gibbs_need(shape, self.effort, num_draws)
 
     def problems(self, modes: Modes) -> list[Problem]:
-        site, start = self.site, modes.for_chains
-        masks = site.mine(lambda: site.device_masks(self.training.bags.sizes))
+        processes, start = self.processes, modes.for_chains
+        masks = processes.run_local(lambda: processes.device_masks(self.training.bags.sizes))
         parts, rule = [self.training.select(mask) for mask in masks], start.settings.supervision
 
         def lay_out(least: Sizes | None) -> list[Layout]:
-            return site.mine(lambda: [make_layout(part.evidence(rule), least) for part in parts])
+            return processes.run_local(
+                lambda: [make_layout(part.evidence(rule), least) for part in parts]
+            )
+
+        def all_sizes(layouts: list[Layout]) -> set[Sizes]:
+            return set().union(*processes.all_gather(lambda: set(map(Sizes.of, layouts))))
 
         # Every device runs one program, so each axis is lengthened to the longest of its kind.
         layouts = lay_out(None)
-        while len(sizes := set().union(*site.everyone(lambda: set(map(Sizes.of, layouts))))) > 1:  # noqa: B023
+        while len(sizes := all_sizes(layouts)) > 1:
             layouts = lay_out(Sizes(*map(max, *sizes)))
         self._parts = list(zip(parts, layouts, strict=True))
 
@@ -122,19 +125,14 @@ class PaperFit(Fit):
             features, whole = part.bags.features, (part.num_instances, self.sample.bags.features)
             around = start.around_mode(features)
             gradient = Likelihood(part, rule, by_instance=True).gradient(around[0])
-            stiffness = Stiffness.sample(gradient, len(layout.known))
+            stiffness = RowCurvature.sample(gradient, len(layout.known))
             problem = build_problem(
                 features, layout, around, stiffness, start.settings, self.effort, *whole
             )
             split = replace(problem, first=np.int32(part.first[0]), axis_name=AXIS)
-            return split if site.splits_bags else problem
+            return split if processes.splits_bags else problem
 
-        return site.mine(lambda: list(map(build, parts, layouts)))
-
-    def new_run(
-        self, modes: Modes, problems: list[Problem], seeds: np.ndarray, resume: Progress | None
-    ) -> GibbsRun:
-        return GibbsRun(seeds, problems, self.site.devices, resume, self.given["pool_size"] is None)
+        return processes.run_local(lambda: list(map(build, parts, layouts)))
 
     def complete(self, modes: Modes, record: Record) -> Record:
         counts = np.sum(record["centres"] >= 0, axis=2, dtype=np.int32)
@@ -152,10 +150,17 @@ class PaperFit(Fit):
         return is_hopeless(size, reached, spent, self._may_freeze)
 
     def sample_posterior(
-        self, modes: Modes, num_parallel: int, checkpoint: Checkpoint | None
+        self, modes: Modes, seeds: np.ndarray, checkpoint: Checkpoint | None
     ) -> tuple[Record | None, bool]:
         """Run the Gibbs chains. If they end in disagreement, go on with their centres frozen."""
-        moving, interrupted = super().sample_posterior(modes, num_parallel, checkpoint)
+        problems, devices = self._on_each_device(self.problems(modes)), self.processes.devices
+
+        def new_run(seeds: np.ndarray, resume: Progress | None) -> GibbsRun:
+            return GibbsRun(seeds, problems, devices, resume, self.given["pool_size"] is None)
+
+        moving, interrupted = self._run_chains(
+            "Sampling", new_run, seeds, self.stages, partial(self.is_enough, modes), checkpoint
+        )
         if (
             moving is None
             or interrupted
@@ -170,7 +175,7 @@ class PaperFit(Fit):
             return moving, False
         with one_blas_thread():
             known = states, moving["log_delta2"].ravel()[chosen], modes.settings, self.sample
-            frozen = self.site.everyone(lambda: FrozenCentres.of(*known))[0]
+            frozen = self.processes.all_gather(lambda: FrozenCentres.of(*known))[0]
         record, interrupted = self._sample_frozen(modes, frozen, checkpoint)
         if record is None:
             return moving, interrupted
@@ -182,7 +187,7 @@ class PaperFit(Fit):
     ) -> tuple[Record | None, bool]:
         # Reading the shared columns takes most of the time, so twice the chains cost little more.
         count = self.given["num_chains"] or 2 * self.num_chains
-        axis_name = AXIS if self.site.splits_bags else None
+        axis_name = AXIS if self.processes.splits_bags else None
         problems = [
             frozen.problem(modes.for_chains.settings, part.bags.features, layout, axis_name)
             for part, layout in self._parts
@@ -191,7 +196,7 @@ class PaperFit(Fit):
         starts = FrozenState(*first)
 
         def new_run(seeds: np.ndarray, resume: Progress | None) -> HamiltonianRun:
-            shared = self._on_each_device(problems), self.site.devices
+            shared = self._on_each_device(problems), self.processes.devices
             return HamiltonianRun(frozen_step, PATH_LENGTH, starts, seeds, *shared, resume)
 
         def is_enough(record: Record) -> bool:
@@ -244,13 +249,15 @@ class PaperFit(Fit):
 
     def _with_share(self, posterior: Any, labels: Any) -> Any:
         """Note the share of positives among all processes' instances, given their probabilities."""
-        total, count = np.sum(self.site.everyone(lambda: (labels.sum(), len(labels))), axis=0)
+        total, count = np.sum(
+            self.processes.all_gather(lambda: (labels.sum(), len(labels))), axis=0
+        )
         is_new = isinstance(posterior, PaperPosterior)
         return replace(posterior, share=float(total / count)) if is_new else posterior
 
     def _draws(self, modes: Modes, record: Record) -> Any:
         def features_of(instances: np.ndarray) -> np.ndarray:
-            return self.site.features_of(self.training, instances)
+            return self.processes.features_of(self.training, instances)
 
         return collect(record, features_of, modes.for_chains.settings)
 
@@ -276,17 +283,17 @@ class PaperFit(Fit):
 
     def _within_means(self) -> Training:
         """Return the bags to search on: all, or a sample if that is enough to start chains."""
-        site, sample = self.site, self.sample
+        processes, sample = self.processes, self.sample
         size, (needed, scratch) = len(sample.known), needs(sample)
         task = f"Finding modes on {size:,} instances"
-        free = self.given["max_memory"] or min(site.everyone(host_memory))
-        room = min(site.everyone(scratch_room)) if scratch else 0
+        free = self.given["max_memory"] or min(processes.all_gather(host_memory))
+        room = min(processes.all_gather(scratch_room)) if scratch else 0
         if not self.runs_chains:
             require_memory(
                 needed, task, "Use fewer instances or features, or smaller groups.", free
             )
-        elif needed > free or scratch > room or not self.request.has_choices:
-            scratch = needs(sample := sample.sample(_ENOUGH_TO_START, 24, self.seed))[1]
+        elif needed > free or scratch > room or not self.spec.has_choices:
+            scratch = needs(sample := sample.sample(START_SAMPLE_INSTANCES, 24, self.seed))[1]
         if scratch > room:
             raise ValueError(
                 f"{task} needs about {scratch / 1e9:.3g} GB of temporary files but there is room "

@@ -7,7 +7,6 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from tqdm.auto import tqdm
 from bkm_jax.chains.schedule import Record, Schedule, chain_seeds
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.training import Training
-from bkm_jax.fit.intake import Intake
+from bkm_jax.fit.bag_data import BagData
 from bkm_jax.fit.own_chains import Origin, read_origin
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.posterior.diagnostics import Rows
@@ -59,12 +58,12 @@ class Fit(ABC):
     stages: list[Schedule]
     default_chains = 4
 
-    def __init__(self, intake: Intake, training: Training, sample: Training) -> None:
-        self.request, self.given, self.site = intake.request, intake.given, intake.site
-        self.model_name, self.seed = intake.model_name, intake.seed
+    def __init__(self, data: BagData, training: Training, sample: Training) -> None:
+        self.spec, self.given, self.processes = data.spec, data.given, data.processes
+        self.model_name, self.seed = data.model_name, data.seed
         self.training, self.sample = training, sample
         self.runs_chains = self.given["inference"] != "laplace"
-        self.site.mine(lambda: self.request.check_width(training.bags.features.shape[1]))
+        self.processes.run_local(lambda: self.spec.check_width(training.bags.features.shape[1]))
 
     @property
     def num_chains(self) -> int:
@@ -89,25 +88,13 @@ class Fit(ABC):
             checkpoint = None if folder is None else self.open_checkpoint(folder)
             plan = self._plan(checkpoint)
             modes = self.resume(plan)
-            record, interrupted = self.sample_posterior(modes, plan.num_parallel, checkpoint)
+            seeds = chain_seeds(self.num_chains, np.random.default_rng([self.seed, 1]))
+            batches = seeds.reshape(-1, plan.num_parallel, 2)
+            record, interrupted = self.sample_posterior(modes, batches, checkpoint)
             # The other processes are not stopping, so nothing can be exchanged with them.
             if record is None or (interrupted and self.given.get("distribute")):
                 return [], interrupted
             return self.from_chains(modes, record, interrupted), interrupted
-
-    def sample_posterior(
-        self, modes: Any, num_parallel: int, checkpoint: "Checkpoint | None"
-    ) -> tuple[Record | None, bool]:
-        """Return the chains' draws, if there are any, and whether Ctrl-C came."""
-        seeds = chain_seeds(self.num_chains, np.random.default_rng([self.seed, 1]))
-        return self._run_chains(
-            "Sampling",
-            partial(self.new_run, modes, self._on_each_device(self.problems(modes))),
-            seeds.reshape(-1, num_parallel, 2),
-            self.stages,
-            partial(self.is_enough, modes),
-            checkpoint,
-        )
 
     def problem(self) -> Any:
         """Return the sampler's input, for a user's own chains."""
@@ -136,8 +123,10 @@ class Fit(ABC):
         with self._progress("Finding the mode", None):
             # Unlike hardware might round its way to another choice, so one process's holds. The
             # user's kernel function is not sent along, since it may not pickle.
-            found = self.site.everyone(lambda: self.find_modes().with_kernel(Kernel("linear")))
-        return found[0].with_kernel(self.request.kernel)
+            found = self.processes.all_gather(
+                lambda: self.find_modes().with_kernel(Kernel("linear"))
+            )
+        return found[0].with_kernel(self.spec.kernel)
 
     def open_checkpoint(self, folder: str | os.PathLike[str]) -> "Checkpoint":
         from bkm_jax.chains.checkpoint import Checkpoint
@@ -174,17 +163,16 @@ class Fit(ABC):
 
     @abstractmethod
     def problems(self, modes: Any) -> list[Any]:
-        """Return the chains' input for each of `Site.device_masks`."""
+        """Return the chains' input for each of `Processes.device_masks`."""
 
     @abstractmethod
-    def new_run(
-        self, modes: Any, problems: list[Any], seeds: np.ndarray, resume: "Progress | None"
-    ) -> "Run":
-        """Start some chains, or take them up from a checkpoint."""
+    def sample_posterior(
+        self, modes: Any, seeds: np.ndarray, checkpoint: "Checkpoint | None"
+    ) -> tuple[Record | None, bool]:
+        """Run the chains whose `seeds` are (batches, chains, 2).
 
-    @abstractmethod
-    def is_enough(self, modes: Any, record: Record) -> bool:
-        """Whether the first batch of chains may stop, and with it the others."""
+        Return their draws, if there are any, and whether Ctrl-C came.
+        """
 
     @abstractmethod
     def at_mode(self, modes: Any) -> list[Result]:
@@ -210,15 +198,15 @@ class Fit(ABC):
         """Return how many chains to run at a time, over all devices."""
         from bkm_jax.chains.memory import chains_at_a_time
 
-        devices, rows = self.site.devices, self.training.bags.num_instances
-        if self.num_chains % (teams := devices.num_teams):
+        devices, rows = self.processes.devices, self.training.bags.num_instances
+        if self.num_chains % (num_groups := devices.num_chain_groups):
             raise ValueError(
-                f"{self.num_chains} chains cannot be split evenly over {teams} devices. Make "
+                f"{self.num_chains} chains cannot be split evenly over {num_groups} devices. Make "
                 "num_chains a multiple of that."
             )
-        need = self.memory_need(rows if teams > 1 else -(-rows // devices.num_local))
-        counts = self.num_chains // teams, self.given["max_memory"]
-        return teams * min(self.site.everyone(lambda: chains_at_a_time(need, *counts)))
+        need = self.memory_need(rows if num_groups > 1 else -(-rows // devices.num_local))
+        counts = self.num_chains // num_groups, self.given["max_memory"]
+        return num_groups * min(self.processes.all_gather(lambda: chains_at_a_time(need, *counts)))
 
     def _run_chains(
         self,
@@ -244,13 +232,13 @@ class Fit(ABC):
             return run_chains(new_run, seeds, stages, all_agree, show, checkpoint)
 
     def _on_each_device(self, problems: list[Any]) -> list[Any]:
-        return problems * (self.site.devices.num_local // len(problems))
+        return problems * (self.processes.devices.num_local // len(problems))
 
     def _first_says(self, verdict: bool) -> bool:
-        return self.site.everyone(lambda: verdict)[0]
+        return self.processes.all_gather(lambda: verdict)[0]
 
     def _origin(self, modes: Any) -> Origin:
-        return Origin.of(self.seed, self.digest(), self.request.kernel, self.settings_of(modes))
+        return Origin.of(self.seed, self.digest(), self.spec.kernel, self.settings_of(modes))
 
     def _progress(self, stage: str, total: int | None) -> tqdm:
         style: dict[str, Any] = {"unit": " sweeps"} if total else {"bar_format": "{desc}"}

@@ -14,10 +14,11 @@ from scipy.special import expit
 from bkm_jax.chains.schedule import Record, hamiltonian_stages
 from bkm_jax.data.memory import require_memory
 from bkm_jax.data.training import Training
-from bkm_jax.fit.intake import Intake
+from bkm_jax.fit.bag_data import BagData
 from bkm_jax.fit.path import Fit, Result
 from bkm_jax.model.products import one_blas_thread
 from bkm_jax.model.supervision import Constraints
+from bkm_jax.model.thresholds import MASS_SAMPLE_INSTANCES
 from bkm_jax.outcomes.classes import Classes
 from bkm_jax.outcomes.outcome import Outcome
 from bkm_jax.outcomes.survival import Survival
@@ -32,28 +33,29 @@ from bkm_jax.pooled.start import BagLabels, PooledModes, find_modes
 from bkm_jax.posterior.diagnostics import Rows, diagnose, share_of_goal, watch
 
 if TYPE_CHECKING:
+    from bkm_jax.chains.checkpoint import Checkpoint
     from bkm_jax.chains.memory import Need
-    from bkm_jax.chains.run import Progress, Run
+    from bkm_jax.chains.run import Progress
     from bkm_jax.pooled.problem import PooledProblem
 
 # A run of automatic length keeps so many evenly spaced draws of each chain, however long it is.
 # That bounds a model's size and the time of a prediction.
 _KEPT_DRAWS = 128
-# The mass matrix, and the centres of draws around a mode, are estimated on about so many instances.
-_ENOUGH_INSTANCES = 2**15
 
 
 class PooledFit(Fit):
     """All outputs are fitted together. `trainings` and `samples` have the labels of one each."""
 
     def __init__(
-        self, intake: Intake, outcome: Outcome, trainings: list[Training], samples: list[Training]
+        self, data: BagData, outcome: Outcome, trainings: list[Training], samples: list[Training]
     ) -> None:
-        super().__init__(intake, trainings[0], samples[0])
+        super().__init__(data, trainings[0], samples[0])
         self.outcome, self.trainings, self.samples = outcome, trainings, samples
         if not self.training.has_values:
             # A negative bag with a known positive, or an empty positive one, is a mistake.
-            self.site.mine(lambda: [training.evidence(Constraints()) for training in trainings])
+            self.processes.run_local(
+                lambda: [training.evidence(Constraints()) for training in trainings]
+            )
         # Sixteen columns cost a matrix product little more than one. Several outputs fill them.
         self.default_chains = 16 if len(trainings) <= 2 else 8
         given = self.given
@@ -78,13 +80,13 @@ class PooledFit(Fit):
             task = f"Finding modes on {bags.num_instances:,} instances"
             needed = 4 * MOST_FUNCTIONS * bags.num_instances
             require_memory(needed, task, "Use fewer instances.", self.given["max_memory"])
-        request: Any = self.request
-        if request.learns_widths:
+        spec: Any = self.spec
+        if spec.learns_widths:
             from bkm_jax.search.pooled_widths import with_learned_widths
 
-            request = partial(with_learned_widths, request, bags, labels, self.seed)
+            spec = partial(with_learned_widths, spec, bags, labels, self.seed)
         with one_blas_thread(), np.errstate(over="ignore", invalid="ignore"):
-            modes, shared, self._mode = find_modes(request, bags, labels, self.seed)
+            modes, shared, self._mode = find_modes(spec, bags, labels, self.seed)
         # Another process's model may be the one that holds.
         self._shared = None if self.given.get("distribute") else shared
         numbers = self.sample.numbers()[modes.basis.instances]
@@ -92,7 +94,7 @@ class PooledFit(Fit):
 
     def settings_of(self, modes: PooledModes) -> tuple[Any, ...]:
         names = "standardize", "pooling", "kernel_width"
-        return self.request.num_active, *(modes.settings[name] for name in names)
+        return self.spec.num_active, *(modes.settings[name] for name in names)
 
     def memory_need(self, num_instances: int) -> "Need":
         from bkm_jax.chains.memory import pooled_need
@@ -103,16 +105,18 @@ class PooledFit(Fit):
         from bkm_jax.chains.devices import AXIS
         from bkm_jax.pooled.problem import build_problem, padded_bags
 
-        root, site = self._mass(modes, modes.position[None]), self.site
-        if not site.splits_bags:
+        root, processes = self._mass(modes, modes.position[None]), self.processes
+        if not processes.splits_bags:
             return [build_problem(self._shared_target(modes), modes.position, root)]
         bags, labels = self._labelled(self.trainings)
-        masks = site.mine(lambda: site.device_masks(bags.sizes))
+        masks = processes.run_local(lambda: processes.device_masks(bags.sizes))
         # Every device runs one program, so each axis is lengthened to the longest of its kind.
         length = self._shared_target(modes).design.functions.shape[1]
         own = [(Tiling.of(bags.sizes[mask], length).num_tiles, mask.sum()) for mask in masks]
-        num_tiles, num_bags = np.max(np.vstack(site.everyone(lambda: own)), axis=0).tolist()
-        num_labelled = max(site.everyone(lambda: int(np.any(labels.known >= 0, axis=1).sum())))
+        num_tiles, num_bags = np.max(np.vstack(processes.all_gather(lambda: own)), axis=0).tolist()
+        num_labelled = max(
+            processes.all_gather(lambda: int(np.any(labels.known >= 0, axis=1).sum()))
+        )
         problems = []
         for mask in masks:
             described = describe(modes.basis, part := bags.select(mask), Tiling(length, num_tiles))
@@ -123,16 +127,18 @@ class PooledFit(Fit):
             problems.append(replace(problem, axis_name=AXIS))
         return problems
 
-    def new_run(
-        self,
-        modes: PooledModes,
-        problems: list["PooledProblem"],
-        seeds: np.ndarray,
-        resume: "Progress | None",
-    ) -> "Run":
+    def sample_posterior(
+        self, modes: PooledModes, seeds: np.ndarray, checkpoint: "Checkpoint | None"
+    ) -> tuple[Record | None, bool]:
         from bkm_jax.chains.hamiltonian_run import PooledRun
 
-        return PooledRun(partial(self._mass, modes), seeds, problems, self.site.devices, resume)
+        problems, devices = self._on_each_device(self.problems(modes)), self.processes.devices
+
+        def new_run(seeds: np.ndarray, resume: "Progress | None") -> PooledRun:
+            return PooledRun(partial(self._mass, modes), seeds, problems, devices, resume)
+
+        is_enough = partial(self.is_enough, modes)
+        return self._run_chains("Sampling", new_run, seeds, self.stages, is_enough, checkpoint)
 
     def complete(self, modes: PooledModes, record: Record) -> Record:
         self._thins = False
@@ -151,7 +157,7 @@ class PooledFit(Fit):
     def at_mode(self, modes: PooledModes) -> list[Result]:
         assert self._mode
         drawn = self._mode.draw(self.num_mode_draws, np.random.default_rng([self.seed, 2]))
-        [positions, *_] = self.site.everyone(lambda: drawn)
+        [positions, *_] = self.processes.all_gather(lambda: drawn)
         target, design = self._estimating(modes), self._shared_target(modes).design
         with one_blas_thread():
             centres, log_likelihood = training_bags.around_mode(
@@ -174,7 +180,7 @@ class PooledFit(Fit):
         """Add what the posterior says of this process's own bags; with chains, under each draw."""
         bags, labels = self._labelled(self.trainings)
         target = self._shared_target(modes)
-        if self.site.splits_bags:
+        if self.processes.splits_bags:
             target = modes.target(describe(modes.basis, bags), bags, labels)
         results = [Result(posterior, own) for own in traces]
         with one_blas_thread():
@@ -225,14 +231,14 @@ class PooledFit(Fit):
         """Return a posterior on a bounded number of instances, which stand for all of them."""
         target = self._shared_target(modes)
         sizes = target.design.sizes
-        count = max(round(len(sizes) * _ENOUGH_INSTANCES / sizes.sum()), 128)
+        count = max(round(len(sizes) * MASS_SAMPLE_INSTANCES / sizes.sum()), 128)
         some = target.select(np.random.default_rng(0).permutation(len(sizes)) < count)
-        total = self.training.class_counts.sum() if self.site.splits_bags else len(sizes)
+        total = self.training.class_counts.sum() if self.processes.splits_bags else len(sizes)
         return standing_for(some, total / len(some.design.sizes))
 
     def _mass(self, modes: PooledModes, positions: np.ndarray) -> np.ndarray:
         with one_blas_thread():
-            return self.site.everyone(
+            return self.processes.all_gather(
                 lambda: inverse_mass_root(self._estimating(modes), positions)
             )[0]
 

@@ -6,17 +6,17 @@ import numpy as np
 
 from bkm_jax.data.gathering import gather_follow_up
 from bkm_jax.data.training import Training
-from bkm_jax.fit.intake import Intake
+from bkm_jax.fit.bag_data import BagData
 from bkm_jax.fit.path import Folder, Result
 from bkm_jax.fit.pooled import PooledFit
 from bkm_jax.outcomes.survival import Survival
 
 
-def fit_survival(intake: Intake, folder: Folder) -> tuple[list[Result], Training, bool]:
+def fit_survival(data: BagData, folder: Folder) -> tuple[list[Result], Training, bool]:
     """Return the one result, unless Ctrl-C came too soon; the bags; and whether Ctrl-C came."""
-    inputs, outcome = intake.inputs, Survival()
-    training = gather_follow_up(intake.bags, inputs.y, **inputs.labels).weighed(None)
-    results, interrupted = PooledFit(intake, outcome, [training], [training]).run(folder)
+    inputs, outcome = data.inputs, Survival()
+    training = gather_follow_up(data.bags, inputs.y, **inputs.labels).weighed(None)
+    results, interrupted = PooledFit(data, outcome, [training], [training]).run(folder)
     for at, (posterior, *_) in enumerate(results):
         scores = np.hstack(
             [posterior.number_draws(part) for part in posterior.parts(training.bags)]

@@ -6,9 +6,8 @@ JAX's own sampler has nested loops, which take seconds to compile and make a GPU
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import optimization_barrier
 from jax.scipy.special import erfinv
-
-from bkm_jax.model.xla import once
 
 # Each try succeeds at least 19 times in 20, so all fail less often than once in 10²⁰.
 _TRIES = 16
@@ -22,10 +21,10 @@ def log_gamma(key: Array, shape: Array) -> Array:
     """
     tiny = jnp.finfo(shape.dtype).eps
     uniform = jax.random.uniform(key, (3, _TRIES, len(shape)), shape.dtype, tiny, 1 - tiny)
-    normal, d = once(2**0.5 * erfinv(2 * uniform[0] - 1)), shape[None, :] + 2 / 3
+    normal, d = optimization_barrier(2**0.5 * erfinv(2 * uniform[0] - 1)), shape[None, :] + 2 / 3
     x = normal / jnp.sqrt(9 * d)
     log_cube = 3 * jnp.log1p(jnp.maximum(x, tiny - 1))
     bound = normal**2 / 2 + d * (log_cube - x * (3 + x * (3 + x)))
     first = jnp.argmax((x > -1) & (jnp.log(uniform[1]) < bound), axis=0)
     chosen = jnp.sum(log_cube, axis=0, where=jnp.arange(_TRIES)[:, None] == first[None, :])
-    return once(jnp.log(d[0]) + chosen + jnp.log(uniform[2, 0]) / shape)
+    return optimization_barrier(jnp.log(d[0]) + chosen + jnp.log(uniform[2, 0]) / shape)

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-
-from bkm_jax.model.xla import once
+from jax.lax import optimization_barrier
 
 # Each move draws its step size between these multiples of the mean. The short ones free a chain
 # from a place where the posterior bends sharply.
@@ -45,7 +44,7 @@ def hamiltonian_move(
     jitter, uniform = jax.random.uniform(uniform_key, (2,), jnp.float32)
     size = jnp.float32(problem.step_size) * (_SHORTEST + (_LONGEST - _SHORTEST) * jitter)
     # Otherwise XLA would transpose it in every turn of the loop.
-    transposed = None if root is None else once(root.mT)
+    transposed = None if root is None else optimization_barrier(root.mT)
 
     # The first turn stays at the start, so that the density is compiled only once.
     def leap(index: Array, paths: tuple[_Path, _Path]) -> tuple[_Path, _Path]:

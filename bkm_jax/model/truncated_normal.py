@@ -5,18 +5,17 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import optimization_barrier
 from jax.scipy.special import log_ndtr, ndtr, ndtri
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, Normal, constraints
-
-from bkm_jax.model.xla import once
 
 _TAIL = 5.0
 
 
 def standard_normal(key: Array, size: int, dtype: Any) -> Array:
     """Return so many draws from N(0, 1)."""
-    return once(jnp.asarray(Normal(0.0, 1.0).sample(key, (size,)), dtype))
+    return optimization_barrier(jnp.asarray(Normal(0.0, 1.0).sample(key, (size,)), dtype))
 
 
 class SignedNormal(Distribution):
@@ -57,7 +56,7 @@ def _hazard(x: Array) -> Array:
     value = x
     for term in range(8, 0, -1):
         value = x + term / value
-    return once(value)
+    return optimization_barrier(value)
 
 
 def _tail_excess(cut: Array, exponential: Array) -> Array:
@@ -68,6 +67,6 @@ def _tail_excess(cut: Array, exponential: Array) -> Array:
     at_cut = _hazard(cut)
     excess = 2 * exponential / (at_cut + jnp.sqrt(at_cut**2 + 2 * exponential))
     for _ in range(2):
-        slope = _hazard(cut + (excess := once(excess)))
+        slope = _hazard(cut + (excess := optimization_barrier(excess)))
         excess -= (excess * (cut + excess / 2) + jnp.log(slope / at_cut) - exponential) / slope
     return excess

@@ -1,12 +1,10 @@
 """What compiled code needs to know of XLA and of the device."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
-
-Value = TypeVar("Value")
 
 
 def default_device() -> Any:
@@ -20,7 +18,7 @@ def has_accelerator() -> bool:
     return default_device().platform != "cpu"
 
 
-def outline(problem: Any, stacked: Sequence[int], **facts: Callable[[], Any]) -> str:
+def problem_repr(problem: Any, stacked: Sequence[int], **facts: Callable[[], Any]) -> str:
     """Describe a problem in a few lines. While it is traced its values are not known."""
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(problem)):
         return f"{type(problem).__name__}(traced)"
@@ -29,8 +27,3 @@ def outline(problem: Any, stacked: Sequence[int], **facts: Callable[[], Any]) ->
         text = np.array2string(np.asarray(fact()), precision=3, threshold=8).strip("'")
         lines.append(f"{name.replace('_', ' ')}: {text}")
     return "\n    ".join([f"{type(problem).__name__}(", *lines]) + "\n)"
-
-
-def once(values: Value) -> Value:
-    """Have XLA work out some arrays once. It would compile their formula into each of its uses."""
-    return jax.lax.optimization_barrier(values)

@@ -16,13 +16,12 @@ from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.products import squared_norms
 from bkm_jax.model.settings import moments
 from bkm_jax.model.shapes import shared_size
+from bkm_jax.model.thresholds import MAX_BAG_KERNEL_CENTRES
 from bkm_jax.pooled.basis import Basis
 from bkm_jax.pooled.views import KernelSum
 
 # The kernel's widths, in units of the mean squared distance between the bags' summaries.
 _WIDTHS = (0.5, 2.0)
-# The kernel is centred on at most so many bags. Its eigenvectors take their number cubed.
-_MOST_CENTRES = 2560
 # A direction of average variance within bags has its shift's prior variance cut by this factor.
 _WITHIN_PENALTY = 10.0
 # That variance is estimated on so many instances.
@@ -89,7 +88,7 @@ class BagKernel(NamedTuple):
     ) -> "BagKernel":
         """Keep up to `most` directions, whose eigenvalues over all the bags are above `least`."""
         count = summaries[0].shape[0]
-        chosen = np.linspace(0, count - 1, min(count, _MOST_CENTRES)).round().astype(int)
+        chosen = np.linspace(0, count - 1, min(count, MAX_BAG_KERNEL_CENTRES)).round().astype(int)
         columns, matrix = [], np.zeros((len(chosen),) * 2, np.float32)
         for summary in summaries:
             distance = max(2 * moments(summary)[1].sum(), 1e-6)

@@ -12,8 +12,8 @@ from scipy import linalg, sparse
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.products import in_threads, matmul, squared_norms
-from bkm_jax.model.request import Request
 from bkm_jax.model.shapes import round_up
+from bkm_jax.model.spec import ModelSpec
 from bkm_jax.pooled.views import KernelSum, View
 
 MOST_FUNCTIONS = 256
@@ -73,26 +73,26 @@ class Basis(NamedTuple):
         return _nearest(self.views[0](features), self.columns[0].centres)
 
 
-def make_basis(request: Request, bags: BagArray, seed: int) -> tuple[Basis, Spectrum]:
+def make_basis(spec: ModelSpec, bags: BagArray, seed: int) -> tuple[Basis, Spectrum]:
     """Choose the centres and the functions for some training bags."""
-    kernel, rng = request.kernel, np.random.default_rng([seed, 5])
+    kernel, rng = spec.kernel, np.random.default_rng([seed, 5])
     # The instances of one bag resemble one another, so a large bag gets less than its share.
     waits = rng.exponential(size=bags.num_instances) * np.repeat(bags.sizes**0.5, bags.sizes)
-    starts = np.argsort(waits)[: request.num_active or _CENTRES]
+    starts = np.argsort(waits)[: spec.num_active or _CENTRES]
     rows = np.union1d(starts, rng.permutation(bags.num_instances)[:_SAMPLE])
     features, starts = bags.features[rows], np.searchsorted(rows, starts)
 
     def look(standardize: bool | str) -> tuple[View, Any]:
-        view = View.of(features, standardize, kernel, request.fixed_width)
+        view = View.of(features, standardize, kernel, spec.fixed_width)
         return view, view(features)
 
-    views, points = zip(*in_threads(look, request.standardizations(features)), strict=True)
+    views, points = zip(*in_threads(look, spec.standardizations(features)), strict=True)
     # One step of k-means moves the centres off the training rows. A centre's own row would have
     # more prior variance than any new one.
     clusters = np.unique(_nearest(points[0], points[0][starts]), return_inverse=True)[1]
     shares = (1 / np.bincount(clusters)[clusters]).astype(np.float32)
     means = sparse.csr_array((shares, (clusters, np.arange(len(rows)))))
-    widths = _WIDTHS if request.fixed_width is None and kernel.has_width else (1.0,)
+    widths = _WIDTHS if spec.fixed_width is None and kernel.has_width else (1.0,)
     whitened = in_threads(lambda seen: _whiten(kernel, means @ seen, seen, widths), points)
     columns, column_means, roots, values = zip(*whitened, strict=True)
 

@@ -12,8 +12,8 @@ from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.bags import stack_rows
 from bkm_jax.data.memory import host_memory
 from bkm_jax.model.products import in_threads
-from bkm_jax.model.request import Request
 from bkm_jax.model.shapes import shared_choice, shared_size
+from bkm_jax.model.spec import ModelSpec
 from bkm_jax.model.supervision import UNKNOWN
 from bkm_jax.outcomes.outcome import ScorePrior
 from bkm_jax.pooled.bag_terms import BagKernel, BagTerms, Shift, Summaries, sample_rows
@@ -145,10 +145,10 @@ def describe(basis: Basis, bags: BagArray, tiling: Tiling | None = None) -> Desc
 
 
 def describe_afresh(
-    request: Request, bags: BagArray, scores: ScorePrior, num_outputs: int, seed: int
+    spec: ModelSpec, bags: BagArray, scores: ScorePrior, num_outputs: int, seed: int
 ) -> tuple[Basis, Spectrum, BagTerms, Described]:
     """Choose a basis and the bag terms for some training bags, and describe them in it."""
-    basis, spectrum = make_basis(request, bags, seed)
+    basis, spectrum = make_basis(spec, bags, seed)
     described, kernel = describe(basis, bags), None
     summaries, means = described.summaries
     if bags.sizes.max() == 1:
@@ -156,7 +156,7 @@ def describe_afresh(
         return basis, spectrum, BagTerms.of(None, None), described
     if summaries:
         most = max(min(_MOST_DIRECTIONS // num_outputs, _MOST_CELLS // len(bags)), 32)
-        has_width = request.fixed_width is not None
+        has_width = spec.fixed_width is not None
         kernel = BagKernel.of(basis.kernel, summaries, has_width, scores.least_bag_variance, most)
     some = sample_rows(bags.num_instances)
     functions = described.functions.reshape(-1, means.shape[1])[described.rows[some]]

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from bkm_jax.model.shapes import pad, round_up, shared_size
-from bkm_jax.model.xla import outline
+from bkm_jax.model.xla import problem_repr
 from bkm_jax.outcomes.outcome import Outcome
 from bkm_jax.pooled.expansion import Target
 from bkm_jax.pooled.parameters import PooledPrior, is_mean
@@ -63,7 +63,7 @@ class PooledProblem:
 
     def __repr__(self) -> str:
         *stacked, outputs, size = np.shape(self.mode)
-        return outline(
+        return problem_repr(
             self,
             stacked,
             bags=lambda: np.count_nonzero(self.sizes, axis=-1),

@@ -14,8 +14,9 @@ from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.folds import held_out_masks
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.products import in_threads
-from bkm_jax.model.request import Request
+from bkm_jax.model.spec import ModelSpec
 from bkm_jax.model.supervision import UNKNOWN
+from bkm_jax.model.thresholds import COMPARE_ON_BAG_FEATURES
 from bkm_jax.outcomes.grades import Grades
 from bkm_jax.outcomes.labels import Labels
 from bkm_jax.outcomes.numbers import Numbers
@@ -34,8 +35,6 @@ from bkm_jax.posterior.classifier import SWAPPED, SWAPPED_GAIN
 
 # A refit's predictions average so many draws around its mode.
 _REFIT_DRAWS = 64
-# Variants are compared with only so many of the bags' features, which is far quicker than with all.
-_ENOUGH_TO_COMPARE = 256
 # The nats by which a maximum or a minimum must win. Laplace's approximation flatters them.
 _CAUTION = 5.0
 
@@ -112,7 +111,7 @@ Variants = list[tuple[PooledModes, Target]]
 
 
 def find_modes(
-    request_for: Callable[[np.ndarray], Request] | Request,
+    request_for: Callable[[np.ndarray], ModelSpec] | ModelSpec,
     bags: BagArray,
     labels: BagLabels,
     seed: int,
@@ -127,8 +126,8 @@ def find_modes(
     strata = labels.truth[:, 1] + 1e-12 * strata if isinstance(labels.outcome, Survival) else strata
     masks = held_out_masks(labels.groups, strata) if refits else []
     used = [np.ones(len(bags), bool), *(~mask for mask in masks)]
-    if isinstance(request_for, Request):
-        variants = _variants(request := request_for, bags, labels, seed)
+    if isinstance(request_for, ModelSpec):
+        variants = _variants(spec := request_for, bags, labels, seed)
         whole, *others = in_threads(lambda mask: _best(variants, mask), used)
     else:
         requests = [request_for(mask) for mask in used]
@@ -136,7 +135,7 @@ def find_modes(
             _best(_variants(one, bags, labels, seed), mask)
             for one, mask in zip(requests, used, strict=True)
         )
-        request, (whole, *others) = requests[0], fitted
+        spec, (whole, *others) = requests[0], fitted
 
     values, scores = _standardized_values(whole, used[0]), {}
     if masks:
@@ -152,38 +151,38 @@ def find_modes(
     if (positives := labels.positives) is not None:
         link = Link.fit(values, bags.sizes, positives, labels.known)
         neighbours = Neighbours.fit(values, bags, positives, labels.known, link) if masks else None
-        scores |= _swapped(whole) if refits and request.doubts_direction else {}
+        scores |= _swapped(whole) if refits and spec.doubts_direction else {}
     model = whole.model._replace(
         position=whole.mode.position, link=link, neighbours=neighbours, left_out=scores
     )
     return model, whole.target, whole.mode
 
 
-def _variants(request: Request, bags: BagArray, labels: BagLabels, seed: int) -> Variants:
+def _variants(spec: ModelSpec, bags: BagArray, labels: BagLabels, seed: int) -> Variants:
     """Return the model; or for numbers and grades, one for each kind of pooling that is open."""
     basis, spectrum, bag_terms, described = describe_afresh(
-        request, bags, labels.outcome.prior, labels.known.shape[1], seed
+        spec, bags, labels.outcome.prior, labels.known.shape[1], seed
     )
-    is_number, poolings = isinstance(labels.outcome, Numbers), [request.pooling]
-    if is_number and request.pooling == "auto":
+    is_number, poolings = isinstance(labels.outcome, Numbers), [spec.pooling]
+    if is_number and spec.pooling == "auto":
         poolings = ["mean"] + ["max", "min"] * int(bags.sizes.max() > 1)
         poolings += ["sum"] * int(np.ptp(bags.sizes) > 0)
-    elif isinstance(labels.outcome, Grades) and request.pooling == "auto":
+    elif isinstance(labels.outcome, Grades) and spec.pooling == "auto":
         poolings = ["mean"] + ["auto"] * int(bags.sizes.max() > 1)
     variants, num_covariates = [], 0 if bags.covariates is None else bags.covariates.shape[1]
     for pooling in poolings:
         outcome, noise = labels.outcome, None
         if is_number:
             outcome = numbers = Numbers.of(labels.truth[:, 0], bags.sizes, pooling == "sum")
-            noise = request.noise and numbers.noise_scale(request.noise)
-        is_sampled = request.pooling == "auto"
+            noise = spec.noise and numbers.noise_scale(spec.noise)
+        is_sampled = spec.pooling == "auto"
         # A number's named pooling says all there is to say of the bag's size.
         uses_size = (is_sampled or not is_number) and pooling != "sum"
-        switches = is_sampled, uses_size, request.fit_intercept
+        switches = is_sampled, uses_size, spec.fit_intercept
         prior = PooledPrior.of(
             spectrum, bag_terms, outcome.prior, pooling, *switches, noise, num_covariates
         )
-        settings = {name: getattr(request, name) for name in ("standardize", "kernel_width")}
+        settings = {name: getattr(spec, name) for name in ("standardize", "kernel_width")}
         model = PooledModes(
             basis=basis,
             bag_terms=bag_terms,
@@ -216,8 +215,8 @@ def _best(variants: Variants, used: np.ndarray) -> _Fitted:
 
     if not variants[1:]:
         return fit(variants[0])
-    best = max((fit(variant, _ENOUGH_TO_COMPARE) for variant in variants), key=evidence)
-    if best.target.design.bag_features.shape[1] <= _ENOUGH_TO_COMPARE:
+    best = max((fit(variant, COMPARE_ON_BAG_FEATURES) for variant in variants), key=evidence)
+    if best.target.design.bag_features.shape[1] <= COMPARE_ON_BAG_FEATURES:
         return best
     # Another pooling may have won only by standing in for the features that were left out.
     finalists = [one for one in variants if one is variants[0] or one[0] is best.model]

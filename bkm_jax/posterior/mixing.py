@@ -9,9 +9,9 @@ from scipy import fft
 from scipy.special import ndtri
 from scipy.stats import rankdata
 
+from bkm_jax.model.thresholds import MANY_CHAINS
+
 MIN_DRAWS = 4
-MANY_CHAINS = 64
-"""From so many on, chains start together in eight groups, and short ones get a nested R-hat."""
 _NUM_SUPERCHAINS, _MOST_SHORT = 8, 32
 
 

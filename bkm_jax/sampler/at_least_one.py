@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import optimization_barrier
 
-from bkm_jax.model.xla import once
 from bkm_jax.sampler.layout import Layout
 
 # Below this log of x, series stand in for log(1 − x) and 1 − exp(−x), which float32 would lose.
@@ -36,14 +36,16 @@ def wind(log_on: Array, log_off: Array, layout: Layout) -> Clocks:
     log_off = log_off.at[rows].get(mode="fill", fill_value=0)
     on = jnp.exp(jnp.clip(log_on, -30, 0))
     cells = jnp.where(log_on < _SMALL, log_on + on * (1 / 2 + on * 5 / 24), jnp.log(-log_off))
-    peak = _largest(cells := once(cells), layout)
+    peak = _largest(cells := optimization_barrier(cells), layout)
     shares = jnp.exp(jnp.maximum(cells - peak[bag][None, :], -40)).sum(axis=0)
     bags = peak + jnp.log(jnp.full_like(peak, 1e-30).at[bag].add(shares))
     rate = jnp.exp(jnp.clip(bags, -30, 4))
     evidence = jnp.where(
         bags < _SMALL, bags - rate * (1 / 2 - rate / 24), jnp.log(-jnp.expm1(-rate))
     )
-    return Clocks(log_on, cells, bags, once(jnp.where(layout.bag_level > 0, evidence, 0)))
+    return Clocks(
+        log_on, cells, bags, optimization_barrier(jnp.where(layout.bag_level > 0, evidence, 0))
+    )
 
 
 def marginals(clocks: Clocks, layout: Layout) -> Array:
@@ -55,7 +57,9 @@ def marginals(clocks: Clocks, layout: Layout) -> Array:
 def deal(uniform: Array, clocks: Clocks, layout: Layout) -> Array:
     """Draw the first clock of each bag to ring, and the rest after it. Takes 3 numbers a cell."""
     bag, (race, later, when) = layout.twig_bag, uniform.reshape(3, *clocks.of_cells.shape)
-    speed = once(clocks.of_cells - clocks.of_bags[bag][None, :] - jnp.log(-jnp.log(race)))
+    speed = optimization_barrier(
+        clocks.of_cells - clocks.of_bags[bag][None, :] - jnp.log(-jnp.log(race))
+    )
     is_first = speed >= _largest(speed, layout)[bag][None, :] - 1e-6
     # Each bag takes one of its twigs' numbers, for the time of the first ring given that it is < 1.
     point = jnp.zeros_like(clocks.of_bags).at[bag].add(when[0] * (layout.twig_count == 0))

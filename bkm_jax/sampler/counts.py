@@ -15,9 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.lax import optimization_barrier
 from scipy.fft import next_fast_len
 
-from bkm_jax.model.xla import once
+from bkm_jax.model.thresholds import FFT_ABOVE_TERMS
 from bkm_jax.sampler.layout import TWIG, TWIG_DEPTH, Layout
 from bkm_jax.sampler.platforms import by_platform
 
@@ -25,7 +26,7 @@ from bkm_jax.sampler.platforms import by_platform
 _SURE = 4e4
 _TILT_BITS = 16
 # Longer sums of products are made by FFT, whose rounding is about so large.
-_DIRECT, _NOISE = 17, 3e-7
+_NOISE = 3e-7
 
 
 class Level(NamedTuple):
@@ -68,7 +69,7 @@ def grow(log_on: Array, log_off: Array, layout: Layout, gpu_forms: bool) -> Tree
     levels, means = [Level(jnp.stack([off.ravel(), on.ravel()]), None)], on.ravel()
     while len(means) > layout.cell_row.shape[1]:
         means = means.reshape(2, -1).sum(axis=0)
-        levels.append(once(_join(levels[-1], means, 2 ** len(levels))))
+        levels.append(optimization_barrier(_join(levels[-1], means, 2 ** len(levels))))
 
     counts = layout.twig_count[None, :] + np.arange(TWIG + 1, dtype=np.int32)[:, None]
     places = _places(levels[TWIG_DEPTH:], counts, layout)
@@ -145,7 +146,11 @@ def _tilt(log_odds: Array, layout: Layout, *, bits: int) -> tuple[Array, Array]:
         places = low[:, None] + step * cuts
         tilts = (jnp.exp(places) - jnp.exp(-places)) / 2
         odds = jnp.clip(log_odds[:, :, None] + tilts[layout.twig_bag][None], -40, 40)
-        means = jnp.zeros_like(tilts).at[layout.twig_bag].add(once(sum(jax.nn.sigmoid(odds))))
+        means = (
+            jnp.zeros_like(tilts)
+            .at[layout.twig_bag]
+            .add(optimization_barrier(sum(jax.nn.sigmoid(odds))))
+        )
         rises = layout.slopes[layout.bag_start[:, None] + means.astype(jnp.int32)] > tilts
         count = rises.sum(axis=1, dtype=low.dtype)
         is_nearest = cuts == jnp.maximum(count, 1)[:, None]
@@ -161,7 +166,7 @@ def _join(child: Level, means: Array, size: int) -> Level:
     """Convolve the two halves of a level, for nodes of `size` cells with the given mean counts."""
     left, right = jnp.split(child.chances, 2, axis=1)
     chances = _slide(left, jnp.pad(right, ((len(left) - 1,) * 2, (0, 0))))
-    if len(left) > _DIRECT:
+    if len(left) > FFT_ABOVE_TERMS:
         chances = jnp.where(chances > _NOISE, chances, 0)
     reach = isqrt(9 * size) + 1
     if len(chances) <= 2 * reach + 1:
@@ -174,8 +179,8 @@ def _join(child: Level, means: Array, size: int) -> Level:
 def _slide(short: Array, long: Array) -> Array:
     """Convolve along the first axis, where `short` lies wholly within `long`."""
     width, count = len(short), len(long) - len(short) + 1
-    if width <= _DIRECT:
-        short, long = once((short[::-1], long))
+    if width <= FFT_ABOVE_TERMS:
+        short, long = optimization_barrier((short[::-1], long))
         return sum(
             (short[at, None] * long[at : at + count] for at in range(1, width)),
             short[:1] * long[:count],

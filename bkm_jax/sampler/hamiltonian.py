@@ -10,9 +10,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.lax import optimization_barrier
 
 from bkm_jax.model.truncated_normal import standard_normal
-from bkm_jax.model.xla import once
 from bkm_jax.sampler.algebra import Precisions, colouring, precisions, times
 from bkm_jax.sampler.labels import sum_out
 from bkm_jax.sampler.pool import project, respond
@@ -56,7 +56,7 @@ def move(key: Array, state: State, problem: Problem, shape: Precisions) -> tuple
     colour = colouring(bending + prior, is_free)
     momentum_key, uniform_key = jax.random.split(key)
     momentum = standard_normal(momentum_key, len(origin), wide) * is_free
-    jitter, uniform = once(jax.random.uniform(uniform_key, (2,), wide))
+    jitter, uniform = optimization_barrier(jax.random.uniform(uniform_key, (2,), wide))
     # A path of fixed length could come back to where it began, in some direction, every time.
     size, last = (problem.step_size * (0.6 + 0.8 * jitter)).astype(wide), problem.num_leaps
     pull = times(prior, origin)
@@ -79,7 +79,7 @@ def move(key: Array, state: State, problem: Problem, shape: Precisions) -> tuple
     end = lax.fori_loop(0, last + 1, leap, start)
     gain = end.energy - end.first_energy + jnp.sum(end.momentum**2 - momentum**2) / 2
     acceptance = jnp.where(jnp.isfinite(gain), jnp.exp(-jnp.maximum(gain, 0)), 0)
-    is_accepted = once(uniform < acceptance)
+    is_accepted = optimization_barrier(uniform < acceptance)
     position = jnp.where(is_accepted, origin + end.displacement, origin)
     response = jnp.where(is_accepted, end.response, state.response)
     state = state._replace(coefficients=position[:-1], intercept=position[-1], response=response)

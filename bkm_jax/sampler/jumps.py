@@ -12,9 +12,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.lax import optimization_barrier
 
 from bkm_jax.model.truncated_normal import standard_normal
-from bkm_jax.model.xla import once
 from bkm_jax.sampler.algebra import Observed, Precisions, colouring, conditional, times
 from bkm_jax.sampler.hamiltonian import likelihood
 from bkm_jax.sampler.pool import respond
@@ -76,7 +76,7 @@ def jump(
         gain -= jnp.sum(change * (surprise - pull / 2))
         is_sound = jnp.isfinite(gain) & ~flips.factorization_failed
         acceptance = jnp.where(is_sound, jnp.exp(jnp.minimum(gain, 0)), 0)
-        is_accepted = once(jax.random.uniform(keys[3], (), wide) < acceptance)
+        is_accepted = optimization_barrier(jax.random.uniform(keys[3], (), wide) < acceptance)
         record = jax.tree.map(lambda total, more: total + more * is_accepted, record, flips)
         point = jax.tree.map(lambda *both: jnp.where(is_accepted, *both), new, old)
         return point, record, accepted + acceptance

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import optimization_barrier
 
 from bkm_jax.model.probit import probit
 from bkm_jax.model.supervision import UNKNOWN
-from bkm_jax.model.xla import once
 from bkm_jax.sampler import at_least_one, counts
 from bkm_jax.sampler.layout import Layout
 
@@ -34,7 +34,7 @@ def draw_labels(key: Array, response: Array, layout: Layout, gpu_forms: bool = F
     """Return labels, (rows,) bool, from their distribution given f and the supervision."""
     # One call for all the random numbers: each call takes long to compile.
     shape = (len(response) + 3 * layout.cell_row.size,)
-    uniform = once(jax.random.uniform(key, shape, response.dtype, minval=1e-10))
+    uniform = optimization_barrier(jax.random.uniform(key, shape, response.dtype, minval=1e-10))
     log_on, log_off, *_ = probit(response)
     spare = uniform[len(response) :]
     if layout.has_trees:
@@ -69,5 +69,5 @@ def sum_out(response: Array, layout: Layout, gpu_forms: bool = False) -> Margina
 def _by_row(of_cells: Array, of_free: Array, layout: Layout) -> Array:
     """Give each row its cell's value, or its known label, or else its value in `of_free`."""
     other = jnp.where(layout.known == UNKNOWN, of_free, layout.known == 1)
-    in_cell = once(of_cells).at[layout.row_cell].get(mode="clip")
+    in_cell = optimization_barrier(of_cells).at[layout.row_cell].get(mode="clip")
     return jnp.where(layout.row_cell < len(of_cells), in_cell, other)

@@ -13,14 +13,15 @@ from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.settings import Ranks, Scaling, Settings
 from bkm_jax.model.shapes import pad, padded_rows, round_up, tiling
 from bkm_jax.model.sparse_rows import STRIDE, SparseRows
-from bkm_jax.model.xla import outline
+from bkm_jax.model.thresholds import JUMPS_ABOVE_INSTANCES
+from bkm_jax.model.xla import problem_repr
 from bkm_jax.sampler.layout import PADDING, Layout
 from bkm_jax.sampler.platforms import wants_gpu_forms
-from bkm_jax.sampler.stiffness import Stiffness
+from bkm_jax.sampler.stiffness import RowCurvature
 
 _NUM_PROBES = 64
 # On fewer instances the paper's step changes the centres freely, and jumps do not pay their way.
-NUM_JUMPS, _JUMPS_ABOVE = 3, 2**14
+NUM_JUMPS = 3
 
 
 class Hyperparameters(NamedTuple):
@@ -102,7 +103,7 @@ class Problem:
     """Their mean size, in standard deviations of the posterior that the mass matrix implies."""
     jump_size: Any
     """The noise through which a jump sees β, in standard deviations of the likelihood alone."""
-    stiffness: Stiffness
+    stiffness: RowCurvature
     around_mode: Any
     """(1 + ways, rows) float32: f at the mode, then some ways in which a start may differ."""
     origin: Any
@@ -120,7 +121,7 @@ class Problem:
     """The mesh axis over which rows are split, under `shard_map`."""
 
     def __repr__(self) -> str:
-        return outline(
+        return problem_repr(
             self,
             np.shape(self.num_instances),
             instances=lambda: self.num_instances,
@@ -147,7 +148,7 @@ def build_problem(
     features: Any,
     layout: Layout,
     around_mode: np.ndarray,
-    stiffness: Stiffness,
+    stiffness: RowCurvature,
     settings: Settings,
     effort: Effort,
     num_instances: int,
@@ -205,6 +206,6 @@ def build_problem(
         refill_size=min(effort.refill_size, pool_size),
         parameter_expansion=effort.parameter_expansion,
         hamiltonian=effort.hamiltonian,
-        num_jumps=NUM_JUMPS * (effort.hamiltonian and num_instances > _JUMPS_ABOVE),
+        num_jumps=NUM_JUMPS * (effort.hamiltonian and num_instances > JUMPS_ABOVE_INSTANCES),
         gpu_forms=wants_gpu_forms(),
     )

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import optimization_barrier
 
 from bkm_jax.model.gamma import log_gamma
 from bkm_jax.model.truncated_normal import SignedNormal, standard_normal
-from bkm_jax.model.xla import once
 from bkm_jax.sampler.algebra import Gaussian, colour, conditional, explained
 from bkm_jax.sampler.flips import Offers, flip_slots
 from bkm_jax.sampler.labels import draw_labels
@@ -35,9 +35,11 @@ def step_latent(key: Array, state: State, problem: Problem) -> State:
     if problem.axis_name is not None:
         key = jax.random.fold_in(key, jax.lax.axis_index(problem.axis_name))
     label_key, latent_key = jax.random.split(key)
-    labels = once(draw_labels(label_key, state.response, problem.layout, problem.gpu_forms))
+    labels = optimization_barrier(
+        draw_labels(label_key, state.response, problem.layout, problem.gpu_forms)
+    )
     latent = SignedNormal(state.response, labels, validate_args=False).sample(latent_key)
-    latent = once(jnp.where(problem.is_instance, latent, 0))
+    latent = optimization_barrier(jnp.where(problem.is_instance, latent, 0))
     return state._replace(latent=latent, projection=project(state.pool, latent, problem))
 
 

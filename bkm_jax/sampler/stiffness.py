@@ -14,14 +14,14 @@ from bkm_jax.model.shapes import pad, round_up
 _MOST_ROWS = 4096
 
 
-class Stiffness(NamedTuple):
+class RowCurvature(NamedTuple):
     """Some rows, each weighted to stand in for those like it that are left out."""
 
     rows: Any
     weights: Any
 
     @classmethod
-    def sample(cls, gradient: np.ndarray, num_rows: int) -> "Stiffness":
+    def sample(cls, gradient: np.ndarray, num_rows: int) -> "RowCurvature":
         """Keep up to one row in eight, given the log-likelihood's gradient in f.
 
         The gradient's size stands for the curvature, which is much like it but may be negative.

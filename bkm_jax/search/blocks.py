@@ -10,16 +10,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from bkm_jax.data.training import Training
+from bkm_jax.model.thresholds import SCRATCH_ABOVE_INSTANCES
 
-MOST_AT_ONCE = 2**17
-"""More instances than this are cut into parts."""
 _PART = 2**15
 
 
 def cut(training: Training) -> list[np.ndarray]:
     """Return a mask of the bags in each part. A group of bags stays whole."""
     groups = np.unique(training.groups, return_inverse=True)[1]
-    if len(training.known) <= MOST_AT_ONCE:
+    if len(training.known) <= SCRATCH_ABOVE_INSTANCES:
         return [groups >= 0]
     sizes = np.bincount(groups, training.bags.sizes)
     part = ((np.cumsum(sizes) - sizes) // _PART)[groups]

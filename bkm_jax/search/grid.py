@@ -4,7 +4,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from bkm_jax.data.training import Training
-from bkm_jax.model.request import Request
+from bkm_jax.model.spec import ModelSpec
 from bkm_jax.model.supervision import (
     UNKNOWN,
     Constraints,
@@ -35,30 +35,30 @@ class Candidate(NamedTuple):
 
     standardize: bool | str
     width: float
-    """In units of `Space.unit`."""
+    """In units of `FeatureMap.unit`."""
     supervision: Supervision
     ridge: float
     """With `amplitude`, sets the prior's ε and ν where those are open."""
     amplitude: float
 
 
-def first_supervision(request: Request, training: Training) -> Supervision:
+def first_supervision(spec: ModelSpec, training: Training) -> Supervision:
     """Return the user's supervision, or else the one that assumes least."""
-    if not request.is_open("supervision"):
-        return request.supervision
+    if not spec.is_open("supervision"):
+        return spec.supervision
     return GroupStatistics() if training.has_proportions else Constraints()
 
 
-def widths(request: Request) -> tuple[float, ...]:
+def widths(spec: ModelSpec) -> tuple[float, ...]:
     """Return the widths to try first."""
-    return WIDTHS if request.fixed_width is None and request.kernel.has_width else (1.0,)
+    return WIDTHS if spec.fixed_width is None and spec.kernel.has_width else (1.0,)
 
 
 def at_width(
-    request: Request, training: Training, standardize: bool | str, width: float
+    spec: ModelSpec, training: Training, standardize: bool | str, width: float
 ) -> list[Candidate]:
     """Return the candidates of one kernel. The supervision that assumes least comes first."""
-    first, sizes = first_supervision(request, training), training.bags.sizes
+    first, sizes = first_supervision(spec, training), training.bags.sizes
     is_open = (training.count(UNKNOWN) > 0) & (sizes > 1)
     has_doubt = is_open[training.label == 1].any()
     few = isinstance(first, Constraints) and first.required_positives(sizes.max()) == 1
@@ -68,9 +68,9 @@ def at_width(
     families = {first: _FOR_PROPORTIONS if training.has_proportions else scales}
     is_given = training.has_constraints or training.has_proportions
     # If negative bags are known to hold no positives, a threshold has nothing to add.
-    if request.is_open("supervision") and has_doubt and not is_given:
+    if spec.is_open("supervision") and has_doubt and not is_given:
         families |= _THRESHOLDS if is_open[training.label == 0].any() else {}
-    prior = request.prior
+    prior = spec.prior
     candidates = (
         Candidate(standardize, width, rule, 1 if prior.epsilon else ridge, 1 if prior.nu else size)
         for rule, pairs in families.items()

@@ -6,8 +6,8 @@ import numpy as np
 from scipy.special import expit
 
 from bkm_jax.data.bag_array import BagArray
-from bkm_jax.model.request import Request
 from bkm_jax.model.settings import moments
+from bkm_jax.model.spec import ModelSpec
 from bkm_jax.pooled.start import BagLabels, find_modes
 from bkm_jax.search.widths import learn_widths
 
@@ -20,13 +20,13 @@ _VARIANCE, _DIRECTIONS = 4.0, 16
 
 
 def with_learned_widths(
-    request: Request, bags: BagArray, labels: BagLabels, seed: int, used: np.ndarray
-) -> Request:
+    spec: ModelSpec, bags: BagArray, labels: BagLabels, seed: int, used: np.ndarray
+) -> ModelSpec:
     """Return the request with widths that the marked bags favour, after a first fit to those."""
-    standardize = True if request.is_open("standardize") else request.standardize
-    request = replace(request, standardize=standardize, kernel_width="auto")
+    standardize = True if spec.is_open("standardize") else spec.standardize
+    spec = replace(spec, standardize=standardize, kernel_width="auto")
     bags, labels = bags.select(used), labels.select(used, bags.sizes)
-    model, target, _ = find_modes(request, bags, labels, seed, refits=False)
+    model, target, _ = find_modes(spec, bags, labels, seed, refits=False)
     assert model.link and labels.positives is not None
     values = target.design.values(target.coefficients(model.position).of_functions)
     values = (values - values.mean(axis=0)) / (values.std(axis=0) + 1e-12)
@@ -38,13 +38,13 @@ def with_learned_widths(
     [view], features = model.basis.views, bags.features[rows]
     points = view(features) / np.float32(np.sqrt(_WIDTH))
     centres = model.basis.columns[0].centres[:_CENTRES] / np.float32(np.sqrt(_WIDTH))
-    columns = request.kernel.profile(request.kernel.pairs(centres, points))
+    columns = spec.kernel.profile(spec.kernel.pairs(centres, points))
     prior = (
         len(rows) * float(columns.var(axis=0).mean()) + 1e-6,
         _VARIANCE * len(rows) / _DIRECTIONS,
         4.0,
     )
-    factors = learn_widths(request.kernel, centres, points, chances[rows].T, prior, seed)
+    factors = learn_widths(spec.kernel, centres, points, chances[rows].T, prior, seed)
     variances = moments(view.ranks(features) if view.ranks else features)[1]
     distance = 2 * (np.count_nonzero(variances) if standardize is True else variances.sum())
-    return replace(request, kernel_width=_WIDTH * (distance or 1.0) * factors)
+    return replace(spec, kernel_width=_WIDTH * (distance or 1.0) * factors)

@@ -7,7 +7,7 @@ near its target and the variance of f near a set value.
 from dataclasses import replace
 
 from bkm_jax.model.prior import Prior
-from bkm_jax.model.request import MOST_ACTIVE, Request
+from bkm_jax.model.spec import MOST_ACTIVE, ModelSpec
 from bkm_jax.search.basis import Basis
 from bkm_jax.search.grid import Candidate
 
@@ -18,12 +18,12 @@ _FIRMNESS = 10.0
 _RIDGE_CENTRES = 256
 
 
-def fill_in(request: Request, num_active: float, basis: Basis, candidate: Candidate) -> Prior:
+def fill_in(spec: ModelSpec, num_active: float, basis: Basis, candidate: Candidate) -> Prior:
     """Return a complete prior, for so many centres and the candidate's smoothness and spread."""
-    prior, total = request.prior, basis.num_instances
+    prior, total = spec.prior, basis.num_instances
     if not (prior.a or prior.b or prior.ceiling):
         # Large data would otherwise ask for ever more centres.
-        target = request.num_active or max(MOST_ACTIVE, num_active)
+        target = spec.num_active or max(MOST_ACTIVE, num_active)
         prior = replace(prior, ceiling=round(target + 1.5 * target**0.5))
     num_active = min(num_active, 0.9 * total)
     odds = (total - num_active) / num_active

@@ -90,11 +90,13 @@ def _one_component(fitted: dict[str, Any], parameters: dict[str, Any]) -> dict[s
     fitted["positive_index_"], fitted["traces_"] = map(
         fitted.pop, ("_positive_index", "posterior_")
     )
-    roll = _roll(fitted["instance_proba_"], draws["instances"], parameters["distribute"] == "bags")
+    roll = _bag_ids(
+        fitted["instance_proba_"], draws["instances"], parameters["distribute"] == "bags"
+    )
     return fitted | {"mixture_": Record("Posterior", mixture), "roll_": roll}
 
 
-def _roll(by_bag: list[Any], centres: np.ndarray, is_split: bool) -> Record:
+def _bag_ids(by_bag: list[Any], centres: np.ndarray, is_split: bool) -> Record:
     """Its bags are known by their numbers. Those of other processes are not known at all."""
     starts = np.cumsum([0, *map(len, by_bag)])
     bags = np.searchsorted(starts, centres, "right") - 1

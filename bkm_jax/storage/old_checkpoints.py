@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bkm_jax.data.training import Training
-from bkm_jax.model.request import Request
+from bkm_jax.model.spec import ModelSpec
 from bkm_jax.model.supervision import Constraints, GroupStatistics
 from bkm_jax.pooled.views import View
 from bkm_jax.posterior.diagnostics import traces_of
@@ -20,32 +20,32 @@ _RECOGNIZER_DEFAULTS = {
 }
 
 
-def request_of_format_1(request: Request, fixed: dict[str, Any], training: Training) -> Request:
+def spec_of_format_1(spec: ModelSpec, fixed: dict[str, Any], training: Training) -> ModelSpec:
     """Return the settings that a plan of format 1 chose. It does not hold its ε and ν.
 
     Those followed from a rule: the variance of f is 4, and the fewer the labels, the larger ε.
     """
-    fixed = fixed | {"pooling": fixed["pooling"].method if fixed["pooling"] else request.pooling}
+    fixed = fixed | {"pooling": fixed["pooling"].method if fixed["pooling"] else spec.pooling}
     smoothing = fixed.pop("smoothing")
-    request = replace(request, **fixed, doubts_direction=False)
-    features, total, kernel = training.bags.features, training.num_instances, request.kernel
-    num_active = min(request.expected_active(total), 0.9 * total)
+    spec = replace(spec, **fixed, doubts_direction=False)
+    features, total, kernel = training.bags.features, training.num_instances, spec.kernel
+    num_active = min(spec.expected_active(total), 0.9 * total)
     num_labels = max(len(training.bags), int(np.sum(training.known == 1)), total / 32)
     ridge = float(np.clip(256 / num_labels, 0.1, 30)) * smoothing
 
     # The Gram matrix of a few random centres, estimated on a sample of rows.
     count = int(np.clip(num_active, 1, min(256, total)))
     rows = np.random.default_rng(0).choice(total, min(total, 1024), replace=False)
-    points = View.of(features, request.standardize, kernel, request.kernel_width)(features[rows])
+    points = View.of(features, spec.standardize, kernel, spec.kernel_width)(features[rows])
     columns = kernel.profile(kernel.pairs(points[:count], points)).T.astype(float)
     columns -= columns.mean(axis=1, keepdims=True)
     columns[:, count:] *= np.sqrt((total - count) / max(len(rows) - count, 1))
     spectrum = np.maximum(np.linalg.eigvalsh(columns @ columns.T), 0)
-    prior = request.prior
+    prior = spec.prior
     epsilon = prior.epsilon or ridge * (spectrum.mean() if spectrum.mean() > 1e-12 else 1)
     directions = max(np.sum(spectrum / (spectrum + epsilon)) * num_active / count, 1)
     nu = prior.nu or (prior.mu or 100) * 4 * total / directions
-    return replace(request, prior=replace(prior, epsilon=float(epsilon), nu=float(nu)))
+    return replace(spec, prior=replace(prior, epsilon=float(epsilon), nu=float(nu)))
 
 
 def recognizer_settings(stored: dict[str, str], model: Any) -> tuple[dict[str, Any], bool]:

@@ -8,7 +8,7 @@ absent. To change the format, raise `VERSION` and add a step to `migrations.py`.
 VERSION = 3
 
 _FITTED = """
-    n_features_in_? feature_names_in_? encoding_=_encoding? chosen_? roll_=_roll?
+    n_features_in_? feature_names_in_? encoding_=_encoding? chosen_? roll_=_bag_ids?
     traces_=posterior_? fitted_=_posterior? predictions_=_predictions? bag_draws_=_bag_draws?
     novelty_=_novelty?
 """

@@ -21,7 +21,7 @@ from bkm_jax.chains.gibbs_run import GibbsRun
 from bkm_jax.chains.run import numerics
 from bkm_jax.chains.schedule import Schedule
 from bkm_jax.data.bag_array import BagArray
-from bkm_jax.fit.intake import Intake
+from bkm_jax.fit.bag_data import BagData
 from bkm_jax.fit.paper import PaperFit
 from bkm_jax.posterior.draws import collect
 from bkm_jax.posterior.mixing import r_hat_and_ess
@@ -47,13 +47,13 @@ EFFORTS: dict[str, dict[str, Any]] = {
 }
 
 
-class Bench:
+class Comparison:
     """The model that `inference="gibbs"` would sample, under one sampler after another."""
 
     def __init__(self, data: Workload) -> None:
         given = BayesianKernelMachine(inference="gibbs", progress_bar=False).get_params(deep=False)
-        intake = Intake(given, data.bags, data.labels)
-        self.fit = PaperFit(intake, *intake.labelled(data.labels, {}))
+        checked = BagData(given, data.bags, data.labels)
+        self.fit = PaperFit(checked, *checked.labelled(data.labels, {}))
         self.model = self.fit.modes()
         self.points = np.random.default_rng(0).permutation(np.concatenate(data.held_out))[:500]
 
@@ -72,7 +72,7 @@ class Bench:
             return self._score(*nuts.sample(state, problem, *schedule[:2]))
 
     def _warmed_up(self, schedule: Schedule, hamiltonian: bool, **changes: Any) -> GibbsRun:
-        num_active = self.fit.request.expected_active(self.fit.training.num_instances)
+        num_active = self.fit.spec.expected_active(self.fit.training.num_instances)
         self.fit.effort = Effort.of(num_active, None, True, hamiltonian)
         [problem] = self.fit.problems(self.model)
         seeds = np.random.default_rng(0).integers(2**32, size=(4, 2), dtype=np.uint32)
@@ -104,7 +104,7 @@ def _chosen(sets: dict[str, Any], only: list[str] | None) -> dict[str, Any]:
 def rates(runner: Runner, only: list[str] | None) -> pd.DataFrame:
     """Compare the default sweep with the paper's five kernels, and with NUTS."""
 
-    bench = cache(lambda make: Bench(make()))
+    bench = cache(lambda make: Comparison(make()))
 
     def measure(sampler: str, make: Callable[[], Workload], length: int) -> Result:
         if sampler == "NUTS":
@@ -133,7 +133,7 @@ def effort(runner: Runner, only: list[str] | None) -> pd.DataFrame:
     """Give the effective samples a second of some changes to the default sweep."""
 
     def measure(name: str) -> dict[str, float]:
-        bench = Bench(all_folds_but_one(name, 10))
+        bench = Comparison(all_folds_but_one(name, 10))
         pool, refill, *_ = bench.fit.effort
         larger = {"twice the refill": {"pool_size": pool + refill, "refill_size": 2 * refill}}
         schedule = Schedule(4, 16) if runner.quick else Schedule(40, 500)

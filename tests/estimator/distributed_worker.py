@@ -19,7 +19,7 @@ from bkm_jax import BayesianKernelMachine, Constraints, Prior  # noqa: E402
 from bkm_jax.sampler import problem  # noqa: E402
 
 if split == "bags, with jumps":
-    split, problem._JUMPS_ABOVE = "bags", 0
+    split, problem.JUMPS_ABOVE_INSTANCES = "bags", 0
 
 cases = json.loads((Path(__file__).parents[1] / "data" / "exact_posteriors.json").read_text())
 case = cases["partly_labelled"]

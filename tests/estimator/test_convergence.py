@@ -55,7 +55,7 @@ def test_only_a_large_fit_gives_up_a_budget_that_would_not_do(quick, data, monke
     monkeypatch.setattr("bkm_jax.posterior.diagnostics._MAX_R_HAT", 1.00001)
     model = quick(num_samples=None, thinning=4, freeze_centres=False)
     assert length(model.fit(*data)) == 500
-    monkeypatch.setattr("bkm_jax.chains.schedule._LARGE", 100)
+    monkeypatch.setattr("bkm_jax.chains.schedule.COSTLY_SWEEP_INSTANCES", 100)
     assert length(model.fit(*data)) == 125
 
 

@@ -34,7 +34,7 @@ def monte_carlo_error(trace):
 def hamiltonian(request, monkeypatch):
     monkeypatch.setenv("BKM_GPU_FORMS", str(int("GPU" in request.param)))
     if "jumps" in request.param:
-        monkeypatch.setattr("bkm_jax.sampler.problem._JUMPS_ABOVE", 0)
+        monkeypatch.setattr("bkm_jax.sampler.problem.JUMPS_ABOVE_INSTANCES", 0)
     return "without" not in request.param
 
 

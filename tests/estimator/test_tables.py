@@ -160,7 +160,7 @@ def test_remedies_for_a_rare_class(instant, tmp_path):
 
 @pytest.mark.parametrize("inference", ["laplace", "gibbs"])
 def test_sparse_features_stay_sparse(inference, quick, make_bags, monkeypatch, tmp_path):
-    monkeypatch.setattr("bkm_jax.data.encoding._SMALL", 0)
+    monkeypatch.setattr("bkm_jax.data.encoding.SPARSE_ABOVE_CELLS", 0)
     bags, y, _ = make_bags()
     dense = quick(inference=inference).fit(bags, y)
     wide = [sparse.csr_matrix(np.pad(bag, ((0, 0), (70, 28)))) for bag in bags]

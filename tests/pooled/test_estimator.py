@@ -247,7 +247,7 @@ def test_weights_enter_the_chains(make_bags):
 
 
 def test_sparse_features_stay_sparse(make_bags, monkeypatch, tmp_path):
-    monkeypatch.setattr("bkm_jax.data.encoding._SMALL", 0)
+    monkeypatch.setattr("bkm_jax.data.encoding.SPARSE_ABOVE_CELLS", 0)
     bags, y, truth = make_bags()
     wide = [sparse.csr_matrix(np.pad(bag, ((0, 0), (70, 28)))) for bag in bags]
     pooled(num_samples=20).fit(wide, y).save(tmp_path / "model.bkm")

@@ -38,9 +38,9 @@ FUNCTIONS = {}
 
 
 @pytest.fixture(scope="module", params=CASES)
-def case(request):
+def case(spec):
     """A long fit, with the problem that its chains were given."""
-    (model, labels), given, problems = CASES[request.param], [], PooledFit.problems
+    (model, labels), given, problems = CASES[spec.param], [], PooledFit.problems
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(PooledFit, "problems", lambda *a: given.extend(problems(*a)) or list(given))
         model.set_params(num_chains=16, num_samples=500, progress_bar=False).fit(BAGS, **labels)

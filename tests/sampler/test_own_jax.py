@@ -152,7 +152,7 @@ def test_a_model_as_a_function(model, labels, quick, make_bags):
 
 
 def test_a_model_of_sparse_features_as_a_function(make_bags, monkeypatch):
-    monkeypatch.setattr("bkm_jax.data.encoding._SMALL", 0)
+    monkeypatch.setattr("bkm_jax.data.encoding.SPARSE_ABOVE_CELLS", 0)
     bags, y, _ = make_bags()
     bags = [np.pad(bag, ((0, 0), (0, 20))) for bag in bags]
     model = BayesianKernelMachine(**LAPLACE).fit(list(map(sparse.csr_array, bags)), y)

@@ -147,8 +147,8 @@ def test_near_copies_of_a_bag_are_left_out_with_it():
 
 
 def test_rare_positives_in_rare_bags_survive_sampling(monkeypatch):
-    monkeypatch.setattr("bkm_jax.search.candidates._SAMPLE", 3000)
-    monkeypatch.setattr("bkm_jax.search.candidates._MANY_INSTANCES", 1000)
+    monkeypatch.setattr("bkm_jax.search.candidates.SCREEN_SAMPLE_INSTANCES", 3000)
+    monkeypatch.setattr("bkm_jax.search.candidates.HALVE_SCREEN_ABOVE_INSTANCES", 1000)
     rng, y = np.random.default_rng(0), np.arange(400) % 25 == 0
     bags, truth = rng.normal(size=(2, 400, 40, 4)), np.zeros((400, 40), bool)
     truth[y, 0] = True

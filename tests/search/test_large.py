@@ -30,11 +30,15 @@ LAPLACE = {"inference": "laplace", "progress_bar": False, "num_active": 16}
 
 @pytest.fixture
 def small_limits(monkeypatch):
-    for name in "search.blocks.MOST_AT_ONCE", "search.space.MOST_AT_ONCE", "search.blocks._PART":
+    for name in (
+        "search.blocks.SCRATCH_ABOVE_INSTANCES",
+        "search.feature_map.SCRATCH_ABOVE_INSTANCES",
+        "search.blocks._PART",
+    ):
         monkeypatch.setattr(f"bkm_jax.{name}", 100)
-    monkeypatch.setattr("bkm_jax.data.inputs._MOST_LOADED", 100)
+    monkeypatch.setattr("bkm_jax.data.inputs.STREAM_ABOVE_VALUES", 100)
     monkeypatch.setattr("bkm_jax.data.streamed._BLOCK", 50)
-    monkeypatch.setattr("bkm_jax.search.space._SURVEY", 100)
+    monkeypatch.setattr("bkm_jax.search.feature_map._SURVEY", 100)
     monkeypatch.setattr("bkm_jax.search.laplace._SAMPLE", 40)
 
 

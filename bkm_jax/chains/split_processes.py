@@ -9,24 +9,22 @@ import numpy as np
 import pandas as pd
 
 from bkm_jax.chains.devices import AllDevices, exchange
-from bkm_jax.chains.site import Site, Value
+from bkm_jax.chains.processes import Processes, Value
 from bkm_jax.data.alignment import per_bag
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.encoding import Encoding
 from bkm_jax.data.gathering import gather
 from bkm_jax.data.inputs import Inputs
 from bkm_jax.data.training import Training, join
-
-# The mode of split data is found on about this many instances, which all processes hold.
-_SAMPLE_INSTANCES = 2**16
+from bkm_jax.model.thresholds import SPLIT_MODE_INSTANCES
 
 
-class SplitChains(Site):
+class SplitChains(Processes):
     """Every process has all bags, and each device runs some of the chains."""
 
     devices = AllDevices(split_chains=True)
 
-    def everyone(self, compute: Callable[[], Value]) -> list[Value]:
+    def all_gather(self, compute: Callable[[], Value]) -> list[Value]:
         # A process that raised alone would leave the others waiting for it.
         try:
             outcome: Any = compute()
@@ -42,7 +40,7 @@ class SplitChains(Site):
         self, bags: BagArray, y: Any, pos_label: Any, **labels: Any
     ) -> tuple[Training, Training]:
         training, sample = super().load(bags, y, pos_label, **labels)
-        if len(set(self.everyone(training.digest))) > 1:
+        if len(set(self.all_gather(training.digest))) > 1:
             raise ValueError(
                 "The processes were given different data. Pass the same bags to all of them, or "
                 "set distribute='bags'."
@@ -72,18 +70,18 @@ class SplitBags(SplitChains):
         self, bags: BagArray, y: Any, pos_label: Any, **labels: Any
     ) -> tuple[Training, Training]:
         if y is not None:
-            values = self.everyone(
+            values = self.all_gather(
                 lambda: pd.Series(per_bag(bags, y, "y")).drop_duplicates().tolist()
             )
             labels["other_labels"] = np.concatenate(values)
-        own = self.mine(lambda: gather(bags, y, pos_label, **labels))
+        own = self.run_local(lambda: gather(bags, y, pos_label, **labels))
         counts, classes = map(
             np.array, zip(*exchange((own.num_instances, own.class_counts)), strict=True)
         )
         total, first = int(counts.sum()), own.first + counts[: jax.process_index()].sum()
         training = replace(own, first=first, num_instances=total, class_counts=classes.sum(0))
-        quota = _SAMPLE_INSTANCES * bags.num_instances // total + 1
-        sample = join(self.everyone(lambda: training.sample(quota, 8, seed=0)))
+        quota = SPLIT_MODE_INSTANCES * bags.num_instances // total + 1
+        sample = join(self.all_gather(lambda: training.sample(quota, 8, seed=0)))
         sample.check_both_classes()
         return training, sample
 

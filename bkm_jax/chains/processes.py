@@ -1,4 +1,4 @@
-"""Where a fit's data lies. Here all of it is in this process; `split_sites.py` has the others."""
+"""A fit that runs in one process. `split_processes.py` has those that run in several."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -17,18 +17,18 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 
 
-class Site:
+class Processes:
     """All bags in this process, and the chains on one device."""
 
     splits_bags = False
     """Whether each device has its own bags, and works on every chain."""
 
     @staticmethod
-    def named(distribute: str | None) -> "Site":
+    def named(distribute: str | None) -> "Processes":
         """Return the site for a value of `distribute`. Only the others need JAX to be made."""
         if distribute is None:
-            return Site()
-        from bkm_jax.chains.split_sites import SplitBags, SplitChains
+            return Processes()
+        from bkm_jax.chains.split_processes import SplitBags, SplitChains
 
         return SplitBags() if distribute == "bags" else SplitChains()
 
@@ -38,14 +38,14 @@ class Site:
 
         return ONE_DEVICE
 
-    def everyone(self, compute: Callable[[], Value]) -> list[Value]:
+    def all_gather(self, compute: Callable[[], Value]) -> list[Value]:
         """Return what `compute` gives in each process."""
         return [compute()]
 
-    def mine(self, compute: Callable[[], Value]) -> Value:
+    def run_local(self, compute: Callable[[], Value]) -> Value:
         """Return this process's result alone, but raise in every process if any fails."""
         kept: list[Value] = []
-        self.everyone(lambda: kept.append(compute()))
+        self.all_gather(lambda: kept.append(compute()))
         return kept[0]
 
     def agree(self, encoding: Encoding, inputs: Inputs) -> Encoding:
@@ -56,7 +56,7 @@ class Site:
         self, bags: BagArray, y: Any, pos_label: Any, **labels: Any
     ) -> tuple[Training, Training]:
         """Check the labels. Return this process's bags, and those on which all find the mode."""
-        training = self.mine(lambda: gather(bags, y, pos_label, **labels))
+        training = self.run_local(lambda: gather(bags, y, pos_label, **labels))
         training.check_both_classes()
         return training, training
 

@@ -15,7 +15,7 @@ MOST_ACTIVE = 200
 
 
 @dataclass(frozen=True)
-class Request:
+class ModelSpec:
     """The estimator's arguments that shape the model, under their own names."""
 
     standardize: Any

@@ -10,10 +10,11 @@ from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.streamed import Streamed, in_blocks
 from bkm_jax.data.training import Training
 from bkm_jax.model.products import matmul
-from bkm_jax.model.request import Request
 from bkm_jax.model.settings import Scaling, moments
+from bkm_jax.model.spec import ModelSpec
+from bkm_jax.model.thresholds import SCRATCH_ABOVE_INSTANCES
 from bkm_jax.pooled.views import View
-from bkm_jax.search.blocks import MOST_AT_ONCE, Blocks, cut
+from bkm_jax.search.blocks import Blocks, cut
 
 # Centres are picked from so many random instances.
 _POOL = 1536
@@ -21,7 +22,7 @@ _POOL = 1536
 _SURVEY = 2**14
 
 
-class Survey(NamedTuple):
+class Subsample(NamedTuple):
     """The instances that settle the scaling and hold the centres: all, or some of large data."""
 
     training: Training
@@ -30,7 +31,7 @@ class Survey(NamedTuple):
     is_whole: bool
 
     @classmethod
-    def of(cls, training: Training, num_centres: int, seed: int) -> "Survey":
+    def of(cls, training: Training, num_centres: int, seed: int) -> "Subsample":
         bags, rng = training.bags, np.random.default_rng([seed, 4])
         if is_held(training):
             return cls(training, np.arange(bags.num_instances), True)
@@ -43,11 +44,13 @@ class Survey(NamedTuple):
 
 
 def is_held(training: Training) -> bool:
-    """Whether a `Space` keeps all the scaled features, or works them out a block at a time."""
-    return len(training.known) <= MOST_AT_ONCE and not isinstance(training.bags.features, Streamed)
+    """Whether a `FeatureMap` keeps all the scaled features, or works them out a block at a time."""
+    return len(training.known) <= SCRATCH_ABOVE_INSTANCES and not isinstance(
+        training.bags.features, Streamed
+    )
 
 
-class Space:
+class FeatureMap:
     """Scaled features. A *width* here is a factor on `unit`, which they already include.
 
     Attributes
@@ -62,27 +65,27 @@ class Space:
 
     def __init__(
         self,
-        request: Request,
-        survey: Survey,
+        spec: ModelSpec,
+        subsample: Subsample,
         standardize: bool | str,
         num_centres: int,
         seed: int,
     ) -> None:
-        training, features = survey.training, survey.training.bags.features
-        self.standardize, self._survey, self._kernel = standardize, survey, request.kernel
+        training, features = subsample.training, subsample.training.bags.features
+        self.standardize, self._survey, self._kernel = standardize, subsample, spec.kernel
         # With a width of 1, the view only standardises.
-        _, self.ranks, self._scaling = View.of(features, standardize, request.kernel, 1.0)
+        _, self.ranks, self._scaling = View.of(features, standardize, spec.kernel, 1.0)
         features = self.ranks(features) if self.ranks else features
         mean, variance = moments(features)
         mean, scale = mean * (not sparse.issparse(features)), self._scaling.scale
         typical = float(2 * np.sum(variance / scale**2)) or 1.0
-        self.unit: Any = typical if request.fixed_width is None else request.fixed_width
+        self.unit: Any = typical if spec.fixed_width is None else spec.fixed_width
         # The same points whatever single width is set, so that the centres are the same too.
         spread = typical if np.ndim(self.unit) == 0 else self.unit
         rows = _pool(training, num_centres, rng := np.random.default_rng(seed))
         pool = Scaling(mean, scale * np.sqrt(spread)).points(features[rows])
         self._centres = rows[_spread_out(pool, num_centres, rng)]
-        self.rows = survey.rows[self._centres]
+        self.rows = subsample.rows[self._centres]
         self._features, self._scaled = features, dict[tuple[float, int], Any]()
         self.points = self.scaling(1.0).points(features)
 
