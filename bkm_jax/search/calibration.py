@@ -7,32 +7,52 @@ from bkm_jax.data.training import Training
 from bkm_jax.model.supervision import Constraints, Supervision
 from bkm_jax.posterior.pooling import METHODS, Pooling
 
-# The least slope, for inputs of unit spread: more evidence never lowers a bag's probability.
-_LEAST = np.array([0.05, 0, -np.inf])
+# The least slope, in log odds per standard deviation of the link. It is positive so that a higher
+# pooled value always raises a bag's probability.
+_MIN_SLOPE = 0.05
+# The lower bounds on a curve's slope, its slope on the log size, and its offset.
+_LOWER_BOUNDS = np.array([_MIN_SLOPE, 0, -np.inf])
+# Newton steps for a curve. The limit bounds the time spent on a curve that does not settle.
 _MAX_STEPS = 25
+# Log odds. A curve is settled once a Newton step changes no parameter by more than this.
+_STEP_TOLERANCE = 0.01
+# Added to the Hessian's diagonal, which would be zero for a parameter that is held at its bound.
+_DAMPING = 0.02
+# Bags of each class, when the labels are proportions. Fewer are too little to calibrate on.
+_MIN_BAGS_WITH_PROPORTIONS = 5
+# Instances. A constraint counts as "at least one" if it asks no more than that of such a bag.
+_REFERENCE_BAG_SIZE = 100
 
 
 def calibrate(response: np.ndarray, training: Training, rule: Supervision, method: str) -> Pooling:
-    """Return a pooling, given each instance's f with its bag left out. `method` may be "auto"."""
+    """Return a calibrated pooling, given each instance's f with its bag left out.
+
+    If `method` is "auto", the method with the lowest penalised log loss is chosen.
+    """
     labelled, bags = np.isfinite(training.label), training.bags
     sizes, is_positive = bags.sizes[labelled], training.label[labelled] == 1
-    # Each is a method, and whether the bag's size counts too.
+    # An option is a method, and whether its curve also has a slope on the bag's size.
     options = [(name, False) for name in (METHODS if method == "auto" else [method])]
-    # A few empty or pure bags among proportions are too little to calibrate on.
-    if min(is_positive.sum(), (~is_positive).sum()) < (5 if training.has_proportions else 1):
+    min_bags = _MIN_BAGS_WITH_PROPORTIONS if training.has_proportions else 1
+    if min(is_positive.sum(), (~is_positive).sum()) < min_bags:
         # Uncalibrated, only the maximum reads as "this bag holds a positive".
         return Pooling(options[0][0])
     if method == "auto" and np.ptp(sizes):
         options += [("mean", True), ("softmax", True)]
-    chances, (names, sized) = ndtr(response), map(np.array, zip(*options, strict=True))
-    links = np.array([one.link(one.pool(chances, bags))[labelled] for one in map(Pooling, names)])
+    chances = ndtr(response)
+    names, sized = map(np.array, zip(*options, strict=True))
+    poolings = map(Pooling, names)
+    links = np.array([pooling.link(pooling.pool(chances, bags))[labelled] for pooling in poolings])
     weights = training.weights[labelled]
     slope, size_slope, offset = fit_curves(links, sized, sizes, is_positive, weights).T
     log_odds = slope[:, None] * links + np.outer(size_slope, np.log(sizes)) + offset[:, None]
     losses = np.logaddexp(0, np.where(is_positive, -log_odds, log_odds)) @ weights
-    # A pooling pays a nat unless it is the supervision's own, and one for a second slope.
-    own = "max" if isinstance(rule, Constraints) and rule.required_positives(100) <= 1 else "mean"
-    best = int(np.argmin(losses + (names != own) + sized))
+    is_at_least_one = (
+        isinstance(rule, Constraints) and rule.required_positives(_REFERENCE_BAG_SIZE) <= 1
+    )
+    # An option pays a nat if its method is not the supervision's default, and a nat for size.
+    default_method = "max" if is_at_least_one else "mean"
+    best = int(np.argmin(losses + (names != default_method) + sized))
     # A sample of the bags may have more of the rare class than the whole.
     stands_for = training.stands_for()[labelled]
     offset += np.log(stands_for[is_positive][0] / stands_for[~is_positive][0])
@@ -47,9 +67,10 @@ def fit_curves(
     is_positive: np.ndarray,
     weights: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Return (curves, 3): the slope on the link, that on the log of the size, and the offset.
+    """Fit log odds = slope · link + size_slope · log(size) + offset to each row of `links`.
 
-    `links` is (curves, bags). Where `sized` marks a curve, a larger bag may count for more.
+    `links` is (curves, bags). The result is (curves, 3): the slope, size_slope and offset.
+    size_slope is never negative, and is 0 for the curves that `sized` does not mark.
     """
     link, link_centre, link_spread = _standardized(links)
     (size,), size_centre, size_spread = _standardized(np.log(sizes)[None])
@@ -59,26 +80,30 @@ def fit_curves(
     target = np.float32(
         np.where(is_positive, (positives + 1) / (positives + 2), 1 / (negatives + 2))
     )
-    curves = np.tile([0.05, 0, np.log(positives / negatives)], (len(links), 1))
-    moving = np.arange(len(links))
-    counts = np.array([np.ones(len(sizes)) if weights is None else weights], np.float32)
+    curves = np.tile([_MIN_SLOPE, 0, np.log(positives / negatives)], (len(links), 1))
+    active = np.arange(len(links))
+    bag_weights = np.array([np.ones(len(sizes)) if weights is None else weights], np.float32)
     for _ in range(_MAX_STEPS):
-        own, now = link[moving], curves[moving].astype(np.float32)
-        chance = 0.5 + np.tanh((now[:, :1] * own + now[:, 1:] @ powers[:, 1:].T) / 2) / 2
-        error, weight = (target - chance) * counts, chance * (1 - chance) * counts
-        gradient = np.column_stack([np.vecdot(error, own), error @ powers[:, 1:]])
-        plain, weight = weight @ powers, weight * own
-        first = np.column_stack([np.vecdot(weight, own), weight @ powers[:, 1:]])
-        rest = np.column_stack([first[:, 1], plain[:, :2], first[:, 2], plain[:, 1:]])
-        hessian = np.column_stack([first, rest]).reshape(-1, 3, 3)
-        # Newton's step in the parameters that are not held at a bound.
-        free = (curves[moving] > _LEAST) | (gradient > 0)
-        free[:, 1] &= sized[moving]
-        hessian = hessian * free[:, :, None] * free[:, None, :] + 0.02 * np.eye(3)
+        x, current = link[active], curves[active].astype(np.float32)
+        chance = 0.5 + np.tanh((current[:, :1] * x + current[:, 1:] @ powers[:, 1:].T) / 2) / 2
+        error, curvature = (target - chance) * bag_weights, chance * (1 - chance) * bag_weights
+        gradient = np.column_stack([np.vecdot(error, x), error @ powers[:, 1:]])
+        # The Hessian is Σ curvature · v vᵀ over the bags, with v = (x, size, 1).
+        size_sums, weighted_link = curvature @ powers, curvature * x
+        top = np.column_stack([np.vecdot(weighted_link, x), weighted_link @ powers[:, 1:]])
+        rest = np.column_stack([top[:, 1], size_sums[:, :2], top[:, 2], size_sums[:, 1:]])
+        hessian = np.column_stack([top, rest]).reshape(-1, 3, 3)
+        # Newton's step is taken in the parameters that are not held at a bound.
+        free = (curves[active] > _LOWER_BOUNDS) | (gradient > 0)
+        free[:, 1] &= sized[active]
+        hessian = hessian * free[:, :, None] * free[:, None, :] + _DAMPING * np.eye(3)
         step = np.linalg.solve(hessian, (gradient * free)[..., None])[..., 0]
         length = np.abs(step).max(axis=1)
-        curves[moving] = np.maximum(curves[moving] + step / np.maximum(length, 1)[:, None], _LEAST)
-        if not len(moving := moving[length > 0.01]):
+        curves[active] = np.maximum(
+            curves[active] + step / np.maximum(length, 1)[:, None], _LOWER_BOUNDS
+        )
+        active = active[length > _STEP_TOLERANCE]
+        if not len(active):
             break
     slope, size_slope = curves[:, :1] / link_spread, curves[:, 1:2] / size_spread
     offset = curves[:, 2:] - slope * link_centre - size_slope * size_centre
@@ -86,6 +111,7 @@ def fit_curves(
 
 
 def _standardized(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the rows with mean 0 and standard deviation 1, and their means and deviations."""
     centre = rows.mean(axis=1, keepdims=True)
     spread = np.maximum(rows.std(axis=1, keepdims=True), 1e-3)
     return ((rows - centre) / spread).astype(np.float32), centre, spread

@@ -20,15 +20,25 @@ from bkm_jax.search.grid import Candidate
 from bkm_jax.search.likelihood import Likelihood
 from bkm_jax.search.widths import learn_widths
 
-# While the narrowest kernel wins, or none beats chance, one so much narrower is tried, so many
-# times at most.
-_NARROWER, _MOST_NARROWER = 0.3, 4
-# The other priors and supervisions are tried with so many of the best kernels.
-_BEST_KERNELS = 3
-# A handful of bags can be met in many ways. Around this number, a smoother f has a higher prior.
-_HANDFUL = 8
+# The factor on the width for each narrower kernel that is tried. It continues the grid's spacing.
+_NARROWING = 0.3
+# Narrower kernels to try while the narrowest wins or none beats chance. Each costs another fit.
+_MAX_NARROWINGS = 4
+# Kernels that go on to be tried under all priors and supervisions. More take longer.
+_NUM_BEST_KERNELS = 3
+# Bags. Few labels can be fitted in many ways, so the candidates' log prior, which favours a smooth
+# f, has the weight (this number / bags)².
+_FEW_BAGS = 8
+# The cap on that ratio, so that the prior does not drown the evidence of the very smallest data.
+_MAX_FEW_BAGS_RATIO = 1.2
+# How much that prior favours a larger ridge, relative to a larger width: an exponent on the ridge.
+_RIDGE_EXPONENT = 0.7
 # The nats by which a threshold must beat "at least one", which assumes less of the instances.
-_CAUTION = 1.0
+_THRESHOLD_PENALTY = 1.0
+# The nats by which swapped classes may trail the best candidate and still count as matching it.
+_SWAP_TOLERANCE = 3
+# Left-out bags are loaded in one more batch for each this many instances, to bound the memory.
+_BATCH_INSTANCES = 2**17
 
 
 def choose(
@@ -36,14 +46,14 @@ def choose(
 ) -> PaperPosterior:
     """Return the best candidate, with draws around its mode and its scores on left-out bags."""
     posterior, sample = _fit(spec, training, num_draws, seed, for_chains)
-    scores = _left_out(replace(spec, doubts_direction=False), sample, seed, for_chains)
+    scores = _left_out_scores(replace(spec, doubts_direction=False), sample, seed, for_chains)
     return replace(posterior, left_out=scores | posterior.left_out)
 
 
 def _fit(
     spec: ModelSpec, training: Training, num_draws: int, seed: int, for_chains: bool
 ) -> tuple[PaperPosterior, Training]:
-    """Choose and finish a candidate. Also return the bags that it was chosen on."""
+    """Choose a candidate and fit it. Also return the bags on which it was chosen."""
     # An overflow is caught where it would matter, in `Basis`.
     with one_blas_thread(), np.errstate(over="ignore", invalid="ignore"):
         candidates = Candidates(spec, training, seed, for_chains)
@@ -55,7 +65,8 @@ def _fit(
         return posterior, candidates.grouped_sample
     settings, loaded = posterior.settings, replace(sample, bags=sample.bags.loaded())
     response = posterior.response(loaded.bags.features)
-    chances = Likelihood(loaded, settings.supervision, True).instance_probabilities(response)
+    likelihood = Likelihood(loaded, settings.supervision, by_instance=True)
+    chances = likelihood.instance_probabilities(response)
     points = settings.scaling.points(settings.rank(loaded.bags.features))
     # On a sample of the rows, G is smaller by that share.
     share = len(points) / training.num_instances
@@ -71,20 +82,24 @@ def _fit(
 def _screen(candidates: Candidates) -> dict[Candidate, float]:
     """Try every kernel under one prior, then the best few under all priors and supervisions."""
     spec, sample = candidates.spec, candidates.sample
-    places = product(candidates.spaces, widths := grid.widths(spec))
-    lines = [grid.at_width(spec, sample, *place) for place in places]
-    if sum(map(len, lines)) == 1:
-        return {lines[0][0]: 0.0}
-    if not (evidence := candidates.screen([line[0] for line in lines], sample)):
+    widths = grid.widths(spec)
+    kernels = product(candidates.feature_maps, widths)
+    by_kernel = [grid.kernel_candidates(spec, sample, *kernel) for kernel in kernels]
+    if sum(map(len, by_kernel)) == 1:
+        return {by_kernel[0][0]: 0.0}
+    evidence = candidates.screen([variants[0] for variants in by_kernel], sample)
+    if not evidence:
         raise spec.kernel.overflow()
-    for _ in range(_MOST_NARROWER if len(widths) > 1 else 0):
-        leader, narrowest = _ranked(evidence, sample)[0], min(one.width for one in evidence)
+    for _ in range(_MAX_NARROWINGS if len(widths) > 1 else 0):
+        leader = _ranked(evidence, sample)[0]
+        narrowest = min(candidate.width for candidate in evidence)
         if leader.width > narrowest and evidence[leader] > _evidence_of_chance(sample):
             break
-        narrower = grid.at_width(spec, sample, leader.standardize, narrowest * _NARROWER)
+        narrower = grid.kernel_candidates(spec, sample, leader.standardize, narrowest * _NARROWING)
         evidence |= candidates.screen(narrower[:1], sample)
-    best = _ranked(evidence, sample)[:_BEST_KERNELS]
-    rest = [other for one in best for other in grid.at_width(spec, sample, *one[:2])[1:]]
+    rest = []
+    for candidate in _ranked(evidence, sample)[:_NUM_BEST_KERNELS]:
+        rest += grid.kernel_candidates(spec, sample, *candidate.kernel)[1:]
     return evidence | candidates.screen(rest, sample)
 
 
@@ -102,11 +117,13 @@ def _evidence_of_chance(training: Training) -> float:
 
 def _ranked(evidence: dict[Candidate, float], training: Training) -> list[Candidate]:
     """Return the candidates, from the most probable to the least."""
-    first, trust = next(iter(evidence)).supervision, min(_HANDFUL / len(training.bags), 1.2) ** 2
+    first_supervision = next(iter(evidence)).supervision
+    prior_weight = min(_FEW_BAGS / len(training.bags), _MAX_FEW_BAGS_RATIO) ** 2
 
     def log_posterior(candidate: Candidate) -> float:
-        log_prior = trust * np.log(candidate.width * candidate.ridge**0.7)
-        return evidence[candidate] + log_prior - _CAUTION * (candidate.supervision != first)
+        log_prior = prior_weight * np.log(candidate.width * candidate.ridge**_RIDGE_EXPONENT)
+        penalty = 0 if candidate.supervision == first_supervision else _THRESHOLD_PENALTY
+        return evidence[candidate] + log_prior - penalty
 
     return sorted(
         evidence, key=lambda candidate: -np.nan_to_num(log_posterior(candidate), nan=-1e30)
@@ -114,36 +131,42 @@ def _ranked(evidence: dict[Candidate, float], training: Training) -> list[Candid
 
 
 def _gain_by_swapping(candidates: Candidates, evidence: dict[Candidate, float]) -> float:
-    """Return the log evidence that the other direction gains, if it is clearly better; else 0."""
+    """Return the log evidence gained by swapping the classes if that is clearly better, else 0."""
     spec, sample = candidates.spec, candidates.sample
-    own = [one for one in _ranked(evidence, sample) if one.supervision == Constraints()]
-    has_more = _has_counts_or_instance_labels(sample)
-    if has_more or len(own) < 2 or np.median(sample.bags.sizes) < 2 or not spec.has_choices:
+    ranked = _ranked(evidence, sample)
+    at_least_one = [candidate for candidate in ranked if candidate.supervision == Constraints()]
+    if _has_counts_or_instance_labels(sample) or not spec.has_choices:
         return 0.0
+    if len(at_least_one) < 2 or np.median(sample.bags.sizes) < 2:
+        return 0.0
+    leader, widths = at_least_one[0], grid.widths(spec)
     swapped = replace(sample, label=1 - sample.label, class_counts=sample.class_counts[::-1])
-    tried = [grid.at_width(spec, swapped, own[0].standardize, w)[0] for w in grid.widths(spec)]
+    tried = [grid.kernel_candidates(spec, swapped, leader.standardize, w)[0] for w in widths]
     best = max(candidates.screen(tried, swapped).values(), default=-np.inf)
+    gain = best - evidence[leader]
     # A threshold serves either direction, so it need only be matched.
-    is_better = best - evidence[own[0]] > SWAPPED_GAIN and best > max(evidence.values()) - 3
-    return best - evidence[own[0]] if is_better else 0.0
+    return gain if gain > SWAPPED_GAIN and best > max(evidence.values()) - _SWAP_TOLERANCE else 0.0
 
 
-def _left_out(spec: ModelSpec, sample: Training, seed: int, for_chains: bool) -> dict[str, float]:
+def _left_out_scores(
+    spec: ModelSpec, sample: Training, seed: int, for_chains: bool
+) -> dict[str, float]:
     """Score refits, each of which chooses and calibrates again without some of the groups."""
     labels = sample.proportions if sample.has_proportions else sample.label
     log_odds, shares = np.zeros((2, len(labels)))
     if not (masks := held_out_masks(sample.groups, labels)):
         return {}
-    for mask in masks:
-        refit = _fit(spec, sample.select(~mask), 2, seed, for_chains)[0]
-        for part in np.array_split(np.flatnonzero(mask), 1 + len(sample.known) // 2**17):
-            bags = sample.bags.select(np.isin(np.arange(len(mask)), part)).loaded()
+    num_batches = 1 + len(sample.known) // _BATCH_INSTANCES
+    for held_out in masks:
+        refit = _fit(spec, sample.select(~held_out), 2, seed, for_chains)[0]
+        for batch in np.array_split(np.flatnonzero(held_out), num_batches):
+            bags = sample.bags.select(np.isin(np.arange(len(held_out)), batch)).loaded()
             if sample.has_proportions:
-                shares[part] = bags.sum(refit.instance_mean(bags)[:, 0]) / bags.sizes
+                shares[batch] = bags.sum(refit.instance_mean(bags)[:, 0]) / bags.sizes
             else:
-                log_odds[part] = refit.log_odds(bags)[:, 0]
+                log_odds[batch] = refit.log_odds(bags)[:, 0]
     if sample.has_proportions:
         return {"share error": float(np.nanmean(np.abs(shares - labels)))}
-    seen = np.isfinite(labels)
-    weights = (sample.weights * sample.stands_for())[seen, None]
-    return Labels().measure(log_odds[None, seen, None], labels[seen, None], weights)
+    is_labelled = np.isfinite(labels)
+    weights = (sample.weights * sample.stands_for())[is_labelled, None]
+    return Labels().measure(log_odds[None, is_labelled, None], labels[is_labelled, None], weights)

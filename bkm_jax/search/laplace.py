@@ -1,4 +1,4 @@
-"""What chains record as they run, worked out for a model that stays at its mode."""
+"""The quantities that chains record, computed for a model that stays at its mode."""
 
 from dataclasses import replace
 
@@ -10,8 +10,8 @@ from bkm_jax.data.training import Training
 from bkm_jax.posterior.paper import PaperPosterior
 from bkm_jax.search.likelihood import Likelihood
 
-# The log-likelihood of the draws is estimated on about so many instances.
-_SAMPLE = 2**13
+# Instances on which the draws' log-likelihood is estimated. More are slower, and more exact.
+_SAMPLE_INSTANCES = 2**13
 
 
 def label_probabilities(model: PaperPosterior, training: Training) -> np.ndarray:
@@ -24,16 +24,16 @@ def label_probabilities(model: PaperPosterior, training: Training) -> np.ndarray
 def traces(model: PaperPosterior, training: Training, num_chains: int) -> dict[str, np.ndarray]:
     """Return the scalars that a sweep reports, for the draws around a mode as (chains, draws)."""
     draws, settings = model.draws, model.settings
-    training = training.sample(_SAMPLE, 1, seed=0)
+    training = training.sample(_SAMPLE_INSTANCES, 1, seed=0)
     training = replace(training, bags=training.bags.loaded())
     labels = label_probabilities(model, training)
     log_likelihood = np.zeros(len(draws))
     for rows, values in draws.probabilities(settings, settings.rank(training.bags.features)):
-        chance, own = values.clip(1e-7, 1 - 1e-7), labels[rows]
-        log_likelihood += np.sum(xlogy(own, chance) + xlogy(1 - own, 1 - chance), axis=1)
-    scaled = log_likelihood * training.num_instances / len(labels)
+        chance, targets = values.clip(1e-7, 1 - 1e-7), labels[rows]
+        log_likelihood += np.sum(xlogy(targets, chance) + xlogy(1 - targets, 1 - chance), axis=1)
+    scaled_to_all = log_likelihood * training.num_instances / len(labels)
     record = {
-        "log_likelihood": scaled,
+        "log_likelihood": scaled_to_all,
         "intercept": draws.intercepts,
         "log_delta2": np.log(draws.delta2 or 1),
         "num_active": len(draws.instances),

@@ -1,7 +1,7 @@
 """The posterior mode of β on fixed centres, with its Gaussian approximation.
 
-w holds the intercept, then β in a `Basis`, so that f = `design` @ w and the prior is diagonal.
-The log-likelihood is a `Likelihood` for each of the design's blocks.
+The position w holds the intercept, then β in a `Basis`, so that f = `design` @ w and the prior
+is diagonal. The log-likelihood is a sum of one `Likelihood` for each of the design's blocks.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,40 +15,72 @@ from scipy.special import ndtri
 from bkm_jax.model.prior import Prior
 from bkm_jax.model.products import matmul
 from bkm_jax.search.basis import Basis
-from bkm_jax.search.blocks import Blocks, in_order
+from bkm_jax.search.blocks import Blocks, merge_in_order
 from bkm_jax.search.likelihood import Likelihood
-from bkm_jax.search.terms import Local
+from bkm_jax.search.terms import Derivatives
 
-_MAX_STEPS, _MAX_HALVINGS = 40, 10
-_BLOCK = 1024
-# A step is not taken for a gain of less than this many nats, plus this share of the log posterior.
-_TOLERANCE, _RELATIVE_TOLERANCE = 0.03, 0.003
-# From this μ on, δ² is taken as ν/μ. Below, it is moved to where the evidence is highest.
-_FIRM, _MAX_ROUNDS = 50, 10
+# Gauss-Newton steps for one mode. The limit bounds the time spent on a candidate that is slow.
+_MAX_STEPS = 40
+# Step lengths tried in a line search, each half the last. The shortest is too short to matter.
+_MAX_HALVINGS = 10
+# The share of the gain that the gradient predicts which a step must achieve (Armijo's rule).
+_SUFFICIENT_GAIN = 0.1
+# Nats. The search stops when a step promises less, since the evidence would hardly change.
+_TOLERANCE = 0.03
+# The share of the log posterior that is added to that tolerance, which saves steps on more data.
+_RELATIVE_TOLERANCE = 0.003
+# Nats. A larger log posterior counts as this large, which keeps the tolerance under a nat.
+_MAX_TOLERANCE_SCALE = 300
+# The divisor of the tolerance for the gain that a step achieved, which may fall short of promise.
+_ACHIEVED_GAIN_DIVISOR = 4
+# The share by which the curvature's diagonal is raised, to outweigh the rounding of float32.
+_JITTER = 2e-6
+# Added to the identity in Woodbury's system, which rounding could otherwise make singular.
+_WOODBURY_JITTER = 1e-4
+# The highest share of positives that a start assumes, which keeps its intercept finite.
+_MAX_START_RATE = 0.9
+# Degrees of freedom. From this μ on, the prior is narrow enough to take δ² as ν/μ. Below it, δ² is
+# moved to where the evidence is highest.
+_MIN_FIXED_SCALE_MU = 50
+# Updates of δ². Each costs another mode.
+_MAX_ROUNDS = 10
+# The change in log δ² below which those updates stop. A smaller one takes more rounds.
+_SCALE_TOLERANCE = 0.1
+# Rows whose left-out f is computed at a time, which bounds a temporary (rows, w) array.
+_BATCH_ROWS = 1024
 
 
 class Part(NamedTuple):
-    """The log-likelihood of one block's bags, around their f."""
+    """One block's likelihood, evaluated at the `response` f of its instances."""
 
     likelihood: Likelihood
     response: np.ndarray
-    local: Local
+    derivatives: Derivatives
 
 
 class Jacobian:
-    """One block's `rows` of A in `Curvature`, a row for each term."""
+    """One block's share of the curvature and the gradient, with a row for each term.
+
+    Attributes
+    ----------
+    rows
+        (terms, w): the rows of A in `Curvature`, each √curvature · ∂margin/∂w.
+    gradient_rows, gradient_scales
+        (terms, w) and (terms,). A term's gradient in w is its row times its scale.
+    """
 
     def __init__(self, design: np.ndarray, part: Part) -> None:
-        self.design, self.part, (likelihood, _, local) = design, part, part
-        root = np.sqrt(local.curvature)
-        self.rows = likelihood.by_term(local.slope * np.repeat(root, likelihood.sizes)) @ design
-        self.pulls, self.strengths = self.rows, (local.score / root).astype(np.float32)
-        """Each term's gradient in w is its row of `pulls` times its strength."""
-        if local.drift.any():
-            self.pulls = (
-                self.rows * self.strengths[:, None] + likelihood.by_term(local.drift) @ design
-            )
-            self.strengths = np.ones_like(self.strengths)
+        self.design, self.part = design, part
+        likelihood, _, derivatives = part
+        root = np.sqrt(derivatives.curvature)
+        slopes = derivatives.slope * np.repeat(root, likelihood.sizes)
+        self.rows = likelihood.by_term(slopes) @ design
+        self.gradient_rows = self.rows
+        self.gradient_scales = (derivatives.score / root).astype(np.float32)
+        if derivatives.direct_slope.any():
+            direct = likelihood.by_term(derivatives.direct_slope) @ design
+            self.gradient_rows = self.rows * self.gradient_scales[:, None] + direct
+            self.gradient_scales = np.ones_like(self.gradient_scales)
 
 
 class Curvature:
@@ -56,20 +88,20 @@ class Curvature:
 
     def __init__(self, design: Blocks, precision: np.ndarray, parts: Sequence[Part]) -> None:
         self._design, self._parts = design, parts
-        self._only = [*map(Jacobian, design, parts)] if len(parts) == 1 else None
+        self._cached = [*map(Jacobian, design, parts)] if len(parts) == 1 else None
         self.matrix, self.gradient = np.zeros((len(precision),) * 2), np.zeros(len(precision))
-        for one in self.jacobians():
-            self.matrix += matmul(one.rows.T, one.rows)
-            self.gradient += one.strengths @ one.pulls
-        # The last part outweighs the rounding of float32.
-        self.matrix.flat[:: len(precision) + 1] += precision + 2e-6 * self.matrix.diagonal()
+        for jacobian in self.jacobians():
+            self.matrix += matmul(jacobian.rows.T, jacobian.rows)
+            self.gradient += jacobian.gradient_scales @ jacobian.gradient_rows
+        self.matrix.flat[:: len(precision) + 1] += precision + _JITTER * self.matrix.diagonal()
         self.factor = cho_factor(self.matrix, lower=True, check_finite=False)
 
     def jacobians(self) -> Iterable[Jacobian]:
-        """Return each block's. Several are worked out anew, one at a time."""
-        return self._only or map(Jacobian, self._design, self._parts)
+        """Return each block's `Jacobian`. Several are computed afresh, to save memory."""
+        return self._cached or map(Jacobian, self._design, self._parts)
 
     def solve(self, vectors: np.ndarray) -> np.ndarray:
+        """Return H⁻¹ `vectors`."""
         return cho_solve(self.factor, vectors, check_finite=False)
 
     def inverse(self) -> np.ndarray:
@@ -78,13 +110,14 @@ class Curvature:
 
 @dataclass(frozen=True)
 class Mode:
-    """The most probable w under one prior and one supervision."""
+    """The most probable `position` w under one prior and one supervision."""
 
     design: Blocks
     parts: Sequence[Part]
     delta2: float
     precision: np.ndarray
-    weights: np.ndarray
+    """The diagonal of the prior precision of w."""
+    position: np.ndarray
     curvature: Curvature
 
     @property
@@ -94,53 +127,56 @@ class Mode:
 
     @property
     def log_likelihood(self) -> float:
-        return _value(self.parts)
+        return _log_likelihood(self.parts)
 
     @property
-    def evidence(self) -> float:
+    def log_evidence(self) -> float:
         """Laplace's approximation to the log-probability of the labels."""
-        volume = (
-            np.log(self.precision).sum() / 2 - np.log(self.curvature.factor[0].diagonal()).sum()
-        )
-        return float(self.log_likelihood - self.precision @ self.weights**2 / 2 + volume)
+        log_root_determinant = np.log(self.curvature.factor[0].diagonal()).sum()
+        volume = np.log(self.precision).sum() / 2 - log_root_determinant
+        return float(self.log_likelihood - self.precision @ self.position**2 / 2 + volume)
 
     def left_out(self) -> np.ndarray:
-        """Return each instance's f after one Newton step that forgets its group of bags."""
+        """Return each instance's f after one Newton step that leaves out its group of bags."""
         inverse = self.curvature.inverse().astype(np.float32)
         jacobians = self.curvature.jacobians()
-        return self._by_instance([self._left_out(one, inverse) for one in jacobians])
+        return self._by_instance([self._left_out(jacobian, inverse) for jacobian in jacobians])
 
     def draw(
         self, likelihoods: Sequence[Likelihood], count: int, rng: np.random.Generator
     ) -> np.ndarray:
         """Return (count, w) draws, with the curvature of `likelihoods`. Their mean is the mode."""
-        parts = _parts(likelihoods, [part.response for part in self.parts])
+        parts = _evaluate(likelihoods, [part.response for part in self.parts])
         factor = Curvature(self.design, self.precision, parts).factor
-        noise = rng.standard_normal((count, len(self.weights)))
+        noise = rng.standard_normal((count, len(self.position)))
         noise -= noise.mean(axis=0)
-        return self.weights + solve_triangular(factor[0], noise.T, lower=True, trans="T").T
+        return self.position + solve_triangular(factor[0], noise.T, lower=True, trans="T").T
 
     def _by_instance(self, values: Sequence[np.ndarray]) -> np.ndarray:
-        return in_order(values, (part.likelihood.training.numbers() for part in self.parts))
+        return merge_in_order(values, (part.likelihood.training.numbers() for part in self.parts))
 
     def _left_out(self, jacobian: Jacobian, inverse: np.ndarray) -> np.ndarray:
-        design, rows, (likelihood, response, _) = jacobian.design, jacobian.rows, jacobian.part
-        gradients = likelihood.by_group(jacobian.strengths) @ jacobian.pulls
+        """Return `left_out` for one block, given H⁻¹."""
+        design, rows = jacobian.design, jacobian.rows
+        likelihood, response, _ = jacobian.part
+        gradients = likelihood.by_group(jacobian.gradient_scales) @ jacobian.gradient_rows
         steps = matmul(gradients, inverse)
-        for members, terms in likelihood.blocks:
-            own = rows[terms]
+        for groups, terms in likelihood.groups_by_size:
+            group_rows = rows[terms]
             if terms.shape[1] <= len(inverse):
                 # Woodbury's identity: the system is the size of the group, not of w.
-                solved = matmul(own.reshape(-1, len(inverse)), inverse).reshape(own.shape)
-                system = (1 + 1e-4) * np.eye(terms.shape[1], dtype=np.float32) - own @ solved.mT
-                extra = np.linalg.solve(system, own @ steps[members, :, None])
-                steps[members] += (extra.mT @ solved)[:, 0]
+                flat = group_rows.reshape(-1, len(inverse))
+                solved = matmul(flat, inverse).reshape(group_rows.shape)
+                identity = np.eye(terms.shape[1], dtype=np.float32)
+                system = (1 + _WOODBURY_JITTER) * identity - group_rows @ solved.mT
+                extra = np.linalg.solve(system, group_rows @ steps[groups, :, None])
+                steps[groups] += (extra.mT @ solved)[:, 0]
             else:
-                rest = self.curvature.matrix - own.mT @ own
-                steps[members] = np.linalg.solve(rest, gradients[members, :, None])[..., 0]
+                remaining = self.curvature.matrix - group_rows.mT @ group_rows
+                steps[groups] = np.linalg.solve(remaining, gradients[groups, :, None])[..., 0]
         change = np.empty(len(design))
-        for block in (slice(at, at + _BLOCK) for at in range(0, len(design), _BLOCK)):
-            change[block] = np.vecdot(design[block], steps[likelihood.groups[block]])
+        for batch in (slice(at, at + _BATCH_ROWS) for at in range(0, len(design), _BATCH_ROWS)):
+            change[batch] = np.vecdot(design[batch], steps[likelihood.groups[batch]])
         return response - change
 
 
@@ -152,67 +188,72 @@ def find_mode(
     fit_intercept: bool,
     start: np.ndarray | None = None,
 ) -> Mode:
-    """Return the mode under a complete `prior`. `design` is that of its ε."""
+    """Return the mode under a complete `prior`. `design` must be `basis.design(prior.epsilon)`."""
     assert prior.mu and prior.nu and prior.epsilon
-    size, is_firm = next(iter(design)).shape[1], prior.mu >= _FIRM
+    size = next(iter(design)).shape[1]
+    is_scale_fixed = prior.mu >= _MIN_FIXED_SCALE_MU
     if start is None:
-        sizes = np.array([len(one.groups) for one in likelihoods])
-        rate = sizes / sizes.sum() @ [one.rate for one in likelihoods]
-        start = np.r_[ndtri(np.clip(rate, 1e-6, 0.9)) * fit_intercept, np.zeros(size - 1)]
-    vague = (prior.nu + basis.num_instances) / (prior.mu + len(basis.spectrum))
-    delta2 = prior.nu / prior.mu if is_firm else vague
+        sizes = np.array([len(likelihood.groups) for likelihood in likelihoods])
+        rate = sizes / sizes.sum() @ [likelihood.rate for likelihood in likelihoods]
+        intercept = ndtri(np.clip(rate, 1e-6, _MAX_START_RATE)) * fit_intercept
+        start = np.r_[intercept, np.zeros(size - 1)]
+    first_guess = (prior.nu + basis.num_instances) / (prior.mu + len(basis.spectrum))
+    delta2 = prior.nu / prior.mu if is_scale_fixed else first_guess
     for _ in range(_MAX_ROUNDS):
-        pinned = prior.intercept_scale**-2 if fit_intercept else 1e20
-        precision = np.r_[pinned, basis.precision(prior.epsilon, delta2)[: size - 1]]
-        mode = _climb(design, likelihoods, delta2, precision, start)
-        if is_firm:
+        intercept_precision = prior.intercept_scale**-2 if fit_intercept else 1e20
+        precision = np.r_[intercept_precision, basis.precision(prior.epsilon, delta2)[: size - 1]]
+        mode = _gauss_newton(design, likelihoods, delta2, precision, start)
+        if is_scale_fixed:
             break
-        # MacKay's fixed point: eq. 18 with K replaced by the directions that the labels settle.
-        settled = np.sum((1 - precision * mode.curvature.inverse().diagonal())[1:])
-        energy = delta2 * precision[1:] @ mode.weights[1:] ** 2
-        start, delta2 = mode.weights, (prior.nu + energy) / (prior.mu + max(settled, 0))
-        if abs(np.log(delta2 / mode.delta2)) < 0.1:
+        # MacKay's fixed point: eq. 18 with K replaced by the directions the labels determine.
+        num_determined = np.sum((1 - precision * mode.curvature.inverse().diagonal())[1:])
+        energy = delta2 * precision[1:] @ mode.position[1:] ** 2
+        start = mode.position
+        delta2 = (prior.nu + energy) / (prior.mu + max(num_determined, 0))
+        if abs(np.log(delta2 / mode.delta2)) < _SCALE_TOLERANCE:
             break
     return mode
 
 
-def _climb(
+def _gauss_newton(
     design: Blocks,
     likelihoods: Sequence[Likelihood],
     delta2: float,
     precision: np.ndarray,
-    weights: np.ndarray,
+    position: np.ndarray,
 ) -> Mode:
-    """Take Gauss-Newton steps from `weights`, each halved until it gains."""
+    """Take Gauss-Newton steps from `position`, halving each step until it gains enough."""
 
-    def respond(weights: np.ndarray) -> list[np.ndarray]:
-        return [(block @ weights.astype(np.float32)).astype(float) for block in design]
+    def responses_at(position: np.ndarray) -> list[np.ndarray]:
+        return [(block @ position.astype(np.float32)).astype(float) for block in design]
 
-    parts = _parts(likelihoods, respond(weights))
-    value = _value(parts) - precision @ weights**2 / 2
+    parts = _evaluate(likelihoods, responses_at(position))
+    value = _log_likelihood(parts) - precision @ position**2 / 2
     for remaining in reversed(range(_MAX_STEPS)):
         curvature = Curvature(design, precision, parts)
-        gradient = curvature.gradient - precision * weights
+        gradient = curvature.gradient - precision * position
         step = curvature.solve(gradient)
-        least = _TOLERANCE + _RELATIVE_TOLERANCE * min(abs(value), 300)
-        if gradient @ step < 2 * least or not remaining:
+        tolerance = _TOLERANCE + _RELATIVE_TOLERANCE * min(abs(value), _MAX_TOLERANCE_SCALE)
+        if gradient @ step < 2 * tolerance or not remaining:
             break
-        lines = list(zip(parts, respond(step), strict=True))
+        lines = list(zip(parts, responses_at(step), strict=True))
         for length in 0.5 ** np.arange(_MAX_HALVINGS):
-            moved = weights + length * step
-            trial = _parts(likelihoods, [part.response + length * change for part, change in lines])
-            gain = _value(trial) - precision @ moved**2 / 2 - value
-            if gain > 0.1 * length * gradient @ step:
+            moved = position + length * step
+            responses = [part.response + length * change for part, change in lines]
+            trial = _evaluate(likelihoods, responses)
+            gain = _log_likelihood(trial) - precision @ moved**2 / 2 - value
+            if gain > _SUFFICIENT_GAIN * length * gradient @ step:
                 break
-        if not gain > least / 4:
+        if not gain > tolerance / _ACHIEVED_GAIN_DIVISOR:
             break
-        weights, parts, value = moved, trial, value + gain
-    return Mode(design, parts, delta2, precision, weights, curvature)
+        position, parts, value = moved, trial, value + gain
+    return Mode(design, parts, delta2, precision, position, curvature)
 
 
-def _parts(likelihoods: Sequence[Likelihood], responses: Sequence[np.ndarray]) -> list[Part]:
-    return [Part(one, f, one(f)) for one, f in zip(likelihoods, responses, strict=True)]
+def _evaluate(likelihoods: Sequence[Likelihood], responses: Sequence[np.ndarray]) -> list[Part]:
+    pairs = zip(likelihoods, responses, strict=True)
+    return [Part(likelihood, f, likelihood(f)) for likelihood, f in pairs]
 
 
-def _value(parts: Sequence[Part]) -> float:
-    return sum(part.local.value for part in parts)
+def _log_likelihood(parts: Sequence[Part]) -> float:
+    return sum(part.derivatives.value for part in parts)

@@ -11,12 +11,17 @@ from jax.scipy.linalg import solve_triangular
 
 from bkm_jax.model.kernels import Kernel
 
-_STEPS, _LEARNING_RATE = 120, 0.1
-# The prior spread of a feature's log width around the common one.
-_SPREAD = 1.5
-# z is set to this, with the sign of a drawn label. A drawn z would be f plus noise, and would
-# favour the widths that made f.
-_MARGIN = 2.0
+# Steps of Adam. More let the widths move further, and take longer.
+_NUM_STEPS = 120
+# Adam's learning rate, in log width a step. A larger one moves faster and ends noisier.
+_LEARNING_RATE = 0.1
+# The prior standard deviation of a feature's log width around the common one. A smaller one
+# overfits less, and is slower to discount a useless feature.
+_LOG_WIDTH_SCALE = 1.5
+# The size of the latent z on the probit scale. Its sign is a drawn label. A drawn z would be f
+# plus noise, and would favour the widths that made f.
+_LATENT_SIZE = 2.0
+# Draws of the labels that the steps cycle through, so that no single draw is fitted closely.
 _NUM_LABELLINGS = 8
 
 
@@ -30,12 +35,12 @@ def learn_widths(
 ) -> np.ndarray:
     """Return a factor on the common width for each feature.
 
-    `chances` are the points' probabilities of being positive, perhaps with a row for each of
-    several classes. `prior` is as in `collapsed_log_likelihood`.
+    `chances` are the points' probabilities of being positive, shaped (points,) or
+    (classes, points). `prior` is as in `collapsed_log_likelihood`.
     """
     rows = np.resize(chances, (max(_NUM_LABELLINGS, chances.size // len(points)), len(points)))
     uniform = np.random.default_rng([seed, 3]).random(rows.shape)
-    latents = np.where(uniform < rows, _MARGIN, -_MARGIN)
+    latents = np.where(uniform < rows, _LATENT_SIZE, -_LATENT_SIZE)
     with jax.enable_x64():
         return np.exp(np.asarray(_ascend(kernel, centres, points, latents, prior)))
 
@@ -50,30 +55,30 @@ def collapsed_log_likelihood(columns: Array, latent: Array, prior: tuple[float, 
     variance = variance / (1 + len(latent) * variance)
     prior_precision = (gram + epsilon * jnp.eye(len(gram))) / delta2
     precision = gram + prior_precision - variance * jnp.outer(sums, sums)
-    before, after = map(jnp.linalg.cholesky, (prior_precision, precision))
+    prior_factor, posterior_factor = map(jnp.linalg.cholesky, (prior_precision, precision))
     projection = jnp.sum(columns * latent[None, :], axis=1) - variance * latent.sum() * sums
-    whitened = solve_triangular(after, projection, lower=True)
-    return jnp.sum(jnp.log(jnp.diag(before) / jnp.diag(after)) + whitened**2 / 2)
+    whitened = solve_triangular(posterior_factor, projection, lower=True)
+    return jnp.sum(jnp.log(jnp.diag(prior_factor) / jnp.diag(posterior_factor)) + whitened**2 / 2)
 
 
 @partial(jax.jit, static_argnums=0)
 def _ascend(
     kernel: Kernel, centres: Array, points: Array, latents: Array, prior: tuple[float, ...]
 ) -> Array:
+    """Return the log of each feature's factor on the width, after the steps of Adam."""
     optimizer = optax.chain(optax.zero_nans(), optax.adam(_LEARNING_RATE))
 
-    def loss(offsets: Array, latent: Array) -> Array:
-        factor = jnp.exp(-offsets / 2)[None, :]
-        columns = kernel(centres * factor, points * factor)
-        penalty = jnp.sum(offsets**2) / (2 * _SPREAD**2)
+    def loss(log_factors: Array, latent: Array) -> Array:
+        scale = jnp.exp(-log_factors / 2)[None, :]
+        columns = kernel(centres * scale, points * scale)
+        penalty = jnp.sum(log_factors**2) / (2 * _LOG_WIDTH_SCALE**2)
         return penalty - collapsed_log_likelihood(columns, latent, prior)
 
     def update(number: Array, carry: tuple) -> tuple:
-        offsets, memory = carry
-        # Each step takes the next labelling, so that no one draw is fitted closely.
-        gradient = jax.grad(loss)(offsets, latents[number % len(latents)])
-        updates, memory = optimizer.update(gradient, memory)
-        return optax.apply_updates(offsets, updates), memory
+        log_factors, optimizer_state = carry
+        gradient = jax.grad(loss)(log_factors, latents[number % len(latents)])
+        updates, optimizer_state = optimizer.update(gradient, optimizer_state)
+        return optax.apply_updates(log_factors, updates), optimizer_state
 
     start = jnp.zeros(points.shape[1])
-    return lax.fori_loop(0, _STEPS, update, (start, optimizer.init(start)))[0]
+    return lax.fori_loop(0, _NUM_STEPS, update, (start, optimizer.init(start)))[0]

@@ -21,7 +21,7 @@ from bkm_jax.data.gathering import gather
 from bkm_jax.data.streamed import Streamed
 from bkm_jax.io import DataFileError
 from bkm_jax.search.basis import Basis
-from bkm_jax.search.blocks import Blocks, cut
+from bkm_jax.search.blocks import Blocks, partition
 from bkm_jax.search.likelihood import Likelihood
 from bkm_jax.search.mode import find_mode
 
@@ -33,13 +33,13 @@ def small_limits(monkeypatch):
     for name in (
         "search.blocks.SCRATCH_ABOVE_INSTANCES",
         "search.feature_map.SCRATCH_ABOVE_INSTANCES",
-        "search.blocks._PART",
+        "search.blocks._PART_INSTANCES",
     ):
         monkeypatch.setattr(f"bkm_jax.{name}", 100)
     monkeypatch.setattr("bkm_jax.data.inputs.STREAM_ABOVE_VALUES", 100)
     monkeypatch.setattr("bkm_jax.data.streamed._BLOCK", 50)
-    monkeypatch.setattr("bkm_jax.search.feature_map._SURVEY", 100)
-    monkeypatch.setattr("bkm_jax.search.laplace._SAMPLE", 40)
+    monkeypatch.setattr("bkm_jax.search.feature_map._SUBSAMPLE_INSTANCES", 100)
+    monkeypatch.setattr("bkm_jax.search.laplace._SAMPLE_INSTANCES", 40)
 
 
 @pytest.fixture
@@ -64,10 +64,10 @@ def test_a_mode_in_parts_is_that_of_the_whole(make_bags, small_limits, rule):
         likelihoods = [Likelihood(one, rule) for one in parts]
         return find_mode(basis, basis.design(0.5), likelihoods, prior, True)
 
-    parts = list(map(training.select, cut(training)))
+    parts = list(map(training.select, partition(training)))
     assert len(parts) == 3 and sum(len(set(one.groups)) for one in parts) == 7
     whole, parted = mode_of([training]), mode_of(parts)
-    assert parted.evidence == pytest.approx(whole.evidence, abs=1e-3)
+    assert parted.log_evidence == pytest.approx(whole.log_evidence, abs=1e-3)
     np.testing.assert_allclose(parted.response, whole.response, atol=1e-3)
     np.testing.assert_allclose(parted.left_out(), whole.left_out(), atol=1e-3)
 

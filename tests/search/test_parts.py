@@ -73,7 +73,7 @@ def test_the_gradient_is_that_of_the_value(partly_labelled, rule):
     likelihood = Likelihood(partly_labelled, rule)
     f = np.random.default_rng(0).normal(-1, 1, 180)
     local = likelihood(f)
-    by_row = local.slope * np.repeat(local.score, likelihood.sizes) + local.drift
+    by_row = local.slope * np.repeat(local.score, likelihood.sizes) + local.direct_slope
     expected = optimize.approx_fprime(f, lambda f: likelihood(f).value, 1e-6)
     np.testing.assert_allclose(np.bincount(likelihood.rows, by_row, 180), expected, atol=1e-4)
 
@@ -106,7 +106,7 @@ def test_the_mode_is_that_of_the_samplers_prior(make_bags, rule):
         return prior / 2 - mode.parts[0].likelihood(w[0] + columns @ w[1:]).value
 
     best = optimize.minimize(energy, np.r_[-1, np.zeros(8)])
-    found = mode.precision @ mode.weights**2 / 2 - mode.log_likelihood
+    found = mode.precision @ mode.position**2 / 2 - mode.log_likelihood
     assert found == pytest.approx(best.fun, abs=0.1 + 0.003 * best.fun)
     assert np.abs(mode.response - best.x[0] - columns @ best.x[1:]).mean() < 0.1
 
@@ -118,13 +118,13 @@ def test_leaving_a_group_out_is_a_newton_step_without_it(make_bags, rule, per_gr
     groups = np.arange(40) // per_group
     mode, _ = mode_of(bags, y, rule, np.concatenate(bags[:2]), groups=groups)
     [jacobian], [(likelihood, *_)] = mode.curvature.jacobians(), mode.parts
-    rows, strengths = jacobian.rows.astype(float), jacobian.strengths
+    rows, strengths = jacobian.rows.astype(float), jacobian.gradient_scales
     by_instance = np.repeat(groups, 8)
     owners = by_instance[likelihood.rows[np.cumsum(likelihood.sizes) - 1]]
     for group in 0, 3:
         rest, own = rows[owners != group], owners == group
         step = np.linalg.solve(np.diag(mode.precision) + rest.T @ rest, strengths[own] @ rows[own])
-        expected = (jacobian.design @ (mode.weights - step))[by_instance == group]
+        expected = (jacobian.design @ (mode.position - step))[by_instance == group]
         np.testing.assert_allclose(mode.left_out()[by_instance == group], expected, atol=2e-3)
         assert np.abs(expected - mode.response[by_instance == group]).max() > 0.01
 
@@ -135,18 +135,18 @@ def test_the_evidence_is_near_the_prior_mean_of_the_likelihood():
     mode, _ = mode_of(
         points, points[:, 0, 0] + rng.normal(size=30) > 0, Constraints(), points[:4, 0]
     )
-    draws = rng.normal(size=(20_000, len(mode.weights))) / np.sqrt(mode.precision)
+    draws = rng.normal(size=(20_000, len(mode.position))) / np.sqrt(mode.precision)
     signs = 2 * mode.parts[0].likelihood.training.label - 1
     [design] = mode.design
     expected = logsumexp(log_ndtr(signs * (draws @ design.T)).sum(axis=1), b=1 / len(draws))
-    assert mode.evidence == pytest.approx(expected, abs=0.2)
+    assert mode.log_evidence == pytest.approx(expected, abs=0.2)
 
 
 def test_draws_have_the_inverse_of_the_curvature_as_their_covariance(make_bags):
     bags, y, _ = make_bags()
     mode, _ = mode_of(bags, y, Constraints(), np.concatenate(bags[:2])[::2])
     draws = mode.draw([mode.parts[0].likelihood], 40_000, np.random.default_rng(0))
-    whitened = (draws - mode.weights) @ np.linalg.cholesky(mode.curvature.matrix)
+    whitened = (draws - mode.position) @ np.linalg.cholesky(mode.curvature.matrix)
     # An entry's standard error is at most √(2 / 40,000).
     np.testing.assert_allclose(whitened.T @ whitened / 40_000, np.eye(9), atol=4 * 0.007)
 
@@ -156,7 +156,7 @@ def test_under_a_vague_prior_the_scale_goes_to_where_the_evidence_is_highest():
     points = rng.normal(size=(300, 1, 2))
     data = points, points[:, 0, 0] + rng.normal(size=300) > 0, Constraints(), points[:40, 0]
     scales = np.geomspace(0.1, 1000, 60)
-    evidence = [mode_of(*data, replace(PRIOR, nu=100 * scale))[0].evidence for scale in scales]
+    evidence = [mode_of(*data, replace(PRIOR, nu=100 * scale))[0].log_evidence for scale in scales]
     log_prior = stats.invgamma.logpdf(scales, 0.5, scale=0.5) + np.log(scales)
     vague, _ = mode_of(*data, replace(PRIOR, mu=1, nu=1))
     assert vague.delta2 == pytest.approx(scales[np.argmax(evidence + log_prior)], rel=0.25)
