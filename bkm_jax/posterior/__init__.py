@@ -1,1 +1,1 @@
-"""What a fit leaves: draws, and the predictions, explanations and diagnostics that they give."""
+"""A fit's posterior draws, and the predictions, explanations and diagnostics made from them."""

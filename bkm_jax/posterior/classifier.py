@@ -1,4 +1,4 @@
-"""All that a classifier predicts, worked out from its draws in one way for both models."""
+"""The predictions of a classifier, computed from its draws in the same way for both models."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -9,25 +9,30 @@ from scipy.special import expit
 
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.model.kernels import Kernel
+from bkm_jax.model.types import Matrix
 
 EMPTY_LOG_ODDS = -13.8
-"""Of a positive label, for a bag with no instances: about one in a million."""
+"""The log odds that a bag with no instances is positive: about one in a million."""
 SWAPPED = "log evidence gained by swapping the classes"
-"""A key of `left_out` that is there only if the other direction fits clearly better."""
+"""A key of `left_out` that is there only if swapping the two classes fits clearly better."""
 SWAPPED_GAIN = 8.0
-"""The nats that count as clearly better."""
+"""The gain in log evidence, in nats, that counts as clearly better. Less would warn more often."""
 
-# Bags are predicted in parts of at most so many instances, and so many values under all draws.
-_PART_INSTANCES, _PART_CELLS = 2**15, 2**22
+# Instances in each part of the bags that is predicted at once, which bounds the memory.
+_PART_INSTANCES = 2**15
+# Values (draws × bags × outputs) in such a part, for the same reason.
+_PART_CELLS = 2**22
+# Bags that a part may hold however many draws there are, so that the parts do not become tiny.
+_MIN_PART_BAGS = 16
 
 Blocks = Iterator[tuple[slice, np.ndarray]]
-"""Consecutive instances, each lot with a (draws, instances, outputs) array."""
+"""Yields slices of consecutive instances, each with a (draws, instances, outputs) array."""
 
 
 class Posterior(ABC):
     """Draws of a model, chain after chain. Results have an axis over the outputs.
 
-    Two classes have one output, and several have one each.
+    Two classes share one output. With more classes, each class has an output.
     """
 
     left_out: dict[str, float]
@@ -52,21 +57,24 @@ class Posterior(ABC):
     def kernel(self) -> Kernel: ...
 
     @abstractmethod
-    def nearest_centre(self, features: Any) -> np.ndarray:
+    def nearest_centre(self, features: Matrix) -> np.ndarray:
         """Return the centre nearest to each instance, or -1 if there are none."""
 
     @abstractmethod
     def setting(self, name: str) -> Any:
-        """Return a value for one of the estimator's arguments that asks for this model again."""
+        """Return the value of the estimator's argument `name` that asks for this model again."""
 
     @abstractmethod
     def heading(self, chosen: tuple[str, ...], shape: tuple[int, ...]) -> dict[str, Any]:
-        """Describe the model and its (chains, draws) for `summary`."""
+        """Return the lines that head `summary`.
+
+        `chosen` names the settings that the fit chose, and `shape` is (chains, draws).
+        """
 
     def parts(self, bags: BagArray, num_outputs: int = 1) -> Iterator[BagArray]:
-        """Cut bags into lots that are small enough to hold all their draws."""
-        most_bags = max(_PART_CELLS // (self.num_draws * num_outputs), 16)
-        return bags.stretches(_PART_INSTANCES, most_bags)
+        """Split the bags into parts that are small enough to hold all their draws in memory."""
+        max_bags = max(_PART_CELLS // (self.num_draws * num_outputs), _MIN_PART_BAGS)
+        return bags.stretches(_PART_INSTANCES, max_bags)
 
 
 class Classifier(ABC):
@@ -77,15 +85,18 @@ class Classifier(ABC):
 
     @abstractmethod
     def log_odds_draws(self, bags: BagArray) -> np.ndarray:
-        """Return (draws, bags, outputs)."""
+        """Return (draws, bags, outputs): each draw's log odds that a bag is positive."""
 
     @abstractmethod
     def instance_draws(self, bags: BagArray, context: bool = True) -> Blocks:
-        """Yield each draw's probability that an instance is positive."""
+        """Yield each draw's probability that an instance is positive.
+
+        Without `context`, each instance is scored apart from the rest of its bag.
+        """
 
     @abstractmethod
     def count_interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
-        """Return (bags, outputs, 2): quantiles of the number of positive instances."""
+        """Return (bags, outputs, 2): the `tails` quantiles of the number of positive instances."""
 
     @abstractmethod
     def log_odds_drop(self, bags: BagArray) -> np.ndarray:
@@ -96,29 +107,29 @@ class Classifier(ABC):
         return self._by_part(bags, lambda part: mean_log_odds(self.log_odds_draws(part)))
 
     def log_odds_interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
-        """Return (bags, outputs, 2): quantiles of the log odds."""
+        """Return (bags, outputs, 2): the `tails` quantiles of the log odds."""
 
-        def ends(part: BagArray) -> np.ndarray:
-            middle = self._log_odds_given_draws(part, draws := self.log_odds_draws(part))
+        def interval(part: BagArray) -> np.ndarray:
+            draws = self.log_odds_draws(part)
+            middle = self._log_odds_given_draws(part, draws)
             low, high = np.quantile(draws, tails, axis=0)
             # A very skewed posterior can have its mean in a tail.
             return np.stack([np.minimum(low, middle), np.maximum(high, middle)], axis=2)
 
-        return self._by_part(bags, ends)
+        return self._by_part(bags, interval)
 
     def _log_odds_given_draws(self, bags: BagArray, draws: np.ndarray) -> np.ndarray:
         """Return `log_odds`, given the bags' draws."""
         return mean_log_odds(draws)
 
     def instance_mean(self, bags: BagArray, context: bool = True) -> np.ndarray:
-        """Return (instances, outputs): each one's probability of being positive."""
+        """Return (instances, outputs): each instance's probability of being positive."""
         return self.instance_moments(bags, context)[0]
 
     def instance_moments(self, bags: BagArray, context: bool = True) -> np.ndarray:
-        """Return (2, instances, outputs): that probability, and its standard deviation."""
-        return np.concatenate(
-            [moments(block) for _, block in self.instance_draws(bags, context)], 1
-        )
+        """Return (2, instances, outputs): each probability's mean and standard deviation."""
+        blocks = self.instance_draws(bags, context)
+        return np.concatenate([moments(block) for _, block in blocks], axis=1)
 
     def _by_part(self, bags: BagArray, compute: Callable[[BagArray], np.ndarray]) -> np.ndarray:
         return np.concatenate([compute(part) for part in self.parts(bags)])
@@ -132,12 +143,11 @@ def mean_log_odds(draws: np.ndarray) -> np.ndarray:
 
 
 def probabilities(log_odds: np.ndarray) -> np.ndarray:
-    """Turn a float32 array of log odds into probabilities in place, quicker than `expit` would."""
+    """Turn log odds into probabilities. float32 is overwritten, which is quicker than `expit`."""
     if log_odds.dtype != np.float32:
         return expit(log_odds)
-    odds_against = np.exp(
-        np.negative(log_odds.clip(-60, 60, out=log_odds), out=log_odds), out=log_odds
-    )
+    log_odds.clip(-60, 60, out=log_odds)
+    odds_against = np.exp(np.negative(log_odds, out=log_odds), out=log_odds)
     odds_against += 1
     return np.reciprocal(odds_against, out=odds_against)
 
@@ -146,13 +156,12 @@ def moments(draws: np.ndarray) -> np.ndarray:
     """Return the mean and the standard deviation over the first axis, stacked."""
     mean = draws.mean(axis=0, dtype=float)
     deviations = draws - mean[None].astype(draws.dtype)
-    return np.stack(
-        [mean, np.sqrt(np.einsum("d...,d...->...", deviations, deviations) / len(draws))]
-    )
+    variance = np.einsum("d...,d...->...", deviations, deviations) / len(draws)
+    return np.stack([mean, np.sqrt(variance)])
 
 
 def sum_by_bag(blocks: Blocks, bags: BagArray) -> np.ndarray:
-    """Return (draws, bags, outputs): the sums of the blocks' values."""
+    """Return (draws, bags, outputs): the sum of the blocks' values over each bag's instances."""
     totals, owners = None, bags.owners()
     for rows, values in blocks:
         if totals is None:

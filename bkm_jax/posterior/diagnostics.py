@@ -14,14 +14,24 @@ from bkm_jax.posterior.classifier import Blocks, Posterior
 from bkm_jax.posterior.export import SAMPLE_STATS
 from bkm_jax.posterior.mixing import r_hat_and_ess
 
+# The R-hat from which the chains count as disagreeing. A lower limit asks for longer chains.
 _MAX_R_HAT = 1.1
-_MAX_BAG_R_HAT, _ENOUGH_ESS = 1.05, 400
-# Predictions are diagnosed for so many bags and instances over all outputs, and at least so many.
-_NUM_WATCHED, _FEWEST_WATCHED = 256, 16
-# Those instances come from at least so many bags.
-_FEWEST_BAGS = 4
+# The same limit for the bags' predictions. It is stricter because they are the model's answer.
+_MAX_BAG_R_HAT = 1.05
+# Effective draws of the bags' predictions that are enough. A mean's Monte Carlo error is then a
+# twentieth of its posterior standard deviation.
+_TARGET_ESS = 400
+# Bags, and likewise instances, whose predictions are diagnosed, over all outputs. More take longer.
+_NUM_MONITORED = 256
+# The least number of them for each output, so that no output is judged on only a few.
+_MIN_MONITORED = 16
+# The least number of bags that those instances come from, since a bag's instances are alike.
+_MIN_MONITORED_BAGS = 4
+# Multiples of `num_samples` that a warning may suggest: the first that looks enough, or the last.
+_SUGGESTED_FACTORS = (4, 8, 16, 32)
 
 Rows = dict[str, dict[str, float]]
+"""Rows of a `Summary` by name, each with its values by column."""
 
 
 class ConvergenceWarning(exceptions.ConvergenceWarning):
@@ -33,17 +43,17 @@ class Summary(pd.DataFrame):
 
     _metadata = ["covariates"]  # noqa: RUF012
     attrs: dict[Any, Any]
-    covariates: Any = None
+    covariates: pd.DataFrame | None = None
 
     def with_lead(self, data: str) -> "Summary":
-        """Lead the heading with the data, the left-out scores, the verdict and any covariates."""
+        """Put the data, the left-out scores, the verdict and any covariates first in `attrs`."""
         lead = {"data": data} | {k: v for k, v in self.attrs.items() if k.startswith("left-out")}
         lead["chains"] = verdict(self)
-        for title, (middle, low, high) in (
-            () if (own := self.covariates) is None else own.iterrows()
-        ):
-            measure = own.columns[0].replace("_", " ")
-            lead[f"{measure} for {title}"] = f"{middle:.3g} (90% interval {low:.3g} to {high:.3g})"
+        if self.covariates is not None:
+            measure = self.covariates.columns[0].replace("_", " ")
+            for title, (middle, low, high) in self.covariates.iterrows():
+                interval = f"90% interval {low:.3g} to {high:.3g}"
+                lead[f"{measure} for {title}"] = f"{middle:.3g} ({interval})"
         self.attrs = lead | self.attrs
         return self
 
@@ -62,9 +72,10 @@ def verdict(summary: Summary) -> str:
     """Say in a few words whether the chains agree."""
     if summary["r_hat"].isna().all():
         return "none to compare"
-    ess = summary["ess_bulk"][_is_of_bags(summary)]
+    ess = summary["ess_bulk"][_is_bag_row(summary)]
     figures = f"R-hat is at most {summary['r_hat'].max():.2f}"
-    figures += f", and the bags' predictions have an ESS of {ess.min():.0f}" if len(ess) else ""
+    if len(ess):
+        figures += f", and the bags' predictions have an ESS of {ess.min():.0f}"
     return f"{'agree' if disagreeing(summary).empty else 'disagree'}; {figures}"
 
 
@@ -92,17 +103,18 @@ def summarize(
 
 
 def summarize_each(summaries: dict[Any, Summary]) -> Summary:
-    """Put the summaries of several classes one below another, with a line of heading for each."""
-    tables = {name: pd.DataFrame(one.to_dict()) for name, one in summaries.items()}
+    """Stack the summaries of several classes, with a line of heading for each class."""
+    tables = {name: pd.DataFrame(summary.to_dict()) for name, summary in summaries.items()}
     joined = Summary(pd.concat(tables, names=["class", None]))
     joined.attrs = {"data": next(iter(summaries.values())).attrs["data"], "chains": verdict(joined)}
-    if effects := {k: one.covariates for k, one in summaries.items() if one.covariates is not None}:
+    hidden, effects = ("candidate", "prior", "data", "chains"), {}
+    for name, summary in summaries.items():
+        shown = (key for key in summary.attrs if not key.startswith(hidden))
+        joined.attrs[f"class {name}"] = "; ".join(f"{key}: {summary.attrs[key]}" for key in shown)
+        if summary.covariates is not None:
+            effects[name] = summary.covariates
+    if effects:
         joined.covariates = pd.concat(effects, names=["class", None])
-    for name, one in summaries.items():
-        shown = (
-            key for key in one.attrs if not key.startswith(("candidate", "prior", "data", "chains"))
-        )
-        joined.attrs[f"class {name}"] = "; ".join(f"{key}: {one.attrs[key]}" for key in shown)
     return joined
 
 
@@ -111,18 +123,18 @@ def describe_settings(posterior: Posterior) -> dict[str, Any]:
     rule, width = posterior.setting("supervision"), posterior.setting("kernel_width")
     if not isinstance(width, str):
         width = np.array2string(np.asarray(width), formatter={"all": "{:.4g}".format}, threshold=8)
-    found = {"supervision": rule} if isinstance(rule, Supervision | Pooled) else {}
-    return found | {"standardize": posterior.setting("standardize"), "kernel_width": width}
+    described = {"supervision": rule} if isinstance(rule, Supervision | Pooled) else {}
+    return described | {"standardize": posterior.setting("standardize"), "kernel_width": width}
 
 
 def diagnose(
     traces: dict[str, np.ndarray], predictions: Rows | None = None, is_chain: bool = True
 ) -> Summary:
-    """Tabulate the mean, spread, effective sample size and R-hat of the model's own traces."""
+    """Tabulate the mean, spread, ESS and R-hat of the model's traces, then add `predictions`."""
     names = [
         name for name in traces if name not in (*SAMPLE_STATS, "delta2") and traces[name].any()
     ]
-    rows = {name: _describe(traces[name].astype(float)[..., None]) for name in names}
+    rows = {name: _statistics(traces[name].astype(float)[..., None]) for name in names}
     summary = Summary(pd.DataFrame.from_dict(rows | (predictions or {}), orient="index"))
     if not is_chain:
         # Independent draws each count in full, and have no R-hat.
@@ -137,30 +149,34 @@ def watch(
     shape: tuple[int, int],
     bags: BagArray,
 ) -> list[Rows]:
-    """Return the last two rows of each output's summary, for some of the bags and their instances.
+    """Diagnose the predictions for a sample of the bags and of their instances.
 
-    The functions give draws of a `kind` of prediction. `shape` is the chains and the outputs.
+    The result holds the last two rows of each output's summary. `of_bags` and `of_instances` give
+    draws of a `kind` of prediction, "probability" or "value". `shape` is (chains, outputs).
     """
-    rng, count = np.random.default_rng(0), max(_NUM_WATCHED // shape[1], _FEWEST_WATCHED)
+    num_chains, num_outputs = shape
+    rng, count = np.random.default_rng(0), max(_NUM_MONITORED // num_outputs, _MIN_MONITORED)
     bags = bags.select(bags.sizes > 0)
     bags = bags.select(rng.permutation(len(bags)) < count).loaded()
     order = rng.permutation(len(bags))
-    enough = max(np.searchsorted(np.cumsum(bags.sizes[order]), 2 * count) + 1, _FEWEST_BAGS)
-    few = bags.select(np.isin(np.arange(len(bags)), order[:enough]))
-    is_watched = rng.permutation(few.num_instances) < count
-    instances = np.hstack([block[:, is_watched[rows]] for rows, block in of_instances(few)])
+    num_bags = max(
+        np.searchsorted(np.cumsum(bags.sizes[order]), 2 * count) + 1, _MIN_MONITORED_BAGS
+    )
+    sources = bags.select(np.isin(np.arange(len(bags)), order[:num_bags]))
+    is_chosen = rng.permutation(sources.num_instances) < count
+    instances = np.hstack([block[:, is_chosen[rows]] for rows, block in of_instances(sources)])
     values = {f"bag_{kind}": of_bags(bags), f"instance_{kind}": instances}
     return [
         {
-            name: _describe(draws[..., output].reshape(shape[0], -1, draws.shape[1]))
+            name: _statistics(draws[..., output].reshape(num_chains, -1, draws.shape[1]))
             for name, draws in values.items()
         }
-        for output in range(shape[1])
+        for output in range(num_outputs)
     ]
 
 
-def _describe(traces: np.ndarray) -> dict[str, float]:
-    """Of (chains, draws, traces): the mean of the moments, the median ESS and the worst R-hat."""
+def _statistics(traces: np.ndarray) -> dict[str, float]:
+    """Summarise (chains, draws, traces) by its mean, mean sd, median ESS and worst R-hat."""
     r_hat, ess = r_hat_and_ess(traces)
     return {
         "mean": float(traces.mean(dtype=float)),
@@ -171,47 +187,52 @@ def _describe(traces: np.ndarray) -> dict[str, float]:
 
 
 def share_of_goal(summary: Summary, num_batches: float = 1) -> float:
-    """Return about what share the chains have of the draws that they need; 1 or more if enough.
+    """Estimate the share of the needed draws that the chains have. It is 1 or more if enough.
 
-    The ESS grows with the draws, and with further batches of chains. At best, R-hat² − 1 falls as
-    the draws grow.
+    The ESS is taken to grow in proportion to the draws and to `num_batches` of chains, and
+    R-hat² − 1 to fall in inverse proportion to the draws.
     """
-    excess = (summary["r_hat"].to_numpy() ** 2 - 1) / (_limits(summary) ** 2 - 1)
-    of_bags = summary["ess_bulk"].to_numpy(float)[_is_of_bags(summary)]
-    ess = num_batches * np.min(of_bags, initial=np.inf)
-    return min(ess / _ENOUGH_ESS, 1 / np.fmax.reduce(excess, initial=1e-9))
+    excess = (summary["r_hat"].to_numpy() ** 2 - 1) / (_r_hat_limits(summary) ** 2 - 1)
+    bag_ess = summary["ess_bulk"].to_numpy(float)[_is_bag_row(summary)]
+    ess = num_batches * np.min(bag_ess, initial=np.inf)
+    return min(ess / _TARGET_ESS, 1 / np.fmax.reduce(excess, initial=1e-9))
 
 
-def _is_of_bags(summary: Summary) -> np.ndarray:
+def _is_bag_row(summary: Summary) -> np.ndarray:
+    """Mark the rows that describe the bags' predictions."""
     return summary.index.get_level_values(-1).isin(["bag_probability", "bag_value"])
 
 
-def _limits(summary: Summary) -> np.ndarray:
-    return np.where(_is_of_bags(summary), _MAX_BAG_R_HAT, _MAX_R_HAT)
+def _r_hat_limits(summary: Summary) -> np.ndarray:
+    return np.where(_is_bag_row(summary), _MAX_BAG_R_HAT, _MAX_R_HAT)
 
 
 def disagreeing(summary: Summary) -> pd.Series:
     """Return the values of R-hat that are too high."""
-    return summary["r_hat"][summary["r_hat"] >= _limits(summary)]
+    return summary["r_hat"][summary["r_hat"] >= _r_hat_limits(summary)]
 
 
 def warn_of_disagreement(summary: Summary, shape: tuple[int, ...], hamiltonian: bool) -> None:
-    """Warn if any R-hat is high, for a fit of so many (chains, draws)."""
+    """Warn if any R-hat is too high. `shape` is the fit's (chains, draws)."""
     if (high := disagreeing(summary)).empty:
         return
     figures = [f"{value:.2f} for {name!r}" for name, value in high.items()]
-    text = "The chains disagree" + " (there is one, and its halves do)" * (shape[0] == 1)
+    text = "The chains disagree"
+    if shape[0] == 1:
+        text += " (there is one, and its halves do)"
     text += f": R-hat is {', '.join(figures)}, so spreads and intervals are rough. "
-    if _is_of_bags(summary).any():
+    if _is_bag_row(summary).any():
         (bag_ess, bag_r_hat), (ess, r_hat) = summary.to_numpy()[-2:, 2:]
         kind = "values" if summary.index[-2] == "bag_value" else "probabilities"
         text += (
             f"Bag {kind} have an R-hat of up to {bag_r_hat:.2f} and a median ESS of "
             f"{bag_ess:.0f}; instance {kind} {r_hat:.2f} and {ess:.0f}. "
         )
-    factor = next((one for one in (4, 8, 16) if one * share_of_goal(summary) >= 1), 32)
-    remedy = f"et num_samples={factor * shape[1]} and raise num_warmup; summary() has the details."
-    text += ("S" if hamiltonian else "Set hamiltonian=True, or s") + remedy
+    share = share_of_goal(summary)
+    enough = (factor for factor in _SUGGESTED_FACTORS if factor * share >= 1)
+    num_samples = next(enough, _SUGGESTED_FACTORS[-1]) * shape[1]
+    text += "Set" if hamiltonian else "Set hamiltonian=True, or set"
+    text += f" num_samples={num_samples} and raise num_warmup; summary() has the details."
     warnings.warn(text, ConvergenceWarning, stacklevel=5)
 
 

@@ -15,11 +15,11 @@ class BagDraws(NamedTuple):
     """What the draws say of each training bag's label."""
 
     stride: int
-    """One draw in so many of each chain is here."""
+    """The arrays hold every `stride`-th draw of each chain."""
     observed: np.ndarray
-    """(bags,) its number or proportion if it has one, else 1 or 0 for its class; NaN for none."""
+    """(bags,) each bag's number or proportion, or else 1 or 0 for its class. NaN means no label."""
     log_likelihood: np.ndarray
-    """(chains, draws, bags), with any unknown instance labels summed out."""
+    """(chains, draws, bags) the log-likelihood, with any unknown instance labels summed out."""
     predicted: np.ndarray
     """(chains, draws, bags) simulated values of `observed`."""
 
@@ -28,7 +28,8 @@ def to_arviz(traces: dict[str, np.ndarray], bags: BagDraws | None) -> Any:
     """Return an `InferenceData` under ArviZ 0.23, and a `DataTree` under ArviZ 1."""
     import arviz
 
-    kept = {name: trace[:, :: bags.stride if bags else 1] for name, trace in traces.items()}
+    stride = bags.stride if bags else 1
+    kept = {name: trace[:, ::stride] for name, trace in traces.items()}
     groups: dict[str, Any] = {}
     if statistics := {name: kept.pop(name) for name in SAMPLE_STATS if name in kept}:
         groups["sample_stats"] = statistics
@@ -39,11 +40,11 @@ def to_arviz(traces: dict[str, np.ndarray], bags: BagDraws | None) -> Any:
         del kept["intercept"]
     groups["posterior"] = kept
     if bags:
-        is_whole = np.isin(bags.observed, (0, 1)).all()
-        kind = np.int64 if is_whole and bags.predicted.dtype == bool else float
+        is_binary = np.isin(bags.observed, (0, 1)).all()
+        dtype = np.int64 if is_binary and bags.predicted.dtype == bool else float
         groups["log_likelihood"] = {"y": bags.log_likelihood.astype(float)}
-        groups["posterior_predictive"] = {"y": bags.predicted.astype(kind)}
-        groups["observed_data"] = {"y": bags.observed.astype(kind)}
+        groups["posterior_predictive"] = {"y": bags.predicted.astype(dtype)}
+        groups["observed_data"] = {"y": bags.observed.astype(dtype)}
     if arviz.__version__.startswith("0."):
         return arviz.from_dict(**groups, dims={"y": ["bag"]})
     return arviz.from_dict(groups, dims={"y": ["bag"]})

@@ -1,8 +1,8 @@
-"""How unlike the training data a bag is, and a classifier that gives way for the most unlike."""
+"""How unlike the training data a bag is, and a classifier that falls back for far-out bags."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit, logit
@@ -10,119 +10,142 @@ from scipy.special import expit, logit
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.model.products import matmul, squared_norms
 from bkm_jax.model.settings import Scaling, moments
+from bkm_jax.model.types import Matrix
 from bkm_jax.posterior.classifier import Blocks, Classifier
 
-# Distances are to the nearest of so many training instances.
-_REFERENCES = 64
-# A bag is judged by at most so many of its instances, and the training data by so many bags.
-_MOST_INSTANCES, _MOST_BAGS = 64, 512
-# A feature's variance counts as at least this share of the median one's, so that a rare word or a
-# constant column does not make every bag that has it strange.
-_LEAST_VARIANCE = 0.1
-# A bag is far out if its median instance is so many times as remote as the remotest in training,
-# or if its longest is so many times shorter than in any training bag.
-_FARTHER, _SHORTER = 2.0, 4.0
-# The second rule needs so many numbers, since a few may be near zero by chance.
-_FEWEST_NUMBERS = 12
-# A draw for a far bag is a training bag's label, moved by this share towards the base rate.
-_TOWARDS_BASE = 0.1
+# Training instances that are kept as references. More make a larger model and slower predictions.
+_NUM_REFERENCES = 64
+# Instances by which a bag is judged, so that a large bag costs no more than a small one.
+_MAX_INSTANCES_PER_BAG = 64
+# Training bags that are measured. More give a finer scale of novelty, and a larger model.
+_MAX_TRAINING_BAGS = 512
+# A feature's variance counts as at least this share of the median variance, so that a rare word or
+# a constant column does not make every bag that has it novel.
+_MIN_VARIANCE_SHARE = 0.1
+# A bag is far out if its median instance's distance is this multiple of the largest in training.
+# A smaller multiple would catch more strange bags, and more ordinary ones.
+_FAR_DISTANCE_RATIO = 2.0
+# A bag is also far out if its largest norm is this many times smaller than in any training bag.
+_SMALL_NORM_RATIO = 4.0
+# Feature values (instances × features) that the rule on norms needs. A few may be small by chance.
+_MIN_VALUES_FOR_NORMS = 12
+# The exponent by which trust falls beyond a limit: at twice the limit it is 1/16.
+_TRUST_EXPONENT = 4
+# Added to a squared distance or norm, per feature, so that a copy of a reference or a row of zeros
+# does not outweigh its bag in the mean of the logs.
+_SQUARE_FLOOR = 1e-4
+# The share by which a fallback draw, a training bag's label, is moved towards the base rate. It
+# keeps the draw's log odds finite.
+_SHRINKAGE = 0.1
 
 
 class Novelty(NamedTuple):
     """What is kept of the training bags, to compare new ones with."""
 
     scaling: Scaling
-    references: Any
-    """Scaled instances, dense or sparse."""
+    references: Matrix
+    """(references, features): scaled training instances. A distance is to the nearest of them."""
     statistics: np.ndarray
-    """(bags, 2): the means of the instances' log distances and log lengths."""
+    """(bags, 2): each training bag's mean log distance and mean log norm of its instances."""
     limits: np.ndarray
-    """The logs of the distance and of the length beyond which a bag is far out."""
+    """(2,) the log distance above which, and the log norm below which, a bag is far out."""
     labels: np.ndarray
-    """(bags, classes): 0 and 1, in sorted order. There are no classes for a regressor."""
+    """(bags, classes): the training bags' labels, 0 or 1, sorted. A regressor has no classes."""
 
     @classmethod
     def of(cls, bags: BagArray, groups: np.ndarray, labels: np.ndarray) -> "Novelty":
         """Measure each training bag against the references from other groups."""
         rng = np.random.default_rng(0)
-        chosen = rng.permutation(len(bags)) + len(bags) * (bags.sizes == 0)
-        chosen = (chosen <= np.sort(chosen)[:_MOST_BAGS][-1]) & (bags.sizes > 0)
-        some = _some_instances(bags, chosen)
-        mean, variance = moments(some.features)
-        floor = _LEAST_VARIANCE * np.median(variance[variance > 0]) if variance.any() else 1
-        is_dense = isinstance(some.features, np.ndarray)
-        scaling = Scaling(mean * is_dense, np.sqrt(np.maximum(variance, floor)))
-        rows, owners = rng.permutation(some.num_instances)[:_REFERENCES], some.owners()
-        found = cls(scaling, scaling.points(some.features[rows]), *np.zeros((3, 0)))
-        of_rows = groups[chosen][owners]
-        is_own = of_rows[:, None] == of_rows[None, rows]
-        logs = found._logs(some.features, is_own & ~is_own.all(axis=1, keepdims=True))
+        # A random order of the bags, with the empty ones last.
+        ranks = rng.permutation(len(bags)) + len(bags) * (bags.sizes == 0)
+        chosen = (ranks <= np.sort(ranks)[:_MAX_TRAINING_BAGS][-1]) & (bags.sizes > 0)
+        sample = _thinned(bags, chosen)
+        mean, variance = moments(sample.features)
+        floor = _MIN_VARIANCE_SHARE * np.median(variance[variance > 0]) if variance.any() else 1
+        offset = mean if isinstance(sample.features, np.ndarray) else np.zeros_like(mean)
+        scaling = Scaling(offset, np.sqrt(np.maximum(variance, floor)))
+        rows, owners = rng.permutation(sample.num_instances)[:_NUM_REFERENCES], sample.owners()
+        novelty = cls(scaling, scaling.points(sample.features[rows]), *np.zeros((3, 0)))
+        row_groups = groups[chosen][owners]
+        is_same_group = row_groups[:, None] == row_groups[None, rows]
+        is_barred = is_same_group & ~is_same_group.all(axis=1, keepdims=True)
+        logs = novelty._log_distances_and_norms(sample.features, is_barred)
         # Where every instance has a near copy, as among categories, the data's spread is the unit.
         spread = np.sqrt(max(np.sum(variance / scaling.scale**2), 1))
         limits = [
-            max(logs[:, 0].max(), np.log(spread)) + np.log(_FARTHER),
-            some.highest(logs[:, 1]).min() - np.log(_SHORTER),
+            max(logs[:, 0].max(), np.log(spread)) + np.log(_FAR_DISTANCE_RATIO),
+            sample.highest(logs[:, 1]).min() - np.log(_SMALL_NORM_RATIO),
         ]
-        statistics = np.add.reduceat(logs, some.starts) / some.sizes[:, None]
+        statistics = np.add.reduceat(logs, sample.starts) / sample.sizes[:, None]
         order = np.lexsort([np.arange(len(labels)), *labels.T])
-        return found._replace(statistics=statistics, limits=np.array(limits), labels=labels[order])
+        return novelty._replace(
+            statistics=statistics, limits=np.array(limits), labels=labels[order]
+        )
 
     def __call__(self, bags: BagArray) -> tuple[np.ndarray, np.ndarray]:
         """Return each bag's novelty, and the trust in its prediction, which is 1 unless it is far.
 
-        An empty bag has nothing strange in it.
+        The novelty is the share of training bags with a lower outlier score. It is 1 for a far bag
+        and 0 for an empty bag.
         """
         novelty, trust, is_filled = np.zeros(len(bags)), np.ones(len(bags)), bags.sizes > 0
         if not is_filled.any():
             return novelty, trust
-        some = _some_instances(bags, is_filled)
-        logs = self._logs(some.features)
-        own = self._strangeness(np.add.reduceat(logs, some.starts) / some.sizes[:, None])
-        usual = np.sort(self._strangeness(self.statistics))
-        medians = logs[np.lexsort((logs[:, 0], some.owners())), 0][some.starts + some.sizes // 2]
-        has_enough = some.sizes * some.features.shape[1] >= _FEWEST_NUMBERS
-        shortness = has_enough * (self.limits[1] - some.highest(logs[:, 1]))
-        excess = np.maximum(medians - self.limits[0], shortness).clip(0)
-        novelty[is_filled] = np.where(excess > 0, 1, np.searchsorted(usual, own) / len(usual))
-        trust[is_filled] = np.exp(-4 * excess)
+        sample = _thinned(bags, is_filled)
+        logs = self._log_distances_and_norms(sample.features)
+        scores = self._outlier_score(np.add.reduceat(logs, sample.starts) / sample.sizes[:, None])
+        training_scores = np.sort(self._outlier_score(self.statistics))
+        sorted_distances = logs[np.lexsort((logs[:, 0], sample.owners())), 0]
+        medians = sorted_distances[sample.starts + sample.sizes // 2]
+        has_enough = sample.sizes * sample.features.shape[1] >= _MIN_VALUES_FOR_NORMS
+        norm_excess = has_enough * (self.limits[1] - sample.highest(logs[:, 1]))
+        excess = np.maximum(medians - self.limits[0], norm_excess).clip(0)
+        ranks = np.searchsorted(training_scores, scores) / len(training_scores)
+        novelty[is_filled] = np.where(excess > 0, 1, ranks)
+        trust[is_filled] = np.exp(-_TRUST_EXPONENT * excess)
         return novelty, trust
 
-    def _logs(self, features: Any, is_barred: Any = False) -> np.ndarray:
-        """Return (instances, 2): the logs of the distance to a reference, and of the length."""
+    def _log_distances_and_norms(
+        self, features: Matrix, is_barred: np.ndarray | bool = False
+    ) -> np.ndarray:
+        """Return (instances, 2): the log distance to the nearest reference, and the log norm.
+
+        `is_barred` is (instances, references), and marks the pairs to ignore. Norms are of the
+        features scaled but not centred.
+        """
         with np.errstate(over="ignore", invalid="ignore"):
             points = self.scaling.points(features)
             squares = squared_norms(self.references)[None] - 2 * matmul(points, self.references.T)
             nearest = np.where(is_barred, np.inf, squares).min(axis=1) + squared_norms(points)
-            lengths = (features * features) @ np.float32(self.scaling.scale**-2.0)
-        both = np.nan_to_num(np.column_stack([nearest, lengths]), nan=1e38, posinf=1e38)
-        # The floor keeps a copy of a reference, or a row of zeros, from outweighing its bag.
-        return np.log(both.clip(0) + 1e-4 * points.shape[1], dtype=float) / 2
+            norms = (features * features) @ np.float32(self.scaling.scale**-2.0)
+        squared = np.nan_to_num(np.column_stack([nearest, norms]), nan=1e38, posinf=1e38)
+        return np.log(squared.clip(0) + _SQUARE_FLOOR * points.shape[1], dtype=float) / 2
 
-    def _strangeness(self, statistics: np.ndarray) -> np.ndarray:
-        """A bag is strange if it is remote, or if its instances are unusually long or short."""
+    def _outlier_score(self, statistics: np.ndarray) -> np.ndarray:
+        """Return the larger of each bag's z-score for distance and absolute z-score for norm."""
         spreads = self.statistics.std(axis=0) + 1e-6
-        remote, long = ((statistics - np.median(self.statistics, axis=0)[None]) / spreads[None]).T
-        return np.maximum(remote, np.abs(long))
+        z_scores = (statistics - np.median(self.statistics, axis=0)[None]) / spreads[None]
+        return np.maximum(z_scores[:, 0], np.abs(z_scores[:, 1]))
 
 
-def _some_instances(bags: BagArray, chosen: np.ndarray) -> BagArray:
+def _thinned(bags: BagArray, chosen: np.ndarray) -> BagArray:
     """Return evenly spaced instances of the marked bags, in memory."""
-    sizes = np.minimum(bags.sizes, _MOST_INSTANCES)[chosen]
-    places = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    starts, whole, own = (
-        np.repeat(one, sizes) for one in (bags.starts[chosen], bags.sizes[chosen], sizes)
-    )
-    return BagArray(bags.features[starts + places * whole // own], sizes)
+    sizes = np.minimum(bags.sizes, _MAX_INSTANCES_PER_BAG)[chosen]
+    positions = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    starts = np.repeat(bags.starts[chosen], sizes)
+    offsets = positions * np.repeat(bags.sizes[chosen], sizes) // np.repeat(sizes, sizes)
+    return BagArray(bags.features[starts + offsets], sizes)
 
 
 @dataclass(frozen=True)
 class Cautious(Classifier):
-    """A model whose draws for a far bag give way to the labels of training bags, taken at random.
+    """Wraps a model, and mixes its draws for a far bag with the labels of random training bags.
 
-    So its probability falls back to the base rate, and its interval widens to almost everything.
+    A draw is trust · the model's + (1 − trust) · a label. As the trust falls, the bag's probability
+    goes to the base rate, and its interval widens to almost everything.
     """
 
-    model: Any
+    model: Classifier
     novelty: Novelty
     instance_rates: np.ndarray
     """(outputs,) the share of the training instances that are positive."""
@@ -131,31 +154,33 @@ class Cautious(Classifier):
         return self.model.parts(bags)
 
     def log_odds_draws(self, bags: BagArray) -> np.ndarray:
-        draws, trust = self.model.log_odds_draws(bags), self.novelty(bags)[1][None, :, None]
+        draws = self.model.log_odds_draws(bags)
+        trust = self.novelty(bags)[1][None, :, None]
         chances = np.nan_to_num(expit(draws))
-        mixed = trust * chances + (1 - trust) * self._guesses(len(draws))[:, None]
+        mixed = trust * chances + (1 - trust) * self._fallback_draws(len(draws))[:, None]
         return np.where(trust < 1, logit(mixed.clip(1e-9, 1 - 1e-9)), draws)
 
     def instance_draws(self, bags: BagArray, context: bool = True) -> Blocks:
         trust = np.repeat(self.novelty(bags)[1], bags.sizes)[None, :, None].astype(np.float32)
         for rows, block in self.model.instance_draws(bags, context):
             # Grades have one output for instances, for which the last grade will do.
-            guesses = self._guesses(len(block))[:, -block.shape[2] :]
-            shares = np.minimum(self.instance_rates / (guesses.mean(axis=0) + 1e-9), 1)
-            guesses = (guesses * shares[None]).astype(np.float32)[:, None]
-            yield rows, trust[:, rows] * np.nan_to_num(block) + (1 - trust[:, rows]) * guesses
+            fallback = self._fallback_draws(len(block))[:, -block.shape[2] :]
+            shares = np.minimum(self.instance_rates / (fallback.mean(axis=0) + 1e-9), 1)
+            fallback = (fallback * shares[None]).astype(np.float32)[:, None]
+            yield rows, trust[:, rows] * np.nan_to_num(block) + (1 - trust[:, rows]) * fallback
 
     def count_interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
         trust = self.novelty(bags)[1][:, None, None]
-        anything = np.outer(bags.sizes, [0, 1])[:, None]
-        return trust * self.model.count_interval(bags, tails) + (1 - trust) * anything
+        full_range = np.outer(bags.sizes, [0, 1])[:, None]
+        return trust * self.model.count_interval(bags, tails) + (1 - trust) * full_range
 
     def log_odds_drop(self, bags: BagArray) -> np.ndarray:
         trust = np.repeat(self.novelty(bags)[1], bags.sizes)[:, None]
         return trust * np.nan_to_num(self.model.log_odds_drop(bags))
 
-    def _guesses(self, num_draws: int) -> np.ndarray:
+    def _fallback_draws(self, num_draws: int) -> np.ndarray:
         """Return (draws, outputs) probabilities, whose mean is the base rate."""
-        labels, places = self.novelty.labels, np.random.default_rng(0).permutation(num_draws) + 0.5
-        drawn = labels[(places * len(labels) / num_draws).astype(int)]
-        return drawn + _TOWARDS_BASE * (labels.mean(axis=0)[None] - drawn)
+        labels = self.novelty.labels
+        positions = np.random.default_rng(0).permutation(num_draws) + 0.5
+        drawn = labels[(positions * len(labels) / num_draws).astype(int)]
+        return drawn + _SHRINKAGE * (labels.mean(axis=0)[None] - drawn)

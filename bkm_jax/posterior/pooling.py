@@ -14,19 +14,22 @@ from bkm_jax.data.bag_array import BagArray
 METHODS = ("max", "softmax", "mean", "sum")
 
 FLOOR = 1e-6
-"""A pooled value is kept this far from 0 and 1."""
+"""A probability. A pooled value is kept this far from 0 and 1, so that its logit is finite."""
 
 
 class Pooling(NamedTuple):
-    """A pooling method and its calibration."""
+    """A pooling method and its calibration.
+
+    A bag's log odds are slope · link(pooled) + size_slope · log(size) + offset.
+    """
 
     method: str
     slope: float = 1.0
     offset: float = 0.0
     size_slope: float = 0.0
-    """On the log of the bag's size: how far the method leans from a mean towards a sum."""
+    """The slope on the log of the bag's size: how far the method leans from a mean to a sum."""
     size_range: tuple[int, int] = (1, 1)
-    """The sizes seen in training, beyond which that is not extrapolated."""
+    """The smallest and largest training bag. Sizes are clipped to this range."""
 
     def weights(self, probabilities: np.ndarray, bags: BagArray) -> np.ndarray:
         """Return each instance's weight in its bag's pooled value."""

@@ -1,6 +1,6 @@
-"""Several classes or labels: one output each, whether one model gives them or many."""
+"""A classifier with an output for each of several classes or labels, from one model or many."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,22 +14,24 @@ from bkm_jax.posterior.classifier import Blocks, Classifier
 
 @dataclass(frozen=True)
 class Several(Classifier):
-    """The outputs of some models, with base rates for the labels that all bags or none had."""
+    """Joins the outputs of some models. A label that all bags or none had gets its base rate."""
 
     models: tuple[Any, ...]
-    """Their outputs, end to end, are the classes that are modelled."""
+    """Each is both a `Posterior` and a `Classifier`. Their outputs are the modelled classes."""
     is_modelled: np.ndarray
+    """(classes,) whether a model gives the class's output."""
     base_rates: np.ndarray
-    """(classes,) log odds."""
+    """(classes,) the log odds of each class among the training bags."""
     is_exclusive: bool
+    """Whether every bag has exactly one class."""
 
     @staticmethod
     def rates_of(present: np.ndarray) -> np.ndarray:
-        """Return `base_rates`, given the (bags, classes) that training had."""
+        """Return `base_rates`, given which classes each training bag has, as (bags, classes)."""
         return logit((present.sum(axis=0) + 0.5) / (len(present) + 1))
 
     def setting(self, name: str) -> Any:
-        """Return the setting of the one model, where one gives all the outputs."""
+        """Return the model's setting. It is an error if each class has a separate model."""
         if len(self.models) > 1:
             raise AttributeError(f"Each class has its own {name}_: see estimators_.")
         return self.models[0].setting(name)
@@ -38,43 +40,57 @@ class Several(Classifier):
         return self.models[0].parts(bags, len(self.base_rates))
 
     def log_odds_draws(self, bags: BagArray) -> np.ndarray:
-        return self._unless_empty(self._joined([m.log_odds_draws(bags) for m in self.models]), bags)
+        draws = [model.log_odds_draws(bags) for model in self.models]
+        return self._fill_empty_bags(self._join_draws(draws), bags)
 
     def instance_draws(self, bags: BagArray, context: bool = True) -> Blocks:
-        for part_rows, part in _numbered(self.parts(bags)):
-            each = [[p for _, p in model.instance_draws(part, context)] for model in self.models]
-            yield part_rows, self._joined([np.hstack(blocks) for blocks in each], expit)
+        for part_rows, part in _with_rows(self.parts(bags)):
+            by_model = [
+                np.hstack([block for _, block in model.instance_draws(part, context)])
+                for model in self.models
+            ]
+            yield part_rows, self._join_draws(by_model, expit)
 
     def instance_mean(self, bags: BagArray, context: bool = True) -> np.ndarray:
-        return self._filled([model.instance_mean(bags, context) for model in self.models], expit)
+        means = [model.instance_mean(bags, context) for model in self.models]
+        return self._join_outputs(means, expit)
 
     def instance_moments(self, bags: BagArray, context: bool = True) -> np.ndarray:
         means, spreads = zip(*(m.instance_moments(bags, context) for m in self.models), strict=True)
-        return np.stack([self._filled(means, expit), self._filled(spreads, np.zeros_like)])
+        return np.stack(
+            [self._join_outputs(means, expit), self._join_outputs(spreads, np.zeros_like)]
+        )
 
     def count_interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
-        ends = [model.count_interval(bags, tails).mT for model in self.models]
-        counts = self._filled(ends, np.zeros_like).mT
+        intervals = [model.count_interval(bags, tails).mT for model in self.models]
+        counts = self._join_outputs(intervals, np.zeros_like).mT
         return counts + np.outer(bags.sizes, expit(self.base_rates) * ~self.is_modelled)[..., None]
 
     def log_odds_drop(self, bags: BagArray) -> np.ndarray:
-        return self._filled([model.log_odds_drop(bags) for model in self.models], np.zeros_like)
+        drops = [model.log_odds_drop(bags) for model in self.models]
+        return self._join_outputs(drops, np.zeros_like)
 
-    def _filled(self, outputs: Any, of_rates: Callable[..., Any] = np.asarray) -> np.ndarray:
-        """Join the models' outputs on the last axis. A class with no model has its base rate."""
+    def _join_outputs(
+        self, outputs: Sequence[np.ndarray], from_base_rates: Callable[..., np.ndarray] = np.asarray
+    ) -> np.ndarray:
+        """Join the models' outputs on the last axis.
+
+        A class with no model gets `from_base_rates` of its base rate.
+        """
         joined = np.concatenate(outputs, axis=-1)
         filled = np.empty((*joined.shape[:-1], len(self.base_rates)), joined.dtype)
-        filled[...], filled[..., self.is_modelled] = of_rates(self.base_rates), joined
+        filled[...] = from_base_rates(self.base_rates)
+        filled[..., self.is_modelled] = joined
         return filled
 
-    def _joined(
-        self, draws: list[np.ndarray], of_rates: Callable[..., Any] = np.asarray
+    def _join_draws(
+        self, draws: list[np.ndarray], from_base_rates: Callable[..., np.ndarray] = np.asarray
     ) -> np.ndarray:
-        """Do as `_filled` does, for draws."""
-        return self._filled(draws, of_rates)
+        """Join the models' draws as `_join_outputs` does. A subclass may align them first."""
+        return self._join_outputs(draws, from_base_rates)
 
-    def _unless_empty(self, log_odds: np.ndarray, bags: BagArray) -> np.ndarray:
-        """An empty bag must have one of the exclusive classes, and gives no hint of which."""
+    def _fill_empty_bags(self, log_odds: np.ndarray, bags: BagArray) -> np.ndarray:
+        """Give an empty bag the base rates if classes are exclusive, since it must have a class."""
         if self.is_exclusive:
             log_odds[..., bags.sizes == 0, :] = against_the_rest(log_expit(self.base_rates))
         return log_odds
@@ -82,7 +98,7 @@ class Several(Classifier):
 
 @dataclass(frozen=True)
 class OneVersusRest(Several):
-    """A model of the paper's for each class against the rest, each with chains of its own."""
+    """One of the paper's models for each class against the rest, each with separate chains."""
 
     num_chains: int
 
@@ -90,25 +106,27 @@ class OneVersusRest(Several):
         log_odds = super().log_odds_draws(bags)
         if not self.is_exclusive:
             return log_odds
-        # A class's odds are those of its model alone claiming the bag, against none doing so. If
-        # none does, the base rates decide, so that the least unwilling model does not win it.
+        # A class's score is the odds that only its model claims the bag, against no model doing so.
+        # If none does, the base rates decide, and not whichever model rejects the bag least.
         rates = log_expit(self.base_rates) - logsumexp(log_expit(self.base_rates))
         scores = np.logaddexp(log_odds, rates[None, None])
-        return self._unless_empty(against_the_rest(scores), bags)
+        return self._fill_empty_bags(against_the_rest(scores), bags)
 
-    def _joined(
-        self, draws: list[np.ndarray], of_rates: Callable[..., Any] = np.asarray
+    def _join_draws(
+        self, draws: list[np.ndarray], from_base_rates: Callable[..., np.ndarray] = np.asarray
     ) -> np.ndarray:
         """Cut each class's chains to the length of the shortest."""
-        length = min(len(own) for own in draws) // self.num_chains
-        chains = [
-            own.reshape(self.num_chains, len(own) // self.num_chains, *own.shape[1:])
-            for own in draws
-        ]
-        return np.concatenate(self._filled([own[:, :length] for own in chains], of_rates))
+        length = min(map(len, draws)) // self.num_chains
+        shortened = []
+        for array in draws:
+            chains = array.reshape(self.num_chains, len(array) // self.num_chains, *array.shape[1:])
+            shortened.append(chains[:, :length])
+        return np.concatenate(self._join_outputs(shortened, from_base_rates))
 
 
-def _numbered(parts: Iterator[BagArray]) -> Iterator[tuple[slice, BagArray]]:
+def _with_rows(parts: Iterator[BagArray]) -> Iterator[tuple[slice, BagArray]]:
+    """Yield each part with the slice of all the instances that it covers."""
     start = 0
     for part in parts:
-        yield slice(start, start := start + part.num_instances), part
+        yield slice(start, start + part.num_instances), part
+        start += part.num_instances

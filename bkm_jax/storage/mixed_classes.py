@@ -9,36 +9,44 @@ from bkm_jax.data.bag_array import BagArray
 from bkm_jax.outcomes.classes import against_the_rest
 from bkm_jax.posterior.several import OneVersusRest, Several
 
-# The factors on each class's log odds and on its probability, as inputs of the mixing.
-_ON_ODDS, _ON_PROBABILITY = 0.06, 1.0
-# Beyond this, log odds say no more of other classes.
-_SURE = 10.0
+# These numbers are part of format 2, whose stored `mixing` was fitted to inputs scaled by them.
+# The factor on each class's log odds.
+_LOG_ODDS_SCALE = 0.06
+# The factor on each class's probability, and the value of the constant input.
+_PROBABILITY_SCALE = 1.0
+# Log odds are clipped to this, since a surer class says no more about the other classes.
+_MAX_LOG_ODDS = 10.0
 
 
 @dataclass(frozen=True)
 class MixedClasses(OneVersusRest):
-    """Each class's own log odds, plus a linear function of all of them."""
+    """Adds to each class's log odds a linear function of all the classes' predictions."""
 
     mixing: np.ndarray
-    """(2 · classes + 1, classes)"""
+    """(2 · classes + 1, classes): weights on the log odds, the probabilities and a constant."""
 
     def log_odds(self, bags: BagArray) -> np.ndarray:
-        return self._mixed(self._own(bags), bags)
+        return self._mixed(self._unmixed(bags), bags)
 
     def log_odds_draws(self, bags: BagArray) -> np.ndarray:
         return self._mixed(Several.log_odds_draws(self, bags), bags)
 
     def log_odds_interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
-        """Each class's interval is as if the others were held at their means."""
-        own = self._own(bags)
-        ends = self._filled([model.log_odds_interval(bags, tails).mT for model in self.models]).mT
-        return (self._mixed(own, bags) - own)[..., None] + ends
+        """Return each class's interval, with the other classes held at their means."""
+        unmixed = self._unmixed(bags)
+        intervals = [model.log_odds_interval(bags, tails).mT for model in self.models]
+        ends = self._join_outputs(intervals).mT
+        return (self._mixed(unmixed, bags) - unmixed)[..., None] + ends
 
-    def _own(self, bags: BagArray) -> np.ndarray:
-        return self._filled([model.log_odds(bags) for model in self.models])
+    def _unmixed(self, bags: BagArray) -> np.ndarray:
+        return self._join_outputs([model.log_odds(bags) for model in self.models])
 
-    def _mixed(self, own: np.ndarray, bags: BagArray) -> np.ndarray:
-        parts = _ON_ODDS * own.clip(-_SURE, _SURE), _ON_PROBABILITY * expit(own)
-        inputs = np.concatenate([*parts, np.full_like(own[..., :1], _ON_PROBABILITY)], -1)
-        scores = own + inputs @ self.mixing
-        return self._unless_empty(against_the_rest(scores), bags) if self.is_exclusive else scores
+    def _mixed(self, unmixed: np.ndarray, bags: BagArray) -> np.ndarray:
+        clipped = unmixed.clip(-_MAX_LOG_ODDS, _MAX_LOG_ODDS)
+        constant = np.full_like(unmixed[..., :1], _PROBABILITY_SCALE)
+        parts = _LOG_ODDS_SCALE * clipped, _PROBABILITY_SCALE * expit(unmixed), constant
+        inputs = np.concatenate(parts, axis=-1)
+        scores = unmixed + inputs @ self.mixing
+        return (
+            self._fill_empty_bags(against_the_rest(scores), bags) if self.is_exclusive else scores
+        )
