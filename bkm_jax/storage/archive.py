@@ -17,8 +17,9 @@ from scipy import sparse
 
 from bkm_jax.io.atomic import atomic_write
 from bkm_jax.io.errors import DataFileError
+from bkm_jax.model.types import FilePath
 from bkm_jax.storage import schema
-from bkm_jax.storage.migrations import Record, migrate, rebuild
+from bkm_jax.storage.migrations import Record, map_tree, migrate
 
 _MAGIC = "bkm_jax"
 _MANIFEST = "manifest.json"
@@ -34,8 +35,8 @@ class Outside:
         self.argument, self.description = argument, description
 
 
-def own_kernels(*kernels: Any) -> dict[int, Outside]:
-    """Mark those of the kernels that are the user's functions, for `write_archive`."""
+def own_kernels(*kernels: object) -> dict[int, Outside]:
+    """Return an `Outside` for each kernel that is a user's function, keyed by its `id`."""
     return {
         id(kernel): Outside("kernel", f"kernel function {getattr(kernel, '__name__', '')!r}")
         for kernel in kernels
@@ -44,7 +45,7 @@ def own_kernels(*kernels: Any) -> dict[int, Outside]:
 
 
 def write_archive(
-    path: str | os.PathLike[str],
+    path: FilePath,
     kind: str,
     content: Any,
     types: Types,
@@ -52,22 +53,26 @@ def write_archive(
 ) -> None:
     """Write `content` atomically. `outside` maps the `id` of each object to leave out."""
     names = {cls: name for name, cls in types.items()}
-    # By `id`, so that an array which several records share is stored once.
+    # Arrays are keyed by `id`, so that an array which several records share is stored once.
     arrays: dict[int, tuple[int, np.ndarray]] = {}
 
     def encode(value: Any) -> Any:
         if outside and id(value) in outside:
             return {"outside": vars(outside[id(value)])}
         if type(value) in names:
-            fields = schema.attributes(names[type(value)]).items()
-            state = {key: encode(getattr(value, own)) for key, own in fields if hasattr(value, own)}
-            return {"object": names[type(value)], "state": state}
+            record = names[type(value)]
+            state = {
+                key: encode(getattr(value, attribute))
+                for key, attribute in schema.attributes(record).items()
+                if hasattr(value, attribute)
+            }
+            return {"object": record, "state": state}
         if isinstance(value, np.generic):
             return encode(value.item())
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, np.random.Generator | np.random.RandomState):
-            # It has moved on since the fit, so it could not repeat that anyway.
+            # A generator's state has advanced since the fit, so it could not repeat the fit.
             return None
         if isinstance(value, os.PathLike):
             return os.fspath(value)
@@ -96,18 +101,21 @@ def write_archive(
 
 
 def read_archive(
-    path: str | os.PathLike[str],
+    path: FilePath,
     types_by_kind: Mapping[str, Callable[[], Types]],
     supplied: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Return the content of a file of one of the given kinds."""
-    with open(path, "rb") as file, _as_damage(path), zipfile.ZipFile(file) as archive:
-        # We never compress, so nothing of ours unpacks to more than the file's own size.
+    """Return the content of a file of one of the given kinds.
+
+    `supplied` holds the user's code that the file left out, by the name of `load`'s argument.
+    """
+    with open(path, "rb") as file, _reporting_damage(path), zipfile.ZipFile(file) as archive:
+        # `write_archive` never compresses, so its members cannot be larger than the file.
         members = archive.infolist()
-        is_ours = _MANIFEST in archive.namelist()
-        if is_ours and sum(member.file_size for member in members) > os.path.getsize(path):
+        has_manifest = _MANIFEST in archive.namelist()
+        if has_manifest and sum(member.file_size for member in members) > os.path.getsize(path):
             raise DataFileError(path, "this file was repacked. Use it as `save` wrote it.")
-        manifest = json.loads(archive.read(_MANIFEST)) if is_ours else None
+        manifest = json.loads(archive.read(_MANIFEST)) if has_manifest else None
         if not isinstance(manifest, dict) or manifest.get("format") != _MAGIC:
             raise DataFileError(path, "this is not a file saved by bkm_jax. Check the path.")
         if manifest["version"] > schema.VERSION:
@@ -164,11 +172,11 @@ def read_archive(
             return node
 
         content = migrate(decode(manifest["content"]), manifest["version"])
-        return rebuild(content, lambda v: _build(v, types) if isinstance(v, Record) else v)
+        return map_tree(content, lambda v: _build(v, types) if isinstance(v, Record) else v)
 
 
 def _build(record: Record, types: Types) -> Any:
-    """Pass a record's fields to its class, and then set those that were fitted."""
+    """Construct a record's object. Fields that end in `_` were fitted, and are set afterwards."""
     attributes, fields = schema.attributes(record.name), record.fields
     if not schema.required(record.name) <= fields.keys() <= attributes.keys():
         raise ValueError(f"a {record.name} has the wrong fields")
@@ -181,7 +189,8 @@ def _build(record: Record, types: Types) -> Any:
 
 
 @contextmanager
-def _as_damage(path: str | os.PathLike[str]) -> Iterator[None]:
+def _reporting_damage(path: FilePath) -> Iterator[None]:
+    """Turn any unexpected error from reading the file into a `DataFileError`."""
     try:
         yield
     except (DataFileError, ImportError):

@@ -1,16 +1,17 @@
 """Predicts from the classifiers of formats 1 and 2, which are weighted averages of a few models.
 
-No fit makes these any more.
+These classes are made only by loading a file.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.settings import Settings
+from bkm_jax.model.types import Matrix
 from bkm_jax.posterior.classifier import Blocks, Classifier, Posterior, simulate_counts
 from bkm_jax.posterior.draws import Draws
 from bkm_jax.posterior.paper import PaperPosterior
@@ -21,9 +22,9 @@ class Component(NamedTuple):
     """One model in an average."""
 
     weight: float
-    """Of its log odds, in those of a bag."""
+    """The weight of this model in a bag's average log odds."""
     instance_weight: float
-    """Of its probability, in that of an instance."""
+    """The weight of this model in an instance's average probability."""
     settings: Settings
     draws: Draws
     pooling: Pooling
@@ -35,11 +36,11 @@ class Component(NamedTuple):
 
 @dataclass(frozen=True)
 class Average(Posterior):
-    """The components. Only the first had chains, and the fitted attributes describe that one."""
+    """A weighted average of models. Only the first has chains, and sets the fitted attributes."""
 
     components: tuple[Component, ...]
     num_candidates: int
-    """How many the search tried."""
+    """The number of candidates that the search tried."""
     left_out: dict[str, float]
 
     @property
@@ -62,39 +63,45 @@ class Average(Posterior):
     def centre_instances(self) -> np.ndarray:
         return self.for_chains.centre_instances
 
-    def nearest_centre(self, features: Any) -> np.ndarray:
+    def nearest_centre(self, features: Matrix) -> np.ndarray:
         return self.for_chains.nearest_centre(features)
 
     def setting(self, name: str) -> Any:
         return self.for_chains.setting(name)
 
     def heading(self, chosen: tuple[str, ...], shape: tuple[int, ...]) -> dict[str, Any]:
-        found = self.for_chains.heading(chosen, shape)
+        lines = self.for_chains.heading(chosen, shape)
         if self.num_candidates > 1:
-            found["search"] = f"{len(self.components)} kept of {self.num_candidates} candidates"
+            lines["search"] = f"{len(self.components)} kept of {self.num_candidates} candidates"
             for number, component in enumerate(self.components, 1):
                 weight, instance_weight, settings, *_ = component
                 described = ", ".join(f"{k}={v}" for k, v in component.model.describe().items())
-                found[f"candidate {number}"] = (
+                lines[f"candidate {number}"] = (
                     f"weight {weight:.3f}, for instances {instance_weight:.3f}; {described}, "
                     f"epsilon={settings.prior.epsilon:.3g}, nu={settings.prior.nu:.3g}"
                 )
-        return found
+        return lines
 
-    def with_first(self, model: PaperPosterior) -> Any:
-        """Return the average with another model in the first place."""
+    def with_first(self, model: PaperPosterior) -> Self:
+        """Return the average with the draws and pooling of `model` in its first component."""
         first = self.components[0]._replace(draws=model.draws, pooling=model.pooling)
         return replace(self, components=(first, *self.components[1:]))
 
     def bag_models(self) -> list[tuple[float, PaperPosterior]]:
-        return [(one.weight, one.model) for one in self.components if one.weight]
+        """Return the models that make up a bag's prediction, with their weights."""
+        return [(member.weight, member.model) for member in self.components if member.weight]
 
     def instance_models(self) -> list[tuple[float, PaperPosterior]]:
-        return [(one.instance_weight, one.model) for one in self.components if one.instance_weight]
+        """Return the models that make up an instance's probability, with their weights."""
+        return [
+            (member.instance_weight, member.model)
+            for member in self.components
+            if member.instance_weight
+        ]
 
 
 class AverageOfClassifiers(Average, Classifier):
-    """Bags average their log odds, and instances their probabilities. Draws are the first's."""
+    """Averages bags' log odds and instances' probabilities. Draws come from the first model."""
 
     def with_chains(self, draws: Draws, bags: BagArray) -> "AverageOfClassifiers":
         return self.with_first(self.for_chains.with_chains(draws, bags))
@@ -126,11 +133,12 @@ class AverageOfClassifiers(Average, Classifier):
         return np.minimum(np.sum(terms, axis=0), 1)
 
     def instance_moments(self, bags: BagArray, context: bool = True) -> np.ndarray:
-        """The spread counts that within the components and that between them."""
+        """Return the mean and a spread that counts the variance within and between the models."""
         mean, square = np.zeros((2, bags.num_instances, 1))
         for weight, model in self.instance_models():
-            own_mean, own_spread = Classifier.instance_moments(model, bags)
-            mean, square = mean + weight * own_mean, square + weight * (own_mean**2 + own_spread**2)
+            model_mean, model_spread = Classifier.instance_moments(model, bags)
+            mean = mean + weight * model_mean
+            square = square + weight * (model_mean**2 + model_spread**2)
         return np.stack([self.instance_mean(bags), np.sqrt(np.maximum(square - mean**2, 0))])
 
     def count_interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:

@@ -23,23 +23,23 @@ class Record:
 def migrate(content: Any, version: int) -> Any:
     """Return the content as the present format would hold it."""
     for old in range(version, VERSION):
-        content = rebuild(content, _STEPS[old])
+        content = map_tree(content, _STEPS[old])
     return content
 
 
-def rebuild(value: Any, change: Callable[[Any], Any]) -> Any:
+def map_tree(value: Any, change: Callable[[Any], Any]) -> Any:
     """Apply `change` to every value in a tree, from the leaves up."""
     if isinstance(value, Record):
-        value = Record(value.name, {k: rebuild(v, change) for k, v in value.fields.items()})
+        value = Record(value.name, {k: map_tree(v, change) for k, v in value.fields.items()})
     elif isinstance(value, dict):
-        value = {key: rebuild(item, change) for key, item in value.items()}
+        value = {key: map_tree(item, change) for key, item in value.items()}
     elif type(value) in (list, tuple):
-        value = type(value)(rebuild(item, change) for item in value)
+        value = type(value)(map_tree(item, change) for item in value)
     return change(value)
 
 
-# Files of format 1 may lack these.
-_LATE_FIELDS: dict[str, dict[str, Any]] = {
+# The values of fields that a file of format 1 may lack.
+_FORMAT_1_DEFAULTS: dict[str, dict[str, Any]] = {
     "Prior": {"ceiling": None},
     "CRF": {"untouched": 1.0},
     "DinoV2": {"checksum": None},
@@ -48,21 +48,22 @@ _LATE_FIELDS: dict[str, dict[str, Any]] = {
 }
 
 
-def _from_1(value: Any) -> Any:
+def _from_format_1(value: Any) -> Any:
     match value:
         case Record("ObjectRecognizer", {"parameters": parameters, "fitted": fitted}):
             return Record(value.name, parameters | {"inference": None, "localizer_": None} | fitted)
         case Record("BayesianKernelMachine", {"parameters": parameters, "fitted": fitted}):
-            fitted = fitted and _one_component(fitted, parameters)
+            if fitted:
+                fitted = _one_component(fitted, parameters)
             added = {"inference": "gibbs", "hamiltonian": True, "class_weight": None}
             return Record(value.name, parameters | added | fitted)
         case Record("Progress", {"carry": (states, _)} as fields):
-            # Beside the states it held sums that are now worked out from the record.
+            # Format 1 stores sums beside the states. They can be computed from the record.
             return Record(value.name, fields | {"carry": (states, None)})
-        case Record(name, fields) if name in _LATE_FIELDS:
-            return Record(name, _LATE_FIELDS[name] | fields)
+        case Record(name, fields) if name in _FORMAT_1_DEFAULTS:
+            return Record(name, _FORMAT_1_DEFAULTS[name] | fields)
         case {"identity": identity, "plan": Record("Plan", plan)}:
-            # It has no modes. They are found on resuming, under the settings that it chose.
+            # A plan of format 1 has no modes. Resuming finds them, under the plan's settings.
             fixed = plan["choice"].fields | {"pooling": plan["pooling"]}
             counts = {"seed": plan["seed"], "num_parallel": plan["num_parallel"]}
             return Record(
@@ -72,7 +73,7 @@ def _from_1(value: Any) -> Any:
 
 
 def _one_component(fitted: dict[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:
-    """A model of format 1 is an average of one."""
+    """Rewrite the fitted fields of a model of format 1 as an average with one component."""
     draws = fitted.pop("_draws").fields
     names = "supervision", "standardize", "kernel_width", "prior"
     settings = {name: fitted.pop(f"{name}_") for name in names}
@@ -87,17 +88,18 @@ def _one_component(fitted: dict[str, Any], parameters: dict[str, Any]) -> dict[s
     }
     mixture = {"components": (Record("Component", component),), "num_candidates": 0, "left_out": {}}
     del fitted["pooling_"], fitted["pos_label_"]
-    fitted["positive_index_"], fitted["traces_"] = map(
-        fitted.pop, ("_positive_index", "posterior_")
-    )
-    roll = _bag_ids(
-        fitted["instance_proba_"], draws["instances"], parameters["distribute"] == "bags"
-    )
-    return fitted | {"mixture_": Record("Posterior", mixture), "roll_": roll}
+    fitted["positive_index_"] = fitted.pop("_positive_index")
+    fitted["traces_"] = fitted.pop("posterior_")
+    is_split = parameters["distribute"] == "bags"
+    bag_ids = _bag_ids(fitted["instance_proba_"], draws["instances"], is_split)
+    return fitted | {"mixture_": Record("Posterior", mixture), "roll_": bag_ids}
 
 
-def _bag_ids(by_bag: list[Any], centres: np.ndarray, is_split: bool) -> Record:
-    """Its bags are known by their numbers. Those of other processes are not known at all."""
+def _bag_ids(by_bag: list[np.ndarray], centres: np.ndarray, is_split: bool) -> Record:
+    """Return the record of the bags' ids, which in format 1 are just their numbers.
+
+    If the bags were split between processes, the centres' bags and positions are unknown: −1.
+    """
     starts = np.cumsum([0, *map(len, by_bag)])
     bags = np.searchsorted(starts, centres, "right") - 1
     places = np.full((2, len(centres)), -1) if is_split else (bags, centres - starts[bags])
@@ -106,7 +108,7 @@ def _bag_ids(by_bag: list[Any], centres: np.ndarray, is_split: bool) -> Record:
     return Record("Roll", fields | centre | {"fingerprints": None})
 
 
-def _from_2(value: Any) -> Any:
+def _from_format_2(value: Any) -> Any:
     fields: Any
     if isinstance(value, Record) and value.name == "BayesianKernelMachine":
         value = Record(value.name, value.fields | {"freeze_centres": True})
@@ -122,13 +124,14 @@ def _from_2(value: Any) -> Any:
         case Record("Plan", {"posterior": modes, **fields}):
             return Record("Plan", fields | {"modes": modes})
         case Record(name, {"joint_": Record(_, joint), **fields}):
-            members = [one.fields for one in fields["estimators_"] if one is not None]
-            each = {
+            estimators = fields["estimators_"]
+            members = [estimator.fields for estimator in estimators if estimator is not None]
+            per_class = {
                 "models": tuple(member["fitted_"] for member in members),
-                "is_modelled": np.array([one is not None for one in fields["estimators_"]]),
+                "is_modelled": np.array([estimator is not None for estimator in estimators]),
                 "num_chains": len(members[0]["traces_"]["intercept"]),
             }
-            return Record(name, fields | {"fitted_": Record("MixedClasses", joint | each)})
+            return Record(name, fields | {"fitted_": Record("MixedClasses", joint | per_class)})
         case Record("BayesianKernelMachine" | "BayesianKernelRegressor", fields):
             kept = {key: item for key, item in fields.items() if key not in ("joint_", "mixture_")}
             fitted = {"fitted_": fields["mixture_"]} if "mixture_" in fields else {}
@@ -136,4 +139,5 @@ def _from_2(value: Any) -> Any:
     return value
 
 
-_STEPS = {1: _from_1, 2: _from_2}
+# The step that takes a value from each format to the next.
+_STEPS = {1: _from_format_1, 2: _from_format_2}

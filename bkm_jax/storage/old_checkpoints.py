@@ -1,4 +1,4 @@
-"""What it takes to go on from checkpoints whose fits no release makes any more."""
+"""Reads the checkpoints of formats 1 and 2 whose kind of fit the library does not make."""
 
 from dataclasses import replace
 from typing import Any
@@ -21,9 +21,10 @@ _RECOGNIZER_DEFAULTS = {
 
 
 def spec_of_format_1(spec: ModelSpec, fixed: dict[str, Any], training: Training) -> ModelSpec:
-    """Return the settings that a plan of format 1 chose. It does not hold its ε and ν.
+    """Return the settings that a plan of format 1 chose, with its ε and ν rebuilt.
 
-    Those followed from a rule: the variance of f is 4, and the fewer the labels, the larger ε.
+    The plan does not store ε and ν. They follow from format 1's rule, whose numbers below must not
+    change: the variance of f is 4, and the fewer the labels, the larger ε.
     """
     fixed = fixed | {"pooling": fixed["pooling"].method if fixed["pooling"] else spec.pooling}
     smoothing = fixed.pop("smoothing")
@@ -51,8 +52,8 @@ def spec_of_format_1(spec: ModelSpec, fixed: dict[str, Any], training: Training)
 def recognizer_settings(stored: dict[str, str], model: Any) -> tuple[dict[str, Any], bool]:
     """Return the settings that a checkpoint began with and that `model` leaves open.
 
-    Also return whether its SIFT descriptors held the regions' places, which before format 3 they
-    did only if the kernel's width was open.
+    Also return whether the checkpoint's SIFT descriptors hold the regions' positions. In formats 1
+    and 2 they do only if the kernel's width was left open.
     """
     if not stored or "model" in stored:
         return {}, True
@@ -70,7 +71,7 @@ def regressor_of_format_2(
 ) -> tuple[AverageOfValues, dict[str, np.ndarray]]:
     """Return the model that a regressor's checkpoint holds, and its traces.
 
-    With no draws yet in `record`, that is the model at its modes.
+    With no draws yet in `record`, the result is the model at its modes.
     """
     first = average.for_chains
     if not record:

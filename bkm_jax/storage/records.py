@@ -35,7 +35,7 @@ from bkm_jax.storage.average_of_values import AverageOfValues, Measurement
 from bkm_jax.storage.mixed_classes import MixedClasses
 
 _SHARED = BagDraws, Covariate, Encoding, Kernel, Novelty, Ranks, Scaling, Several
-_OF_THE_PAPER = (
+_PAPER = (
     *(Constraints, Draws, GroupStatistics, NoisyThreshold, OneVersusRest, PaperPosterior),
     *(Moving, Pooling, Prior, Settings),
 )
@@ -44,8 +44,8 @@ _POOLED = (
     *(PooledClassifier, PooledDraws, PooledModes, PooledPrior, PooledRegressor, Shift, SizeScale),
     *(Grades, Neighbours, PooledGrades, PooledSurvival, Survival, View),
 )
-_OLDER = AverageOfClassifiers, AverageOfValues, Component, Measurement, MixedClasses
+_OLD_FORMATS = AverageOfClassifiers, AverageOfValues, Component, Measurement, MixedClasses
 
 POSTERIOR_TYPES: dict[str, type] = {
-    kind.__name__: kind for kind in (*_SHARED, *_OF_THE_PAPER, *_POOLED, *_OLDER)
+    kind.__name__: kind for kind in (*_SHARED, *_PAPER, *_POOLED, *_OLD_FORMATS)
 }

@@ -1,18 +1,20 @@
 """Format 3: every kind of record that a file may hold, and its fields.
 
-This is the format, not the classes in memory: those may change, and these names may not. A field
+These names are the format, and may not change, although the classes in memory may. A field
 written `name=attribute` is kept under another name in memory, and one that ends in `?` may be
 absent. To change the format, raise `VERSION` and add a step to `migrations.py`.
 """
 
 VERSION = 3
 
+# The fitted fields that all three estimators have.
 _FITTED = """
     n_features_in_? feature_names_in_? encoding_=_encoding? chosen_? roll_=_bag_ids?
     traces_=posterior_? fitted_=_posterior? predictions_=_predictions? bag_draws_=_bag_draws?
     novelty_=_novelty?
 """
 
+# The fields that all posteriors of the pooled model have.
 _POOLED = "basis bag_terms size_scale outcome draws num_outputs mode settings findings left_out "
 
 SCHEMA = {
@@ -120,7 +122,7 @@ SCHEMA = {
 
 
 def attributes(record: str) -> dict[str, str]:
-    """Return a record's fields, each with its attribute in memory."""
+    """Map each of a record's fields to the name of its attribute in memory."""
     words = (word.rstrip("?").split("=") for word in SCHEMA[record].split())
     return {names[0]: names[-1] for names in words}
 
