@@ -1,12 +1,13 @@
 """Kernel functions ψ, evaluated a block at a time.
 
-Features reach these already divided by the root of the kernel width σ, so all have unit width.
-JAX is imported only where it is used, since a prediction with a named kernel needs none of it.
+The features are already divided by the root of the kernel width σ, so every kernel has unit width.
+JAX is imported only where it is used, since a prediction with a named kernel does not need it.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,30 +19,30 @@ if TYPE_CHECKING:
 
 PairFunction = Callable[["Array", "Array"], "Array"]
 
-# The rows that a user's function is compiled for.
-_BLOCK = 256
+# Rows. A user's function is run on blocks of this size, so that a new length compiles nothing.
+_BLOCK_ROWS = 256
 
 
-# `xp` is `numpy` or `jax.numpy`. A stationary kernel takes squared distances, and the others
-# inner products.
-def _gaussian(xp: Any, squared_distance: Any) -> Any:
+# `xp` is `numpy` or `jax.numpy`. A stationary kernel takes squared distances, and any other kernel
+# takes inner products.
+def _gaussian(xp: ModuleType, squared_distance: Any) -> Any:
     return xp.exp(-squared_distance)
 
 
-def _laplacian(xp: Any, squared_distance: Any) -> Any:
+def _laplacian(xp: ModuleType, squared_distance: Any) -> Any:
     # The root has no gradient at zero.
     return xp.exp(-xp.sqrt(xp.maximum(squared_distance, 1e-20)))
 
 
-def _cauchy(xp: Any, squared_distance: Any) -> Any:
+def _cauchy(xp: ModuleType, squared_distance: Any) -> Any:
     return 1 / (1 + squared_distance)
 
 
-def _polynomial(xp: Any, inner: Any) -> Any:
+def _polynomial(xp: ModuleType, inner: Any) -> Any:
     return (1 + inner) ** 2 * (1 + inner)
 
 
-def _linear(xp: Any, inner: Any) -> Any:
+def _linear(xp: ModuleType, inner: Any) -> Any:
     return inner
 
 
@@ -69,19 +70,22 @@ class Kernel:
 
     @property
     def has_width(self) -> bool:
-        """Whether a factor on σ changes its shape. That on a user's function is never tried."""
+        """Whether σ is worth searching: not for the linear kernel, nor for a user's function."""
         return not callable(self.function) and self.function != "linear"
 
     @staticmethod
     def overflow() -> ValueError:
-        """Return the error for values that are not finite."""
+        """Return the error to raise when kernel values are not finite."""
         return ValueError(
             "The kernel gives NaN or inf on these features. Set standardize=True, or use a larger "
             "kernel_width or a bounded kernel."
         )
 
     def __call__(self, centres: "Array", points: Any, norms: "Array | None" = None) -> "Array":
-        """Return ψ(point, centre), shaped (centres, points). `norms` are the points', squared."""
+        """Return ψ(point, centre), shaped (centres, points), in JAX.
+
+        `points` is an array or `SparseRows`, and `norms` holds the points' squared norms.
+        """
         import jax
         import jax.numpy as jnp
 
@@ -104,14 +108,22 @@ class Kernel:
         else:
             # GPUs would otherwise round the factors to ten bits.
             inner = jnp.einsum("cd,pd->cp", centres, points, precision="highest")
-        distance = jnp.sum(centres**2, axis=1)[:, None] + norms[None, :] - 2 * inner
-        return _NAMED[self.function](jnp, jnp.maximum(distance, 0) if self.stationary else inner)
+        squared_distance = jnp.sum(centres**2, axis=1)[:, None] + norms[None, :] - 2 * inner
+        return _NAMED[self.function](
+            jnp, jnp.maximum(squared_distance, 0) if self.stationary else inner
+        )
 
     def pairs(self, centres: np.ndarray, points: np.ndarray) -> np.ndarray:
-        """Return what `profile` takes, shaped (points, centres), in NumPy. It serves all widths."""
+        """Return the input of `profile`, shaped (points, centres), in NumPy.
+
+        That is the squared distances for a stationary kernel and the inner products for another
+        named kernel, which serve every width. For a user's function it is ψ itself.
+        """
         if callable(self.function):
-            padded = np.resize(points, (-(-len(points) // _BLOCK), _BLOCK, points.shape[1]))
-            blocks = [np.asarray(_compiled()(self, centres, block)).T for block in padded]
+            padded = np.resize(
+                points, (-(-len(points) // _BLOCK_ROWS), _BLOCK_ROWS, points.shape[1])
+            )
+            blocks = [np.asarray(_jitted_call()(self, centres, block)).T for block in padded]
             return np.concatenate(blocks)[: len(points)]
         pairs = matmul(points, centres.T)
         if self.stationary:
@@ -122,14 +134,14 @@ class Kernel:
         return pairs
 
     def profile(self, pairs: np.ndarray, factor: float = 1.0) -> np.ndarray:
-        """Return ψ with a factor on σ. A user's function has only the width that it was given."""
+        """Return ψ from `pairs`, with σ multiplied by `factor`. A user's function ignores that."""
         if callable(self.function):
             return pairs.copy()
         return _NAMED[self.function](np, pairs * np.float32(1 / factor))
 
 
 @cache
-def _compiled() -> Callable[..., Any]:
+def _jitted_call() -> Callable[..., "Array"]:
     import jax
 
     return jax.jit(Kernel.__call__, static_argnums=0)

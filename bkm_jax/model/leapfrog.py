@@ -8,23 +8,27 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.lax import optimization_barrier
 
-# Each move draws its step size between these multiples of the mean. The short ones free a chain
-# from a place where the posterior bends sharply.
-_SHORTEST, _LONGEST = 0.6, 1.4
+# Each move draws its step size, from this multiple of the mean upwards. Short steps free a chain
+# from a region of high curvature.
+_MIN_STEP_FACTOR = 0.6
+# The largest multiple, which centres the range on 1.
+_MAX_STEP_FACTOR = 1.4
 
 
 class Point(NamedTuple):
-    """A position, with the second result of the density there."""
+    """A position, with the auxiliary output of `log_density` there."""
 
     position: Array
     evaluation: Any
 
 
-class _Path(NamedTuple):
+class _PathPoint(NamedTuple):
+    """A point on the leapfrog path, with its density and momentum."""
+
     point: Point
     log_density: Array
     momentum: Array
-    """In the coordinates in which the mass is the identity."""
+    """In the coordinates in which the mass matrix is the identity."""
 
 
 def hamiltonian_move(
@@ -36,48 +40,54 @@ def hamiltonian_move(
 ) -> tuple[Point, Array]:
     """Follow one path of leapfrog steps. Return its end or else the start, and the acceptance.
 
-    The `problem` has a `step_size`, `num_leaps` and `axis_name`. The mass is the identity, unless
-    `root` has a root of its inverse for each row of the position.
+    The `problem` has a `step_size`, `num_leaps` and `axis_name`. The mass matrix M is the
+    identity, unless `root` holds a matrix W with WWᵀ = M⁻¹ for each row of the position.
     """
     momentum_key, uniform_key = jax.random.split(key)
     momentum = jax.random.normal(momentum_key, start.position.shape, jnp.float32)
     jitter, uniform = jax.random.uniform(uniform_key, (2,), jnp.float32)
-    size = jnp.float32(problem.step_size) * (_SHORTEST + (_LONGEST - _SHORTEST) * jitter)
-    # Otherwise XLA would transpose it in every turn of the loop.
+    size = jnp.float32(problem.step_size) * (
+        _MIN_STEP_FACTOR + (_MAX_STEP_FACTOR - _MIN_STEP_FACTOR) * jitter
+    )
+    # Otherwise XLA would transpose the root in every iteration.
     transposed = None if root is None else optimization_barrier(root.mT)
 
-    # The first turn stays at the start, so that the density is compiled only once.
-    def leap(index: Array, paths: tuple[_Path, _Path]) -> tuple[_Path, _Path]:
-        first, path = paths
-        position = path.point.position + (index > 0) * size * times_rows(path.momentum, transposed)
+    # The first iteration stays at the start, so that the density is compiled only once.
+    def leapfrog_step(
+        index: Array, carry: tuple[_PathPoint, _PathPoint]
+    ) -> tuple[_PathPoint, _PathPoint]:
+        first, current = carry
+        position = current.point.position + (index > 0) * size * times_rows(
+            current.momentum, transposed
+        )
         (value, evaluation), gradient = jax.value_and_grad(log_density, has_aux=True)(
             position, problem
         )
         if problem.axis_name is not None:
-            # Each device has its own bags' part of the gradient, times the number of devices.
+            # Each device holds its bags' part of the gradient, times the number of devices.
             gradient = lax.pmean(gradient, problem.axis_name)
         kick = jnp.where((index == 0) | (index == problem.num_leaps), size / 2, size)
-        path = _Path(
-            Point(position, evaluation), value, path.momentum + kick * times_rows(gradient, root)
+        current = _PathPoint(
+            Point(position, evaluation), value, current.momentum + kick * times_rows(gradient, root)
         )
-        return _either(index == 0, path, first), path
+        return _tree_where(index == 0, current, first), current
 
-    blank = _Path(start, jnp.zeros((), float), momentum)
+    blank = _PathPoint(start, jnp.zeros((), float), momentum)
     # GPUs would otherwise round the factors of products to ten bits.
     with jax.default_matmul_precision("highest"):
-        first, end = lax.fori_loop(0, problem.num_leaps + 1, leap, (blank, blank))
-    kinetic = jnp.sum(end.momentum**2 - momentum**2, dtype=float) / 2
-    gain = end.log_density - first.log_density - kinetic
-    acceptance = jnp.where(jnp.isfinite(gain), jnp.exp(jnp.minimum(gain, 0)), 0)
-    return _either(uniform < acceptance, end.point, first.point), acceptance.astype(jnp.float32)
+        first, end = lax.fori_loop(0, problem.num_leaps + 1, leapfrog_step, (blank, blank))
+    kinetic_change = jnp.sum(end.momentum**2 - momentum**2, dtype=float) / 2
+    log_ratio = end.log_density - first.log_density - kinetic_change
+    acceptance = jnp.where(jnp.isfinite(log_ratio), jnp.exp(jnp.minimum(log_ratio, 0)), 0)
+    return _tree_where(uniform < acceptance, end.point, first.point), acceptance.astype(jnp.float32)
 
 
 def times_rows(rows: Array, matrices: Array | None) -> Array:
-    """Multiply each row by its own matrix, if there are any."""
+    """Return rows[i] @ matrices[i] for each i, or the rows unchanged if `matrices` is None."""
     if matrices is None:
         return rows
     return rows @ matrices[0] if len(rows) == 1 else jnp.einsum("op,opq->oq", rows, matrices)
 
 
-def _either(condition: Array, if_so: Any, if_not: Any) -> Any:
-    return jax.tree.map(lambda *both: jnp.where(condition, *both), if_so, if_not)
+def _tree_where(condition: Array, if_true: Any, if_false: Any) -> Any:
+    return jax.tree.map(lambda *pair: jnp.where(condition, *pair), if_true, if_false)

@@ -15,11 +15,11 @@ class Prior:
     Parameters
     ----------
     a, b
-        Of N instances, N·a / (a + b) are centres on average. A larger `a` holds that firmly.
+        Of N instances, N·a / (a + b) are centres on average. A larger `a` makes that tighter.
     mu, nu
-        δ² lies near ν/μ. A larger `mu` holds that firmly.
+        δ² lies near ν/μ. A larger `mu` makes that tighter.
     epsilon
-        The ridge ε. A larger one gives a smoother classifier.
+        The ridge ε. A larger ridge gives a smoother classifier.
     mu_alpha
         Degrees of freedom μ_α of the parameter expansion (§4.2). It changes how fast the
         chains mix and not the posterior. The paper's ν_α cancels out.

@@ -12,20 +12,22 @@ from joblib import cpu_count
 from scipy import sparse
 from threadpoolctl import ThreadpoolController
 
+from bkm_jax.model.types import Matrix
+
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
-# More threads than this wait for one another on Python's lock.
-_MOST_THREADS = 4
+# Threads. More than this would wait for one another on Python's lock.
+_MAX_THREADS = 4
 
 
-def squared_norms(rows: Any) -> np.ndarray:
+def squared_norms(rows: Matrix) -> np.ndarray:
     """Return the squared norm of each row of a dense or a sparse matrix."""
     return (rows * rows).sum(axis=1) if sparse.issparse(rows) else np.einsum("pd,pd->p", rows, rows)
 
 
 def matmul(left: Any, right: Any) -> np.ndarray:
-    """Return the product of two dense or sparse matrices, as a dense one."""
+    """Return the product of two dense or sparse matrices, as a dense array."""
     product = left @ right
     return product.toarray() if sparse.issparse(product) else product
 
@@ -33,17 +35,18 @@ def matmul(left: Any, right: Any) -> np.ndarray:
 @cache
 def count_threads() -> int:
     """Return how many threads `in_threads` uses."""
-    return min(cpu_count(), _MOST_THREADS)
+    return min(cpu_count(), _MAX_THREADS)
 
 
 def in_threads(function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
-    """Apply a function to each item, a few at a time, with NumPy's present handling of errors."""
-    items, function = list(items), np.errstate(**np.geterr())(function)
+    """Map a function over the items in a few threads, under the caller's `np.errstate`."""
+    items = list(items)
+    function = np.errstate(**np.geterr())(function)
     with one_blas_thread():
         if min(len(items), count_threads()) < 2:
             return list(map(function, items))
-        with ThreadPoolExecutor(count_threads()) as pool:
-            return list(pool.map(function, items))
+        with ThreadPoolExecutor(count_threads()) as executor:
+            return list(executor.map(function, items))
 
 
 @contextmanager

@@ -10,11 +10,18 @@ import numpy as np
 NUM_SETTLING = 5
 """Sweeps before warm-up. They leave γ alone: until z and β agree, most centres would die."""
 
-_MAX_TILE = 2048
-# Every slot of a pool costs a sweep time, used or not, so a large pool grows in small steps.
-_MOST_ADDED = 64
-# The first of some fits that share their sizes leaves so much room for the others.
-_ROOM = 1.06
+# The rows in a tile, few enough that its kernel columns fit in a CPU's cache.
+_TILE_ROWS = 2048
+# Rows. Up to this many stay in a single tile, since a second would be half padding or more.
+_MAX_UNTILED_ROWS = _TILE_ROWS * 3 // 2
+# Rows. Up to this many are padded to a power of two, which costs little and shares more programs.
+_MAX_COARSE_ROWS = 512
+# Rows. All smaller data is padded to this, and shares one program.
+_MIN_ROWS = 32
+# The most slots that are added to a pool before rounding. Each costs time, whether used or not.
+_MAX_ADDED_SLOTS = 64
+# The factor by which a fit enlarges a size that it shares, so that slightly larger folds fit in it.
+_HEADROOM = 1.06
 _SHARED: ContextVar[dict[str, int] | None] = ContextVar("shared_sizes", default=None)
 
 
@@ -36,39 +43,41 @@ def shared_sizes() -> Iterator[None]:
 
 
 def shared_size(name: str, size: int, minimum: int, steps: int) -> int:
-    """Do as `round_up` does; but within `shared_sizes`, keep an earlier size that is enough."""
-    if (earlier := _SHARED.get()) is None:
+    """Round a size up. Within `shared_sizes`, reuse the named size if it is 1 to 2 times this."""
+    if (shared := _SHARED.get()) is None:
         return round_up(size, minimum, steps)
-    if not max(size, minimum) <= earlier.get(name, 0) <= 2 * max(size, minimum):
-        earlier[name] = round_up(int(_ROOM * size), minimum, steps)
-    return earlier[name]
+    if not max(size, minimum) <= shared.get(name, 0) <= 2 * max(size, minimum):
+        shared[name] = round_up(int(_HEADROOM * size), minimum, steps)
+    return shared[name]
 
 
 def shared_choice(name: str, choice: int) -> int:
-    """Return a choice, or within `shared_sizes` the first that was made."""
-    return choice if (earlier := _SHARED.get()) is None else earlier.setdefault(name, choice)
+    """Return `choice`, or within `shared_sizes` the first choice made under this name."""
+    return choice if (shared := _SHARED.get()) is None else shared.setdefault(name, choice)
 
 
 def grown_pool(size: int) -> int:
     """Return the size to which warm-up enlarges a pool that is nearly full."""
-    return round_up(size + min(size // 2, _MOST_ADDED), steps=2)
+    return round_up(size + min(size // 2, _MAX_ADDED_SLOTS), steps=2)
 
 
 def tiling(num_rows: int) -> tuple[int, int]:
-    """Return the number of tiles and the rows in each. A tile's columns fit in a CPU's cache."""
-    if num_rows <= _MAX_TILE * 3 // 2:
-        return 1, round_up(num_rows, minimum=32, steps=1 if num_rows <= 512 else 2)
-    num_tiles = -(-num_rows // _MAX_TILE)
-    return round_up(num_tiles, steps=8), _MAX_TILE
+    """Return the number of tiles and the rows in each tile."""
+    if num_rows <= _MAX_UNTILED_ROWS:
+        return 1, round_up(
+            num_rows, minimum=_MIN_ROWS, steps=1 if num_rows <= _MAX_COARSE_ROWS else 2
+        )
+    num_tiles = -(-num_rows // _TILE_ROWS)
+    return round_up(num_tiles, steps=8), _TILE_ROWS
 
 
 def padded_rows(num_rows: int) -> int:
-    """Return the rows in all tiles."""
+    """Return the number of rows in all tiles, padding included."""
     return math.prod(tiling(num_rows))
 
 
 def pad(array: np.ndarray, length: int, value: float = 0) -> np.ndarray:
-    """Extend the first axis to `length`."""
+    """Extend the first axis to `length`, with `value` at the end."""
     padded = np.full((length, *array.shape[1:]), value, array.dtype)
     padded[: len(array)] = array
     return padded

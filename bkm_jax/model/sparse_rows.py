@@ -7,8 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from scipy import sparse
 
-# The entries of each row that are taken at a time. Each needs a value for every centre.
+from bkm_jax.model.types import AnyArray
+
+# The entries of each row that `inner` handles in one iteration. More make fewer iterations, but
+# each entry gathers a value for every centre.
 STRIDE = 8
 
 
@@ -17,14 +21,15 @@ STRIDE = 8
 class SparseRows:
     """The entries of each row, padded with zeros to a multiple of `STRIDE`."""
 
-    values: Any
+    values: AnyArray
     """(..., entries) float32."""
-    columns: Any
-    """(..., entries) int32."""
+    columns: AnyArray
+    """(..., entries) int32: the feature of each entry."""
     width: int = field(metadata={"static": True})
+    """The number of features."""
 
     @classmethod
-    def of(cls, matrix: Any, shape: tuple[int, ...]) -> "SparseRows":
+    def of(cls, matrix: sparse.csr_array, shape: tuple[int, ...]) -> "SparseRows":
         """Arrange a `csr_array` in a `shape` with room for all its rows and entries."""
         counts = np.diff(matrix.indptr)
         rows = np.repeat(np.arange(len(counts)), counts)
@@ -41,24 +46,24 @@ class SparseRows:
         return self.values.shape
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.values.dtype
 
     def dense(self) -> Array:
-        """Return (rows, width)."""
+        """Return the rows as a dense (rows, width) array."""
         rows = jnp.arange(len(self.values))[:, None]
         return (
             jnp.zeros((len(rows), self.width), self.dtype).at[rows, self.columns].add(self.values)
         )
 
     def inner(self, centres: Array) -> Array:
-        """Return (centres, rows): the inner products with some dense centres."""
+        """Return the rows' inner products with dense `centres`, shaped (centres, rows)."""
         table = lax.optimization_barrier(centres.T)
 
         def add(total: Array, part: SparseRows) -> tuple[Array, None]:
-            for at in range(STRIDE):
-                total += part.values[at, :, None] * table[part.columns[at]]
+            for entry in range(STRIDE):
+                total += part.values[entry, :, None] * table[part.columns[entry]]
             return total, None
 
-        parts = jax.tree.map(lambda one: one.T.reshape(-1, STRIDE, len(one)), self)
+        parts = jax.tree.map(lambda array: array.T.reshape(-1, STRIDE, len(array)), self)
         return lax.scan(add, jnp.zeros((len(self.values), len(centres)), self.dtype), parts)[0].T

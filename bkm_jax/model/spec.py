@@ -8,17 +8,24 @@ from scipy import sparse
 
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.prior import Prior
+from bkm_jax.model.types import Matrix
 
 CHOOSABLE = ("supervision", "standardize", "kernel_width", "pooling")
 MOST_ACTIVE = 200
-"""The most centres that the paper's model expects by default."""
+"""The most centres that the paper's model expects by default, since each slows every sweep."""
+# The fewest centres that it expects by default, to keep the classifier flexible on small data.
+_MIN_ACTIVE = 60
+# Between those limits it expects this many times √N centres, which trades flexibility for time.
+_ACTIVE_PER_ROOT = 0.7
+# The largest share of the instances that `num_active` may ask for. The prior needs one below 1.
+_MAX_ACTIVE_SHARE = 0.9
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """The estimator's arguments that shape the model, under their own names."""
+    """The estimator's arguments that shape the model, under the same names."""
 
-    standardize: Any
+    standardize: bool | str
     kernel_width: Any
     pooling: str
     kernel: Kernel
@@ -28,12 +35,12 @@ class ModelSpec:
     supervision: Any = None
     """None for a regressor."""
     noise: float | None = None
-    """A regressor's, if the user gave it."""
+    """A regressor's noise, if the user gave it."""
     doubts_direction: bool = False
     """Whether the positive class was only inferred from the labels' names."""
 
     def is_open(self, name: str) -> bool:
-        """Whether one of `CHOOSABLE` is left to the fit."""
+        """Whether the named setting, one of `CHOOSABLE`, is left to the fit."""
         value = getattr(self, name)
         return isinstance(value, str) and value in ("auto", "per_feature")
 
@@ -51,17 +58,17 @@ class ModelSpec:
 
     @property
     def learns_widths(self) -> bool:
-        """Whether each feature is to get a σ of its own."""
+        """Whether each feature is to get a separate σ."""
         return self.fixed_width is None and self.kernel_width == "per_feature"
 
-    def standardizations(self, features: Any) -> list[bool | str]:
+    def standardizations(self, features: Matrix) -> list[bool | str]:
         """Return the values of `standardize` that are allowed. Ranks would fill sparse features."""
         if not self.is_open("standardize"):
             return [self.standardize]
         return [False, True] if sparse.issparse(features) else ["rank", True, False]
 
     def check_width(self, num_features: int) -> None:
-        """Refuse widths that are not one for each feature."""
+        """Require a `kernel_width` that is a single value, or has a value for each feature."""
         if (shape := np.shape(self.kernel_width)) not in ((), (num_features,)):
             raise ValueError(
                 f"kernel_width must be one number, or one for each of the {num_features} "
@@ -75,5 +82,6 @@ class ModelSpec:
             # Rounded, so that a fitted `prior_` gives back the number it was made from.
             return max(round(num_instances * a / (a + b), 9), 1e-9)
         if self.num_active is not None:
-            return min(self.num_active, 0.9 * num_instances)
-        return min(MOST_ACTIVE, max(60, 0.7 * num_instances**0.5), num_instances / 2)
+            return min(self.num_active, _MAX_ACTIVE_SHARE * num_instances)
+        default = max(_MIN_ACTIVE, _ACTIVE_PER_ROOT * num_instances**0.5)
+        return min(MOST_ACTIVE, default, num_instances / 2)

@@ -12,12 +12,15 @@ from scipy.special import betaln, log_ndtr, xlog1py, xlogy
 
 from bkm_jax.model.checks import check_count, check_fraction, check_positive
 
+# The label of an instance that may be either positive or negative.
 UNKNOWN = -1
+# In squared instances: the variance of a `NoisyThreshold` without noise, which keeps it smooth.
+_MIN_THRESHOLD_VARIANCE = 0.1
 
 
 @dataclass(frozen=True)
 class Constraints:
-    """Each positive bag holds at least so many positive and negative instances (§3.1).
+    """Each positive bag holds at least n₊ positive and n₋ negative instances (§3.1).
 
     Parameters
     ----------
@@ -27,7 +30,8 @@ class Constraints:
         n₋.
     min_positive_fraction
         n₊ as a share of the bag, rounded up. The larger of this and `min_positive` holds. In a
-        bag whose known labels leave too few instances for the share, it asks only for those.
+        bag whose known labels leave too few instances for the share, it asks for no more than
+        are left.
 
     Examples
     --------
@@ -47,7 +51,7 @@ class Constraints:
 
     def required_positives(self, size: Any) -> Any:
         """Return n₊ for a bag of `size` instances, or for each of an array of sizes."""
-        return _whole(np.maximum(self.min_positive, _share_of(self.min_positive_fraction, size)))
+        return _as_int(np.maximum(self.min_positive, _ceil_share(self.min_positive_fraction, size)))
 
     def log_weights(self, size: int) -> np.ndarray:
         """Return 0 for each count from 0 to `size` that is allowed and -inf for the rest."""
@@ -58,14 +62,14 @@ class Constraints:
 
 @dataclass(frozen=True)
 class GroupStatistics:
-    """About so large a share of each positive bag is positive (§3.2).
+    """The share of positives in each positive bag is roughly known (§3.2).
 
     The guess m is a noisy reading of the true share λ: m ~ Beta(χλ + 1, χ(1 − λ) + 1).
 
     Parameters
     ----------
     fraction
-        m. Exactly 0 or 1 fixes the bag's labels. `proportions` in `fit` gives one for each bag.
+        m. Exactly 0 or 1 fixes the bag's labels. `proportions` in `fit` gives each bag its m.
     confidence
         χ. The share is held to about ±√(m(1 − m)/χ); 0 says nothing.
     """
@@ -119,11 +123,13 @@ class NoisyThreshold:
 
     def required_positives(self, size: Any) -> Any:
         """Return the least count that gives a bag of `size` even odds of being positive."""
-        return _whole(np.maximum(1, _share_of(self.fraction, size)))
+        return _as_int(np.maximum(1, _ceil_share(self.fraction, size)))
 
     def threshold(self, size: Any) -> tuple[Any, Any]:
-        """Return t and s²."""
-        return np.maximum(self.fraction * size, 0.5), 0.1 + (self.noise * size) ** 2
+        """Return the threshold t and its variance s², for a bag of `size` instances."""
+        return np.maximum(self.fraction * size, 0.5), _MIN_THRESHOLD_VARIANCE + (
+            self.noise * size
+        ) ** 2
 
     def log_weights(self, size: int, is_positive: bool = True) -> np.ndarray:
         """Return the log-probability of the bag's label, for each count from 0 to `size`."""
@@ -151,12 +157,13 @@ class Pooled:
     """
 
 
-def _share_of(fraction: float | None, size: Any) -> Any:
+def _ceil_share(fraction: float | None, size: Any) -> Any:
+    """Return ⌈fraction · size⌉, or 0 for no fraction."""
     # 0.07 * 100 is a hair above 7 in floating point, and must not round up to 8.
     return np.ceil(float(fraction or 0) * size * (1 - 1e-7))
 
 
-def _whole(count: Any) -> Any:
+def _as_int(count: Any) -> Any:
     return count.astype(int) if np.ndim(count) else int(count)
 
 
@@ -164,11 +171,11 @@ class Evidence(NamedTuple):
     """All that is known about the labels of one bag."""
 
     known: np.ndarray
-    """(size,) int8: 1, 0 or UNKNOWN."""
+    """(size,) int8: each instance's label, as 1, 0 or UNKNOWN."""
     log_weights: np.ndarray
-    """(unknown + 1,): on the count of positives among the unknown instances, at most 0."""
+    """(unknown + 1,) log w(c) for each count c of positives among the unknown labels, at most 0."""
     log_scale: float = 0.0
-    """What was taken off each of those."""
+    """The constant that was subtracted from `log_weights` to make the largest 0."""
 
 
 def combine(known: np.ndarray, log_weights: np.ndarray) -> Evidence | None:

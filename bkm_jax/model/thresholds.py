@@ -8,9 +8,9 @@ Block sizes, which change only speed and memory, stand beside the code that uses
 STREAM_ABOVE_VALUES = 2**26
 """Feature values (256 MB). A larger cohort of slides stays on disk, if the fit allows that."""
 SPARSE_ABOVE_CELLS = 2**22
-"""Matrix cells. A smaller sparse matrix is quicker to use as a dense one."""
+"""Matrix cells. A smaller sparse matrix is quicker to use in dense form."""
 SPARSE_BELOW_DENSITY = 0.25
-"""The share of cells that are not zero. A fuller sparse matrix is also quicker as a dense one."""
+"""The share of cells that are not zero. A fuller sparse matrix is also quicker in dense form."""
 SPLIT_MODE_INSTANCES = 2**16
 """Instances. The mode of data split between processes is found on a sample that each can hold."""
 
@@ -43,7 +43,7 @@ JUMPS_ABOVE_INSTANCES = 2**14
 EARLY_CHECK_INSTANCES = 2**14
 """Instances. With more, Gibbs chains that may freeze their centres are first judged early."""
 SINGLE_STAGE_INSTANCES = 2**15
-"""Instances. With more, such chains are never lengthened, since frozen moves cost far less."""
+"""Instances. With more, chains that may freeze are never lengthened: frozen moves cost far less."""
 MANY_CHAINS = 64
 """Chains. This many start together in groups, so that short ones can be judged by nested R-hat."""
 FFT_ABOVE_TERMS = 17

@@ -1,4 +1,4 @@
-"""A unit normal cut at zero, which stays right however far the mean is on the wrong side."""
+"""A unit normal truncated at zero, accurate however far the mean is on the wrong side."""
 
 from typing import Any, ClassVar
 
@@ -7,14 +7,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import optimization_barrier
 from jax.scipy.special import log_ndtr, ndtr, ndtri
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 from numpyro.distributions import Distribution, Normal, constraints
 
-_TAIL = 5.0
+# In standard deviations. A cut beyond this is sampled by Newton's method, since inverting the
+# normal CDF loses the small excess over the cut.
+_TAIL_START = 5.0
+# The terms of the continued fraction for the hazard, which converges quickly in that tail.
+_HAZARD_TERMS = 8
 
 
-def standard_normal(key: Array, size: int, dtype: Any) -> Array:
-    """Return so many draws from N(0, 1)."""
+def standard_normal(key: Array, size: int, dtype: DTypeLike) -> Array:
+    """Return `size` draws from N(0, 1)."""
     return optimization_barrier(jnp.asarray(Normal(0.0, 1.0).sample(key, (size,)), dtype))
 
 
@@ -35,26 +39,26 @@ class SignedNormal(Distribution):
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         shape, dtype = sample_shape + self.batch_shape, jnp.result_type(self.loc, 1.0)
-        precision = jnp.finfo(dtype)
-        uniform = jax.random.uniform(key, shape, dtype, minval=precision.eps / 2)
+        limits = jnp.finfo(dtype)
+        uniform = jax.random.uniform(key, shape, dtype, minval=limits.eps / 2)
         sign = jnp.broadcast_to(jnp.where(self.positive, 1, -1).astype(dtype), shape)
         cut = -sign * jnp.broadcast_to(self.loc, shape)
-        near = jnp.minimum(cut, _TAIL)
-        body = -ndtri(uniform * ndtr(-near)) - near
-        tail = _tail_excess(jnp.maximum(cut, _TAIL), -jnp.log(uniform))
+        body_cut = jnp.minimum(cut, _TAIL_START)
+        body = -ndtri(uniform * ndtr(-body_cut)) - body_cut
+        tail = _tail_excess(jnp.maximum(cut, _TAIL_START), -jnp.log(uniform))
         # The sign is the label, so rounding must never bring a draw to zero.
-        return sign * jnp.maximum(jnp.where(cut > _TAIL, tail, body), 1e-20)
+        return sign * jnp.maximum(jnp.where(cut > _TAIL_START, tail, body), 1e-20)
 
     def log_prob(self, value: ArrayLike, intermediates: Any = None) -> Array:
-        mass = log_ndtr(jnp.where(self.positive, self.loc, -self.loc))
-        density = Normal(self.loc, 1.0).log_prob(value) - mass
-        return jnp.where((jnp.asarray(value) > 0) == self.positive, density, -jnp.inf)
+        log_mass = log_ndtr(jnp.where(self.positive, self.loc, -self.loc))
+        log_density = Normal(self.loc, 1.0).log_prob(value) - log_mass
+        return jnp.where((jnp.asarray(value) > 0) == self.positive, log_density, -jnp.inf)
 
 
 def _hazard(x: Array) -> Array:
     """Return φ(x) / (1 − Φ(x)) for x ≥ 5, by Laplace's continued fraction."""
     value = x
-    for term in range(8, 0, -1):
+    for term in range(_HAZARD_TERMS, 0, -1):
         value = x + term / value
     return optimization_barrier(value)
 
@@ -67,6 +71,7 @@ def _tail_excess(cut: Array, exponential: Array) -> Array:
     at_cut = _hazard(cut)
     excess = 2 * exponential / (at_cut + jnp.sqrt(at_cut**2 + 2 * exponential))
     for _ in range(2):
-        slope = _hazard(cut + (excess := optimization_barrier(excess)))
+        excess = optimization_barrier(excess)
+        slope = _hazard(cut + excess)
         excess -= (excess * (cut + excess / 2) + jnp.log(slope / at_cut) - exponential) / slope
     return excess

@@ -1,12 +1,14 @@
 """The Gibbs sampler (paper §4), as pure JAX functions of one chain.
 
-Get a `Problem` from `BayesianKernelMachine.make_problem`; `jit`, `scan` and `vmap` are yours.
-`init`, `warm_up`, `step`, `draw` and `stack` take the pooled model's `PooledProblem` too.
+Get a `Problem` from `BayesianKernelMachine.make_problem`, and apply `jit`, `scan` and `vmap`
+yourself. `init`, `warm_up`, `step`, `draw` and `stack` also take a `PooledProblem`.
+
+To read the code, start at `steps.py`, which has the kernels and a glossary, and then `sweep.py`.
 """
 
 from bkm_jax.pooled.moves import PooledDraw, PooledInfo, PooledState
 from bkm_jax.pooled.problem import PooledProblem
-from bkm_jax.sampler.either import draw, init, step
+from bkm_jax.sampler.dispatch import draw, init, step
 from bkm_jax.sampler.hamiltonian import step_hamiltonian
 from bkm_jax.sampler.problem import Problem
 from bkm_jax.sampler.stacking import stack

@@ -1,4 +1,7 @@
-"""The P × P Gaussian algebra shared by the steps that integrate β out or draw it."""
+"""The P × P Gaussian algebra shared by the steps that integrate β out or draw it.
+
+The symbols are in the glossary of `steps.py`.
+"""
 
 from typing import NamedTuple
 
@@ -8,13 +11,15 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from bkm_jax.sampler.platforms import unbatched_on_cpu
-from bkm_jax.sampler.pool import stiff_gram
+from bkm_jax.sampler.pool import curvature_at_mode
 from bkm_jax.sampler.problem import Problem
 from bkm_jax.sampler.state import State
 
-# Away from the mode any row may bend the likelihood, so each has this share of the mean weight.
+# The share of the mean curvature that is added to every row. A row that is flat at the mode may
+# be curved away from it.
 EVERY_ROW = 0.1
-# The ridge never falls below this many roundings of a Gram entry.
+# The floor on the ridge, in rounding errors of a Gram entry. A higher floor keeps factorisations
+# from failing, but departs from the requested ε sooner.
 ROUNDINGS = 64
 
 
@@ -26,67 +31,78 @@ class Gaussian(NamedTuple):
     precision: Array
     """(P, P) Q⁻¹ = G + S⁻¹/δ², less the part that the intercept explains."""
     projection: Array
-    """(P,) Ψᵀz, likewise."""
+    """(P,) Ψᵀz, less the part that the intercept explains."""
     intercept_variance: Array
-    """Of the intercept given β and z; 0 when there is no intercept."""
+    """The variance of the intercept given β and z; 0 when there is no intercept."""
     latent_sum: Array
-    sums: Array
+    """1ᵀz."""
+    column_sums: Array
     """(P,) Ψᵀ1."""
 
 
-class Observed(NamedTuple):
-    """What a Gaussian observation says of (β, intercept). For z: G, Ψᵀ1, N, Ψᵀz and 1ᵀz."""
+class SufficientStatistics(NamedTuple):
+    """A Gaussian observation of β and the intercept. For z they are G, Ψᵀ1, N, Ψᵀz and 1ᵀz."""
 
     gram: Array
-    sums: Array
+    column_sums: Array
     num_rows: Array
     projection: Array
     latent_sum: Array
 
 
 class Precisions(NamedTuple):
-    """Two precisions of (β, intercept), which depend on the pool and δ² alone."""
+    """The two terms of the mass matrix, each (P + 1, P + 1) over β and then the intercept.
 
-    bending: Array
-    """The likelihood's, roughly."""
+    They must not depend on γ, β, z or the labels, or the moves that use them would not be exact.
+    """
+
+    curvature: Array
+    """An estimate of minus the log-likelihood's Hessian."""
     prior: Array
+    """The prior's precision given δ²."""
 
 
-def conditional(state: State, problem: Problem, seen: Observed | None = None) -> Gaussian:
-    """Assemble the matrices of eqs 4 and 14 for the present δ², and z or what stands in for it."""
+def conditional(
+    state: State, problem: Problem, statistics: SufficientStatistics | None = None
+) -> Gaussian:
+    """Assemble the matrices of eqs 4 and 14 given δ², and given z or else the `statistics`."""
     pool = state.pool
-    if seen is None:
-        latent_sum = problem.total(jnp.sum(state.latent, dtype=pool.gram.dtype))
-        seen = Observed(pool.gram, pool.sums, problem.num_instances, state.projection, latent_sum)
-    ridge, shrunk_prior = _priors(state, problem)
+    if statistics is None:
+        latent_sum = problem.all_reduce(jnp.sum(state.latent, dtype=pool.gram.dtype))
+        statistics = SufficientStatistics(
+            pool.gram, pool.sums, problem.num_instances, state.projection, latent_sum
+        )
+    gram, column_sums, num_rows, projection, latent_sum = statistics
+    ridge, scaled_prior = _ridge_and_prior(state, problem)
     prior_variance = problem.prior.intercept_scale**2
-    variance = prior_variance / (1 + seen.num_rows * prior_variance)
+    variance = prior_variance / (1 + num_rows * prior_variance)
     return Gaussian(
         prior_precision=pool.gram + jnp.diag(ridge),
-        precision=seen.gram - variance * jnp.outer(seen.sums, seen.sums) + shrunk_prior,
-        projection=seen.projection - variance * seen.latent_sum * seen.sums,
+        precision=gram - variance * jnp.outer(column_sums, column_sums) + scaled_prior,
+        projection=projection - variance * latent_sum * column_sums,
         intercept_variance=variance,
-        latent_sum=seen.latent_sum,
-        sums=seen.sums,
+        latent_sum=latent_sum,
+        column_sums=column_sums,
     )
 
 
 def precisions(state: State, problem: Problem) -> Precisions:
-    """Return the matrices that shape the jumps and the Hamiltonian move."""
+    """Return the terms of the mass matrix, for the jumps and the Hamiltonian move."""
     pool, scale = state.pool, problem.prior.intercept_scale
 
     def bordered(matrix: Array, edge: Array, corner: Array) -> Array:
         return jnp.vstack([jnp.column_stack([matrix, edge]), jnp.append(edge, corner)])
 
     corner = 1 / jnp.where(scale > 0, scale, 1) ** 2
-    prior = bordered(_priors(state, problem)[1], jnp.zeros_like(pool.sums), corner)
-    mean = problem.total(problem.stiffness.weights.sum(dtype=prior.dtype)) / problem.num_instances
-    even = EVERY_ROW * mean * bordered(pool.gram, pool.sums, problem.num_instances)
-    return Precisions(stiff_gram(pool, problem) + even, prior)
+    prior = bordered(_ridge_and_prior(state, problem)[1], jnp.zeros_like(pool.sums), corner)
+    total_curvature = problem.all_reduce(problem.row_curvature.weights.sum(dtype=prior.dtype))
+    mean_curvature = total_curvature / problem.num_instances
+    baseline = EVERY_ROW * mean_curvature * bordered(pool.gram, pool.sums, problem.num_instances)
+    return Precisions(curvature_at_mode(pool, problem) + baseline, prior)
 
 
-def _priors(state: State, problem: Problem) -> tuple[Array, Array]:
-    """Return each slot's ε, and S⁻¹/δ²."""
+def _ridge_and_prior(state: State, problem: Problem) -> tuple[Array, Array]:
+    """Return each slot's ε, and β's prior precision S⁻¹/δ². Both respect the ridge's floor."""
     floor, shrinkage = _ridge_floor(state, problem), jnp.exp(-state.log_delta2)
     ridge = jnp.maximum(problem.prior.epsilon, floor)
     diagonal = jnp.maximum(ridge * shrinkage, floor * (1 + shrinkage))
@@ -100,14 +116,15 @@ def _ridge_floor(state: State, problem: Problem) -> Array:
     ε/δ² only where they are too small to register.
     """
     pool = state.pool
-    whole = jnp.diag(pool.gram)
-    shifted = jnp.abs(whole - pool.shift * (2 * pool.sums - problem.num_instances * pool.shift))
-    rounding = jnp.finfo(pool.columns.dtype).eps * shifted + jnp.finfo(whole.dtype).eps * whole
+    # The columns' squared norms, and the same for the shifted columns that are stored.
+    norms = jnp.diag(pool.gram)
+    shifted = jnp.abs(norms - pool.shift * (2 * pool.sums - problem.num_instances * pool.shift))
+    rounding = jnp.finfo(pool.columns.dtype).eps * shifted + jnp.finfo(norms.dtype).eps * norms
     return ROUNDINGS * rounding + 1e-30
 
 
-def times(left: Array, right: Array) -> Array:
-    """Return a matrix product, whose factors not even a GPU may round."""
+def matmul(left: Array, right: Array) -> Array:
+    """Return left @ right in full precision. By default a GPU would round the factors."""
     return jnp.matmul(left, right, precision="highest")
 
 
@@ -119,14 +136,14 @@ def factorize(matrix: Array, active: Array) -> Array:
 
 
 @unbatched_on_cpu
-def explained(precision: Array, projection: Array, active: Array) -> Array:
-    """Return zᵀΨQΨᵀz."""
+def explained_squares(precision: Array, projection: Array, active: Array) -> Array:
+    """Return zᵀΨQΨᵀz, the sum of squares that the active slots explain."""
     factor = factorize(precision, active)
     return jnp.sum(solve_triangular(factor, jnp.where(active, projection, 0), lower=True) ** 2)
 
 
 @unbatched_on_cpu
-def colour(precision: Array, projection: Array, active: Array, noise: Array) -> Array:
+def draw_gaussian(precision: Array, projection: Array, active: Array, noise: Array) -> Array:
     """Turn standard normal noise into a draw from N(QΨᵀz, Q) in the active slots."""
     factor = factorize(precision, active)
     whitened = solve_triangular(factor, jnp.where(active, projection, 0), lower=True)
@@ -134,7 +151,7 @@ def colour(precision: Array, projection: Array, active: Array, noise: Array) -> 
 
 
 @unbatched_on_cpu
-def colouring(precision: Array, active: Array) -> Array:
-    """Return a W for which WWᵀ inverts the active block, and is zero elsewhere."""
+def inverse_root(precision: Array, active: Array) -> Array:
+    """Return a W for which WWᵀ is the inverse of the active block, and zero elsewhere."""
     selection = jnp.diag(active.astype(precision.dtype))
     return solve_triangular(factorize(precision, active), selection, lower=True, trans="T")

@@ -1,8 +1,9 @@
-"""Offers every slot of the pool one birth or death, with β integrated out (§4.3).
+"""Proposes one *flip*, a birth or a death, for every slot, with β integrated out (§4.3).
 
-Q⁻¹ and S⁻¹ are kept *swept* on the active slots: a diagonal entry is then the Schur complement
-of eq. 28a in an inactive slot, and minus its inverse in an active one. So all ratios are read
-off at once, and the loop jumps from one accepted flip to the next.
+The sweep operator of stepwise regression is applied to Q⁻¹ and S⁻¹ on the active slots. A diagonal
+entry is then the Schur complement of eq. 28a in an inactive slot, and minus its inverse in an
+active slot. So all acceptance ratios are read off at once, and the loop skips from one accepted
+flip to the next. Each accepted flip is a rank-one update of both matrices.
 """
 
 from functools import partial
@@ -12,91 +13,99 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from bkm_jax.sampler.algebra import Gaussian, factorize, times
+from bkm_jax.sampler.algebra import Gaussian, factorize, matmul
 from bkm_jax.sampler.platforms import unbatched_on_cpu
 
-# Rank-one updates are gathered, and applied this many at a time by one matrix product.
-_DELAY, _FIXED_DELAY = 16, 8
+# The most rank-one updates that are gathered, and then applied by one matrix product. A larger
+# batch passes over the matrices less often, but each flip must correct for more pending updates.
+_BATCH_FLIPS = 16
+# The same for a GPU. Its batches are unrolled and always run to their end, so they are shorter.
+_UNROLLED_BATCH_FLIPS = 8
 
 
-class Offers(NamedTuple):
-    """The prior and the random numbers of one pass."""
+class FlipProposals(NamedTuple):
+    """The random numbers and the prior odds for one pass over the slots."""
 
     turn: Array
-    """(P,) when each slot is visited; -1 for never."""
+    """(P,) each slot's position in the order of visits; -1 for a slot that is never visited."""
     log_uniform: Array
-    """(P,)"""
+    """(P,) the threshold above which a slot's log ratio accepts its flip."""
     log_odds: Array
-    """(P,) entry k: the log prior odds of "on" with k other slots active, less ½ log δ²."""
+    """(P,) entry k: the log prior odds of being active beside k other slots, less ½ log δ²."""
 
 
-class _Progress(NamedTuple):
+class _PassState(NamedTuple):
+    """The state part of the way through a pass."""
+
     active: Array
-    now: Array
-    """The turn of the last flip; P once no other is accepted."""
+    turn: Array
+    """The turn of the last accepted flip; P once no further flip is accepted."""
     diagonals: Array
-    """(2, P) of the swept Q⁻¹ and S⁻¹."""
+    """(2, P) the diagonals of the swept Q⁻¹ and S⁻¹."""
     border: Array
     """(P,) the swept Ψᵀz."""
-    peak: Array
+    max_active: Array
     """The most slots that were active at once."""
 
 
 def flip_slots(
-    gaussian: Gaussian, active: Array, offers: Offers, gpu_forms: bool = False
+    gaussian: Gaussian, active: Array, proposals: FlipProposals, gpu_forms: bool = False
 ) -> tuple[Array, Array, Array]:
     """Return the new γ, the largest K on the way, and whether a factorisation failed."""
-    on_cpu, on_gpu = (partial(_flip_slots, is_fixed=is_fixed) for is_fixed in (gpu_forms, True))
-    return unbatched_on_cpu(on_cpu, on_gpu)(gaussian, active, offers)
+    on_cpu, on_gpu = (partial(_flip_slots, unroll=unroll) for unroll in (gpu_forms, True))
+    return unbatched_on_cpu(on_cpu, on_gpu)(gaussian, active, proposals)
 
 
 def _flip_slots(
-    gaussian: Gaussian, active: Array, offers: Offers, *, is_fixed: bool
+    gaussian: Gaussian, active: Array, proposals: FlipProposals, *, unroll: bool
 ) -> tuple[Array, Array, Array]:
-    """A GPU waits for the host at each test of a loop, so `is_fixed` tests once a batch."""
+    """Run one pass. A GPU waits for its host at each loop test, so `unroll` tests once a batch."""
     size = len(active)
-    posterior, border = _sweep(gaussian.precision, gaussian.projection, active)
-    prior, _ = _sweep(gaussian.prior_precision, gaussian.projection, active)
+    posterior, border = _sweep_operator(gaussian.precision, gaussian.projection, active)
+    prior, _ = _sweep_operator(gaussian.prior_precision, gaussian.projection, active)
     diagonals = jnp.stack([jnp.diag(posterior), jnp.diag(prior)])
-    failed = ~jnp.all(_is_sound(diagonals, active) | (offers.turn < 0))
+    failed = ~jnp.all(_has_positive_pivots(diagonals, active) | (proposals.turn < 0))
 
-    def flip_some(carry: tuple[tuple[Array, Array], _Progress]) -> tuple[tuple, _Progress]:
-        swept, progress = carry
+    def flip_batch(carry: tuple[tuple[Array, Array], _PassState]) -> tuple[tuple, _PassState]:
+        swept, state = carry
 
         def flip_next(
-            carry: tuple[Array, Array, Array, _Progress],
-        ) -> tuple[Array, Array, Array, _Progress]:
-            count, rows, multipliers, progress = carry
-            slot, now = _next_flip(progress, offers)
-            found = now < size
+            carry: tuple[Array, Array, Array, _PassState],
+        ) -> tuple[Array, Array, Array, _PassState]:
+            count, rows, multipliers, state = carry
+            slot, turn = _next_flip(state, proposals)
+            has_flip = turn < size
             pending = jnp.einsum("md,mdp->mp", multipliers[:, :, slot], rows, precision="highest")
-            # No slot is visited twice, so the pivot's own row and column may go stale.
-            row = jnp.where(found, jnp.stack([swept[0][slot], swept[1][slot]]) - pending, 0)
-            multiplier = row / jnp.where(found, progress.diagonals[:, slot, None], 1)
-            active = progress.active ^ (found & (jnp.arange(size) == slot))
-            progress = _Progress(
+            # No slot is visited twice, so the pivot's row and column may go stale.
+            row = jnp.where(has_flip, jnp.stack([swept[0][slot], swept[1][slot]]) - pending, 0)
+            multiplier = row / jnp.where(has_flip, state.diagonals[:, slot, None], 1)
+            active = state.active ^ (has_flip & (jnp.arange(size) == slot))
+            state = _PassState(
                 active=active,
-                now=now,
-                diagonals=progress.diagonals - multiplier * row,
-                border=progress.border - multiplier[0] * progress.border[slot],
-                peak=jnp.maximum(progress.peak, jnp.sum(active, dtype=jnp.int32)),
+                turn=turn,
+                diagonals=state.diagonals - multiplier * row,
+                border=state.border - multiplier[0] * state.border[slot],
+                max_active=jnp.maximum(state.max_active, jnp.sum(active, dtype=jnp.int32)),
             )
             rows, multipliers = rows.at[:, count].set(row), multipliers.at[:, count].set(multiplier)
-            return count + 1, rows, multipliers, progress
+            return count + 1, rows, multipliers, state
 
-        empty = jnp.zeros((2, _FIXED_DELAY if is_fixed else _DELAY, size), border.dtype)
-        batch = jnp.int32(0), empty, empty, progress
-        if is_fixed:
-            batch = lax.fori_loop(0, _FIXED_DELAY, lambda _, b: flip_next(b), batch, unroll=True)
+        length = _UNROLLED_BATCH_FLIPS if unroll else _BATCH_FLIPS
+        empty = jnp.zeros((2, length, size), border.dtype)
+        batch = jnp.int32(0), empty, empty, state
+        if unroll:
+            batch = lax.fori_loop(0, length, lambda _, b: flip_next(b), batch, unroll=True)
         else:
-            batch = lax.while_loop(lambda b: (b[0] < _DELAY) & (b[-1].now < size), flip_next, batch)
-        _, rows, multipliers, progress = batch
-        updates = (times(multipliers[i].T, rows[i]) for i in range(2))
-        return tuple(m - update for m, update in zip(swept, updates, strict=True)), progress
+            batch = lax.while_loop(
+                lambda b: (b[0] < length) & (b[-1].turn < size), flip_next, batch
+            )
+        _, rows, multipliers, state = batch
+        updates = (matmul(multipliers[i].T, rows[i]) for i in range(2))
+        return tuple(matrix - update for matrix, update in zip(swept, updates, strict=True)), state
 
-    start = _Progress(active, jnp.int32(-1), diagonals, border, jnp.sum(active, dtype=jnp.int32))
-    _, end = lax.while_loop(lambda c: c[1].now < size, flip_some, ((posterior, prior), start))
-    return end.active, end.peak, failed
+    start = _PassState(active, jnp.int32(-1), diagonals, border, jnp.sum(active, dtype=jnp.int32))
+    _, end = lax.while_loop(lambda c: c[1].turn < size, flip_batch, ((posterior, prior), start))
+    return end.active, end.max_active, failed
 
 
 def log_likelihood_ratio(diagonals: Array, border: Array) -> Array:
@@ -104,28 +113,28 @@ def log_likelihood_ratio(diagonals: Array, border: Array) -> Array:
     return (jnp.log(diagonals[1] / diagonals[0]) + border**2 / diagonals[0]) / 2
 
 
-def _next_flip(progress: _Progress, offers: Offers) -> tuple[Array, Array]:
+def _next_flip(state: _PassState, proposals: FlipProposals) -> tuple[Array, Array]:
     """Return the first slot still to visit that accepts its flip, and its turn (P if none)."""
-    active, size = progress.active, len(progress.active)
+    active, size = state.active, len(state.active)
     count = jnp.sum(active)
-    log_odds = jnp.where(active, -offers.log_odds[count - 1], offers.log_odds[count % size])
-    log_ratio = log_odds + log_likelihood_ratio(progress.diagonals, progress.border)
-    accepts = (offers.log_uniform < log_ratio) & _is_sound(progress.diagonals, active)
-    turns = jnp.where(accepts & (offers.turn > progress.now), offers.turn, size)
+    log_odds = jnp.where(active, -proposals.log_odds[count - 1], proposals.log_odds[count % size])
+    log_ratio = log_odds + log_likelihood_ratio(state.diagonals, state.border)
+    accepts = (proposals.log_uniform < log_ratio) & _has_positive_pivots(state.diagonals, active)
+    turns = jnp.where(accepts & (proposals.turn > state.turn), proposals.turn, size)
     return jnp.argmin(turns), jnp.min(turns)
 
 
-def _is_sound(diagonals: Array, active: Array) -> Array:
-    """Whether a slot's Schur complements are positive, as only rounding can make them not."""
+def _has_positive_pivots(diagonals: Array, active: Array) -> Array:
+    """Return whether each slot's Schur complements are positive. Only rounding can prevent it."""
     return jnp.all(jnp.where(active[None, :], -diagonals, diagonals) > 0, axis=0)
 
 
-def _sweep(matrix: Array, border: Array, active: Array) -> tuple[Array, Array]:
+def _sweep_operator(matrix: Array, border: Array, active: Array) -> tuple[Array, Array]:
     """Apply the sweep operator on the active slots to a symmetric matrix and its border."""
     identity = jnp.eye(len(active), dtype=matrix.dtype)
     right = jnp.column_stack([jnp.where(active[None, :], -identity, matrix), border])
     right = jnp.where(active[:, None], right, 0)
     solved = solve_triangular(factorize(matrix, active), right, lower=True)
-    product = times(solved[:, :-1].T, solved)
+    product = matmul(solved[:, :-1].T, solved)
     inactive = jnp.where(active[:, None] | active[None, :], 0, matrix)
     return inactive - product[:, :-1], jnp.where(active, 0, border) - product[:, -1]

@@ -1,8 +1,8 @@
 """The paper's model given a fixed set of centres, which all chains share.
 
 The coefficients are written in a basis where their prior is δ² I and the likelihood's curvature is
-about diagonal. Each is then scaled by its spread given δ², so that the posterior is nearly standard
-normal. A move needs two products with the one matrix of columns, and no other algebra.
+about diagonal. Each is then divided by its standard deviation given δ², so that the posterior is
+nearly standard normal. A leapfrog step needs two products with one shared matrix, and no solve.
 """
 
 from dataclasses import dataclass, field
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from bkm_jax.model.leapfrog import Point, hamiltonian_move
+from bkm_jax.model.types import AnyArray
 from bkm_jax.pooled.moves import PooledInfo
 from bkm_jax.pooled.products import product
 from bkm_jax.sampler.labels import sum_out
@@ -29,21 +30,22 @@ class Coordinates(NamedTuple):
     A position has an entry for each basis function, one for the intercept and one for log δ².
     """
 
-    curvatures: Any
-    """(functions,) of the log-likelihood along each."""
-    following: Any
-    """(functions,) how far the intercept falls with each weight, in units of its prior spread."""
-    intercept_spread: Any
-    """Given the weights, and in the same units."""
-    intercept_scale: Any
-    """That unit; 0 for a model with no intercept."""
-    log_delta2: Any
-    """Its value at the origin, and its spread."""
-    mu: Any
-    nu: Any
+    curvatures: AnyArray
+    """(functions,) the log-likelihood's curvature along each basis function."""
+    following: AnyArray
+    """(functions,) the intercept's fall for a unit of each weight, over `intercept_scale`."""
+    intercept_spread: AnyArray
+    """The intercept's standard deviation given the weights, over `intercept_scale`."""
+    intercept_scale: AnyArray
+    """The intercept's prior standard deviation; 0 for a model with no intercept."""
+    log_delta2: AnyArray
+    """(2,) the offset and the scale that turn a position's last entry into log δ²."""
+    mu: AnyArray
+    nu: AnyArray
+    """δ² ~ InverseGamma(μ/2, ν/2)."""
 
     def parameters(self, position: Any) -> tuple[Any, Any, Any]:
-        """Return the weights, the intercept over its prior spread, and log δ²."""
+        """Return the weights, the intercept over `intercept_scale`, and log δ²."""
         xp = position.__array_namespace__()
         log_delta2 = self.log_delta2[0] + self.log_delta2[1] * position[-1]
         weights = position[:-2] / xp.sqrt(self.curvatures + xp.exp(-log_delta2))
@@ -53,10 +55,10 @@ class Coordinates(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class FrozenProblem:
-    """All that these chains condition on."""
+    """Everything that a chain with frozen centres conditions on."""
 
-    functions: Any
-    """(rows, functions) float32, each less the intercept that follows it."""
+    functions: AnyArray
+    """(rows, functions) float32: each basis function, less the intercept's fall with its weight."""
     layout: Layout
     coordinates: Coordinates
     step_size: Any
@@ -66,11 +68,12 @@ class FrozenProblem:
 
 
 class FrozenState(NamedTuple):
-    """One chain."""
+    """The state of one chain with frozen centres."""
 
     position: Array
+    """(functions + 2,) as `Coordinates` reads it."""
     log_likelihood: Array
-    """Of the supervision, with the instances' labels summed out."""
+    """The supervision's log-likelihood, with the instances' labels summed out."""
 
 
 def step(key: Array, state: FrozenState, problem: FrozenProblem) -> tuple[FrozenState, PooledInfo]:
@@ -81,21 +84,23 @@ def step(key: Array, state: FrozenState, problem: FrozenProblem) -> tuple[Frozen
 
 def log_density(position: Array, problem: FrozenProblem) -> tuple[Array, Array]:
     """Return the log posterior density up to a constant, and the log-likelihood."""
-    own = problem.coordinates
-    weights, intercept, log_delta2 = own.parameters(position)
-    level = own.intercept_scale * own.intercept_spread * position[-2]
-    response = product(problem.functions, weights[None])[:, 0] + level
+    coordinates = problem.coordinates
+    weights, intercept, log_delta2 = coordinates.parameters(position)
+    offset = coordinates.intercept_scale * coordinates.intercept_spread * position[-2]
+    response = product(problem.functions, weights[None])[:, 0] + offset
     log_likelihood = _log_likelihood(problem.gpu_forms, response, problem.layout)
     if problem.axis_name is not None:
         log_likelihood = lax.psum(log_likelihood, problem.axis_name)
-    # The second term joins the weights' normaliser to the Jacobian of their scaling.
-    of_weights = weights**2 * jnp.exp(-log_delta2) + jnp.log1p(own.curvatures * jnp.exp(log_delta2))
-    of_delta2 = own.mu * log_delta2 + own.nu * jnp.exp(-log_delta2)
-    energy = jnp.sum(of_weights, dtype=float) + intercept**2 + of_delta2
-    return log_likelihood - energy / 2, log_likelihood
+    weight_terms = weights**2 * jnp.exp(-log_delta2)
+    # This joins the normaliser of the weights' prior to the Jacobian of their scaling.
+    weight_terms += jnp.log1p(coordinates.curvatures * jnp.exp(log_delta2))
+    delta2_term = coordinates.mu * log_delta2 + coordinates.nu * jnp.exp(-log_delta2)
+    prior_terms = jnp.sum(weight_terms, dtype=float) + intercept**2 + delta2_term
+    return log_likelihood - prior_terms / 2, log_likelihood
 
 
 def _forward(gpu_forms: bool, response: Array, layout: Layout) -> tuple[Array, Array]:
+    """Return the log-likelihood, and the gradient in f that `sum_out` finds along with it."""
     marginal = sum_out(response, layout, gpu_forms)
     return marginal.of_counts.sum() + marginal.of_known.sum(dtype=float), marginal.gradient
 

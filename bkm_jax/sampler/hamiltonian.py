@@ -1,7 +1,7 @@
 """A Hamiltonian move on β and the intercept, with z and the labels summed out.
 
-Given z, β can move only by about 1/√N, while the bags pin it down far less. This move sees only
-the bags, and so takes steps as wide as the posterior.
+Given z, β can move only by about 1/√N, while the bags constrain it far less. This move conditions
+on the bags alone, and so takes steps as wide as the posterior.
 """
 
 from dataclasses import replace
@@ -13,24 +13,31 @@ from jax import Array, lax
 from jax.lax import optimization_barrier
 
 from bkm_jax.model.truncated_normal import standard_normal
-from bkm_jax.sampler.algebra import Precisions, colouring, precisions, times
+from bkm_jax.sampler.algebra import Precisions, inverse_root, matmul, precisions
 from bkm_jax.sampler.labels import sum_out
-from bkm_jax.sampler.pool import project, respond
+from bkm_jax.sampler.pool import compute_response, project
 from bkm_jax.sampler.problem import Problem
 from bkm_jax.sampler.state import Pool, State
 from bkm_jax.sampler.steps import step_latent
 
+# The smallest step size of a move, as a multiple of the mean. Each move draws its step size, since
+# a path of fixed length could come back to its start, in some direction, every time.
+_MIN_STEP_FACTOR = 0.6
+# The width of the range of those multiples, which centres it on 1.
+_STEP_FACTOR_RANGE = 0.8
 
-class _Path(NamedTuple):
-    """A point on the trajectory. Vectors are over the slots, and then the intercept."""
+
+class _PathPoint(NamedTuple):
+    """A point on the leapfrog path."""
 
     displacement: Array
+    """(P + 1,) the change in β, and then in the intercept, since the start."""
     momentum: Array
-    """In the coordinates in which the mass is the identity."""
+    """(P + 1,) in the coordinates in which the mass matrix is the identity."""
     response: Array
-    first_energy: Array
-    energy: Array
-    """The potential alone."""
+    initial_potential: Array
+    potential: Array
+    """Minus the log posterior density, up to a constant."""
 
 
 def step_hamiltonian(
@@ -39,59 +46,68 @@ def step_hamiltonian(
     """Move β and the intercept given γ and δ², then draw the labels and z afresh.
 
     Return the state and the probability with which the move was accepted. About 0.8 is best:
-    change `problem.step_size` if it is far from that. A sweep passes the `shape` that its jumps
-    have worked out already.
+    change `problem.step_size` if it is far from that. `shape` holds the terms of the mass matrix,
+    which are computed here unless a sweep passes them in.
     """
     move_key, latent_key = jax.random.split(key)
-    state, acceptance = move(move_key, state, problem, shape or precisions(state, problem))
+    mass_terms = precisions(state, problem) if shape is None else shape
+    state, acceptance = move(move_key, state, problem, mass_terms)
     return step_latent(latent_key, state, problem), acceptance
 
 
-def move(key: Array, state: State, problem: Problem, shape: Precisions) -> tuple[State, Array]:
-    """Take leapfrog steps, and accept or refuse their end. This leaves z out of date."""
-    pool, wide = state.pool, state.pool.gram.dtype
-    origin = jnp.append(state.coefficients, state.intercept)
+def move(key: Array, state: State, problem: Problem, mass_terms: Precisions) -> tuple[State, Array]:
+    """Follow a leapfrog path, and accept or reject its end. This leaves z out of date."""
+    pool, dtype = state.pool, state.pool.gram.dtype
+    initial = jnp.append(state.coefficients, state.intercept)
     is_free = jnp.append(pool.active, problem.prior.intercept_scale > 0)
-    bending, prior = shape
-    colour = colouring(bending + prior, is_free)
+    curvature, prior = mass_terms
+    root = inverse_root(curvature + prior, is_free)
     momentum_key, uniform_key = jax.random.split(key)
-    momentum = standard_normal(momentum_key, len(origin), wide) * is_free
-    jitter, uniform = optimization_barrier(jax.random.uniform(uniform_key, (2,), wide))
-    # A path of fixed length could come back to where it began, in some direction, every time.
-    size, last = (problem.step_size * (0.6 + 0.8 * jitter)).astype(wide), problem.num_leaps
-    pull = times(prior, origin)
+    momentum = standard_normal(momentum_key, len(initial), dtype) * is_free
+    jitter, uniform = optimization_barrier(jax.random.uniform(uniform_key, (2,), dtype))
+    size = (problem.step_size * (_MIN_STEP_FACTOR + _STEP_FACTOR_RANGE * jitter)).astype(dtype)
+    last = problem.num_leaps
+    prior_slope = matmul(prior, initial)
 
-    def leap(index: Array, path: _Path) -> _Path:
-        drift = jnp.where(index == 0, 0, size) * times(colour, path.momentum)
-        position = origin + (displacement := path.displacement + drift)
-        response = respond(pool, position[:-1], position[-1])
-        log_likelihood, gradient = likelihood(response, pool, problem)
-        push = times(prior, displacement)
-        # The prior's energy is counted from the origin, which spares it a cancellation.
-        energy = jnp.sum(displacement * (pull + push / 2)) - log_likelihood
-        force = gradient - pull - push
-        kick = jnp.where((index == 0) | (index == last), size / 2, size) * times(force, colour)
-        first_energy = jnp.where(index == 0, energy, path.first_energy)
-        return _Path(displacement, path.momentum + kick, response, first_energy, energy)
+    # The first iteration stays at the start, so that the likelihood is compiled only once.
+    def leapfrog_step(index: Array, point: _PathPoint) -> _PathPoint:
+        drift = jnp.where(index == 0, 0, size) * matmul(root, point.momentum)
+        displacement = point.displacement + drift
+        position = initial + displacement
+        response = compute_response(pool, position[:-1], position[-1])
+        log_likelihood, gradient = log_likelihood_and_gradient(response, pool, problem)
+        slope_change = matmul(prior, displacement)
+        # The prior's part is counted from the start, which avoids subtracting two large numbers.
+        potential = jnp.sum(displacement * (prior_slope + slope_change / 2)) - log_likelihood
+        force = gradient - prior_slope - slope_change
+        kick = jnp.where((index == 0) | (index == last), size / 2, size) * matmul(force, root)
+        initial_potential = jnp.where(index == 0, potential, point.initial_potential)
+        return _PathPoint(
+            displacement, point.momentum + kick, response, initial_potential, potential
+        )
 
-    # Zeros made from the chain's own values spare `vmap` a second pass over the loop.
-    start = _Path(0 * momentum, momentum, state.response, 0 * uniform, 0 * uniform)
-    end = lax.fori_loop(0, last + 1, leap, start)
-    gain = end.energy - end.first_energy + jnp.sum(end.momentum**2 - momentum**2) / 2
-    acceptance = jnp.where(jnp.isfinite(gain), jnp.exp(-jnp.maximum(gain, 0)), 0)
+    # Zeros made from the chain's values are batched already, so `vmap` traces the loop once.
+    start = _PathPoint(0 * momentum, momentum, state.response, 0 * uniform, 0 * uniform)
+    end = lax.fori_loop(0, last + 1, leapfrog_step, start)
+    energy_error = (
+        end.potential - end.initial_potential + jnp.sum(end.momentum**2 - momentum**2) / 2
+    )
+    acceptance = jnp.where(jnp.isfinite(energy_error), jnp.exp(-jnp.maximum(energy_error, 0)), 0)
     is_accepted = optimization_barrier(uniform < acceptance)
-    position = jnp.where(is_accepted, origin + end.displacement, origin)
+    position = jnp.where(is_accepted, initial + end.displacement, initial)
     response = jnp.where(is_accepted, end.response, state.response)
     state = state._replace(coefficients=position[:-1], intercept=position[-1], response=response)
     return state, acceptance
 
 
-def likelihood(response: Array, pool: Pool, problem: Problem) -> tuple[Array, Array]:
+def log_likelihood_and_gradient(
+    response: Array, pool: Pool, problem: Problem
+) -> tuple[Array, Array]:
     """Return the log-likelihood of the supervision, and its gradient in β and the intercept."""
-    wide = pool.gram.dtype
-    of_counts, of_known, _, gradient = sum_out(response, problem.layout, problem.gpu_forms)
-    value = of_counts.sum() + of_known.sum(dtype=wide)
-    on_slots = project(pool, gradient, replace(problem, axis_name=None))
-    # Devices that split the rows meet once for all of these.
-    total = problem.total(jnp.hstack([value, on_slots, gradient.sum(dtype=wide)]))
+    dtype = pool.gram.dtype
+    count_terms, known_terms, _, gradient = sum_out(response, problem.layout, problem.gpu_forms)
+    value = count_terms.sum() + known_terms.sum(dtype=dtype)
+    slot_gradient = project(pool, gradient, replace(problem, axis_name=None))
+    # Devices that split the rows add up all three in a single exchange.
+    total = problem.all_reduce(jnp.hstack([value, slot_gradient, gradient.sum(dtype=dtype)]))
     return total[0], total[1:]

@@ -1,7 +1,7 @@
 """The instance labels given f: drawn, or summed out.
 
 The paper draws one label at a time (§4.1), which cannot move when n₊ + n₋ fills the bag. Here all
-of a bag's labels are drawn at once, whatever they were before.
+of a bag's labels are drawn at once, independently of their previous values.
 """
 
 from typing import NamedTuple
@@ -21,53 +21,54 @@ class Marginal(NamedTuple):
     """The supervision's likelihood with the labels summed out."""
 
     of_counts: Array
-    """(bags,) the log-likelihood of the weights on the unknown labels."""
+    """(bags,) log Σ_c w(c) P(c), over the count c of positives among the unknown labels."""
     of_known: Array
-    """(rows,) that of each known label."""
+    """(rows,) the log-likelihood of each known label, and 0 in the other rows."""
     positive: Array
-    """(rows,) the probability that the label is 1."""
+    """(rows,) the probability that the label is 1, given f and the supervision."""
     gradient: Array
-    """(rows,) of the whole log-likelihood, in f."""
+    """(rows,) the gradient of the whole log-likelihood in f."""
 
 
 def draw_labels(key: Array, response: Array, layout: Layout, gpu_forms: bool = False) -> Array:
     """Return labels, (rows,) bool, from their distribution given f and the supervision."""
-    # One call for all the random numbers: each call takes long to compile.
+    # One call makes all the random numbers, since each call is slow to compile.
     shape = (len(response) + 3 * layout.cell_row.size,)
     uniform = optimization_barrier(jax.random.uniform(key, shape, response.dtype, minval=1e-10))
     log_on, log_off, *_ = probit(response)
-    spare = uniform[len(response) :]
+    cell_uniform = uniform[len(response) :]
     if layout.has_trees:
-        dealt = counts.deal(spare, counts.grow(log_on, log_off, layout, gpu_forms), layout)
+        tree = counts.build_tree(log_on, log_off, layout, gpu_forms)
+        cell_labels = counts.draw_cells(cell_uniform, tree, layout)
     else:
-        dealt = at_least_one.deal(spare, at_least_one.wind(log_on, log_off, layout), layout)
-    return _by_row(dealt, jnp.log(uniform[: len(response)]) < log_on, layout)
+        rates = at_least_one.log_rates(log_on, log_off, layout)
+        cell_labels = at_least_one.draw_cells(cell_uniform, rates, layout)
+    return _by_row(cell_labels, jnp.log(uniform[: len(response)]) < log_on, layout)
 
 
 def sum_out(response: Array, layout: Layout, gpu_forms: bool = False) -> Marginal:
-    """Return the likelihood of f, and what it implies of each label."""
-    log_on, log_off, rise, fall = probit(response)
+    """Return the log-likelihood of f, its gradient, and each label's probability."""
+    log_on, log_off, slope_on, slope_off = probit(response)
     if layout.has_trees:
-        tree = counts.grow(log_on, log_off, layout, gpu_forms)
-        of_counts, of_cells = tree.log_evidence, counts.marginals(tree, layout)
+        tree = counts.build_tree(log_on, log_off, layout, gpu_forms)
+        of_counts = tree.log_likelihood
+        cell_probabilities = counts.marginals(tree, layout)
     else:
-        clocks = at_least_one.wind(log_on, log_off, layout)
-        of_counts, of_cells = (
-            clocks.log_evidence.astype(float),
-            at_least_one.marginals(clocks, layout),
-        )
-    positive = _by_row(of_cells, jnp.exp(jnp.maximum(log_on, -60)), layout)
-    matters = (layout.known >= 0) | (layout.row_cell < layout.cell_row.size)
+        rates = at_least_one.log_rates(log_on, log_off, layout)
+        of_counts = rates.log_likelihood.astype(float)
+        cell_probabilities = at_least_one.marginals(rates, layout)
+    positive = _by_row(cell_probabilities, jnp.exp(jnp.maximum(log_on, -60)), layout)
+    is_supervised = (layout.known >= 0) | (layout.row_cell < layout.cell_row.size)
     return Marginal(
         of_counts=of_counts,
         of_known=jnp.where(layout.known == 1, log_on, jnp.where(layout.known == 0, log_off, 0)),
         positive=positive,
-        gradient=jnp.where(matters, positive * rise - (1 - positive) * fall, 0),
+        gradient=jnp.where(is_supervised, positive * slope_on - (1 - positive) * slope_off, 0),
     )
 
 
-def _by_row(of_cells: Array, of_free: Array, layout: Layout) -> Array:
-    """Give each row its cell's value, or its known label, or else its value in `of_free`."""
-    other = jnp.where(layout.known == UNKNOWN, of_free, layout.known == 1)
-    in_cell = optimization_barrier(of_cells).at[layout.row_cell].get(mode="clip")
-    return jnp.where(layout.row_cell < len(of_cells), in_cell, other)
+def _by_row(cell_values: Array, free_values: Array, layout: Layout) -> Array:
+    """Give each row its cell's value, or its known label, or else its value in `free_values`."""
+    outside_cell = jnp.where(layout.known == UNKNOWN, free_values, layout.known == 1)
+    in_cell = optimization_barrier(cell_values).at[layout.row_cell].get(mode="clip")
+    return jnp.where(layout.row_cell < len(cell_values), in_cell, outside_cell)

@@ -17,7 +17,7 @@ def wants_gpu_forms() -> bool:
 
 
 def by_platform(on_cpu: Function, elsewhere: Function) -> Function:
-    """Return a function of arrays that is compiled as one or the other."""
+    """Return a function of arrays that is compiled as `on_cpu` or `elsewhere`, by device."""
     return cast(
         Function, lambda *args: lax.platform_dependent(*args, cpu=on_cpu, default=elsewhere)
     )
@@ -27,7 +27,7 @@ def unbatched_on_cpu(function: Function, elsewhere: Function | None = None) -> F
     """Under `vmap`, run a function of arrays one chain after another on CPUs.
 
     Two batched LAPACK calls can each hold one of XLA's CPU threads and wait for ever for the
-    other. Other devices keep the batched form, or that of `elsewhere`.
+    other. Other devices run `elsewhere`, or else the function itself, in batched form.
     """
     # Under `jit` it is traced once for both uses.
     traced = cast(Function, jax.jit(function))

@@ -1,4 +1,4 @@
-"""Everything that a chain conditions on: features, supervision, prior and effort."""
+"""Everything that a chain conditions on: features, supervision, prior and a sweep's sizes."""
 
 import math
 from dataclasses import asdict, dataclass, field
@@ -14,14 +14,32 @@ from bkm_jax.model.settings import Ranks, Scaling, Settings
 from bkm_jax.model.shapes import pad, padded_rows, round_up, tiling
 from bkm_jax.model.sparse_rows import STRIDE, SparseRows
 from bkm_jax.model.thresholds import JUMPS_ABOVE_INSTANCES
+from bkm_jax.model.types import Matrix
 from bkm_jax.model.xla import problem_repr
 from bkm_jax.sampler.layout import PADDING, Layout
 from bkm_jax.sampler.platforms import wants_gpu_forms
 from bkm_jax.sampler.stiffness import RowCurvature
 
+# The rows on which a column's mean is estimated. The mean only guards precision, so few will do.
 _NUM_PROBES = 64
-# On fewer instances the paper's step changes the centres freely, and jumps do not pay their way.
+# The jumps in a sweep of large data. More change the centres faster, at a pass over the rows each.
 NUM_JUMPS = 3
+# The leapfrog steps in a Hamiltonian move. More go further, at a pass over the rows each.
+_NUM_LEAPS = 10
+# `Problem.step_size` before warm-up tunes it.
+_INITIAL_STEP_SIZE = 0.25
+# `Problem.jump_size` before warm-up tunes it.
+_INITIAL_JUMP_SIZE = 0.1
+# The largest share of a given pool that the centres are expected to fill. Refills need the rest.
+_MAX_ACTIVE_SHARE = 5 / 8
+# Centres. This is the most that a default prior expects, and so the usual target on large data.
+_LARGE_TARGET = 200
+# Centres. Counts between this and the large target are rounded up to it, to share compiled code.
+_MAX_SMALL_TARGET = 128
+# Slots. A pool is a multiple of this, so that few sizes are compiled, and no refill aims at less.
+_SLOT_MULTIPLE = 16
+# Slots. A larger refill tries more candidates in a sweep, but needs more kernel columns.
+_MAX_REFILL = 100
 
 
 class Hyperparameters(NamedTuple):
@@ -34,20 +52,20 @@ class Hyperparameters(NamedTuple):
     epsilon: Any
     mu_alpha: Any
     intercept_scale: Any
-    """0 for a model with no intercept."""
+    """The intercept's prior standard deviation; 0 for a model with no intercept."""
     ceiling: Any
-    """inf for none."""
+    """The soft limit on K; inf for none."""
 
 
 class Effort(NamedTuple):
-    """How much one sweep does."""
+    """The size of the pool, and which steps a sweep runs how often."""
 
     pool_size: int
     """P: the slots for kernel columns, and so the most centres there can be."""
     refill_size: int
     """M: the candidate centres brought into the pool at a time."""
     num_refills: int
-    """How often a sweep refills the pool and offers every slot a flip."""
+    """How often a sweep refills the pool and proposes a flip for every slot."""
     num_cycles: int
     """How often a sweep draws z, α, β and δ²."""
     parameter_expansion: bool
@@ -58,18 +76,24 @@ class Effort(NamedTuple):
         cls, num_active: float, pool_size: int | None, parameter_expansion: bool, hamiltonian: bool
     ) -> "Effort":
         """Size the pool and the sweep for the expected number of centres."""
-        # A small pool leaves room only for small refills, whatever the prior expects.
-        num_active = min(num_active, 5 / 8 * (pool_size or np.inf))
+        num_active = min(num_active, _MAX_ACTIVE_SHARE * (pool_size or np.inf))
         # Sizes are rounded so that the folds of a cross-validation agree on them.
-        target = 200 if 128 < num_active <= 200 else round_up(int(num_active), minimum=16, steps=2)
-        refill_size = min(max(target // 2, 16), 100)
+        target = round_up(int(num_active), minimum=_SLOT_MULTIPLE, steps=2)
+        if _MAX_SMALL_TARGET < num_active <= _LARGE_TARGET:
+            target = _LARGE_TARGET
+        refill_size = min(max(target // 2, _SLOT_MULTIPLE), _MAX_REFILL)
         if pool_size is None:
-            pool_size = -(-(target + refill_size + target // 10) // 16) * 16
+            # The pool holds the centres, a refill, and a tenth more centres, since K varies.
+            pool_size = -(-(target + refill_size + target // 10) // _SLOT_MULTIPLE) * _SLOT_MULTIPLE
         # After the Hamiltonian move more cycles or refills buy less than they cost. Without it
         # more cycles pay, but a large pool has only two, which keep the cost of a sweep down.
-        counts = (1, 1) if hamiltonian else (2, 2) if target >= 200 else (1, 4)
+        if hamiltonian:
+            num_refills, num_cycles = 1, 1
+        else:
+            num_refills, num_cycles = (2, 2) if target >= _LARGE_TARGET else (1, 4)
+        refill_size = min(refill_size, pool_size)
         return cls(
-            pool_size, min(refill_size, pool_size), *counts, parameter_expansion, hamiltonian
+            pool_size, refill_size, num_refills, num_cycles, parameter_expansion, hamiltonian
         )
 
 
@@ -78,13 +102,13 @@ class Effort(NamedTuple):
 class Problem:
     """The fixed input of `init` and `step`: a pytree from `BayesianKernelMachine.make_problem`.
 
-    Instances are rows, in the order of their bags, followed by padding. Rows are cut in tiles.
+    Instances are rows, in the order of their bags, followed by padding. Rows are cut into tiles.
     """
 
     features: Any
     """(tiles, tile rows, d) float32 or `SparseRows`, scaled to unit kernel width."""
     squared_norms: Any
-    """(tiles, tile rows)."""
+    """(tiles, tile rows) the squared norm of each row of `features`."""
     probes: Any
     """A few rows of `features`, on which a column's mean is estimated."""
     ranks: Ranks | None
@@ -92,22 +116,23 @@ class Problem:
     num_instances: Any
     """N, without padding."""
     first: Any
-    """The number, among all N, of the first instance here: 0 unless rows are split."""
+    """The index, among all N, of this device's first instance: 0 unless rows are split."""
     layout: Layout
     prior: Hyperparameters
     num_refills: Any
+    """As in `Effort`. With 0, a sweep leaves γ alone."""
     num_cycles: Any
     num_leaps: Any
     """The leapfrog steps in a Hamiltonian move."""
     step_size: Any
-    """Their mean size, in standard deviations of the posterior that the mass matrix implies."""
+    """The mean leapfrog step, in the posterior standard deviations that the mass matrix implies."""
     jump_size: Any
-    """The noise through which a jump sees β, in standard deviations of the likelihood alone."""
-    stiffness: RowCurvature
+    """The noise in a jump's observation of β, in standard deviations of the likelihood alone."""
+    row_curvature: RowCurvature
     around_mode: Any
-    """(1 + ways, rows) float32: f at the mode, then some ways in which a start may differ."""
+    """(1 + directions, rows) float32: f at the mode, then the directions in which starts vary."""
     origin: Any
-    """(4,) uint32: a mark of the data, settings and seed that this was made from."""
+    """(4,) uint32: a fingerprint of the data, settings and seed that this was made from."""
     kernel: Kernel = field(metadata={"static": True})
     pool_size: int = field(metadata={"static": True})
     refill_size: int = field(metadata={"static": True})
@@ -139,16 +164,16 @@ class Problem:
         """(rows,) bool: False for padding."""
         return self.layout.known != PADDING
 
-    def total(self, partial: Any) -> Any:
-        """Finish a sum over rows, which may be split between devices."""
-        return partial if self.axis_name is None else lax.psum(partial, self.axis_name)
+    def all_reduce(self, local_sums: Any) -> Any:
+        """Add up a pytree of sums over rows across the devices, if the rows are split."""
+        return local_sums if self.axis_name is None else lax.psum(local_sums, self.axis_name)
 
 
 def build_problem(
     features: Any,
     layout: Layout,
     around_mode: np.ndarray,
-    stiffness: RowCurvature,
+    row_curvature: RowCurvature,
     settings: Settings,
     effort: Effort,
     num_instances: int,
@@ -159,20 +184,21 @@ def build_problem(
     Devices that split the `num_instances` rows must be given the same `sample` of features.
     """
 
-    def scaled(rows: Any, *shape: int) -> Any:
+    def scaled(rows: Matrix, *shape: int) -> Any:
         if sparse.issparse(rows):
             entries = round_up(np.diff(features.indptr).max(), minimum=4 * STRIDE, steps=2)
             return SparseRows.of(settings.scaling.points(rows), (*shape, entries))
         points = np.zeros((math.prod(shape), rows.shape[1]), np.float32)
-        for at in range(0, len(rows), shape[-1]):
-            some = settings.scaling(settings.rank(rows[at : at + shape[-1]]))
-            points[at : at + len(some)] = some
+        for start in range(0, len(rows), shape[-1]):
+            tile = settings.scaling(settings.rank(rows[start : start + shape[-1]]))
+            points[start : start + len(tile)] = tile
         return points.reshape(*shape, -1)
 
     with np.errstate(over="ignore"):
         tiles = scaled(features, *tiling(len(layout.known)))
         values = getattr(tiles, "values", tiles)
         squared_norms = np.einsum("trd,trd->tr", values, values)
+    # A squared distance adds a few such terms, and float32 ends at about 3e38.
     if not np.all(squared_norms < 1e36):
         raise ValueError(
             "The features overflow float32 at this kernel width. Set standardize=True or raise "
@@ -195,10 +221,10 @@ def build_problem(
         prior=Hyperparameters(**{name: np.float64(value) for name, value in prior.items()}),
         num_refills=np.int32(effort.num_refills),
         num_cycles=np.int32(effort.num_cycles),
-        num_leaps=np.int32(10),
-        step_size=np.float32(0.25),
-        jump_size=np.float32(0.1),
-        stiffness=stiffness,
+        num_leaps=np.int32(_NUM_LEAPS),
+        step_size=np.float32(_INITIAL_STEP_SIZE),
+        jump_size=np.float32(_INITIAL_JUMP_SIZE),
+        row_curvature=row_curvature,
         around_mode=pad(around_mode.T.astype(np.float32), len(layout.known)).T.copy(),
         origin=np.zeros(4, np.uint32),
         kernel=settings.kernel,
@@ -206,6 +232,6 @@ def build_problem(
         refill_size=min(effort.refill_size, pool_size),
         parameter_expansion=effort.parameter_expansion,
         hamiltonian=effort.hamiltonian,
-        num_jumps=NUM_JUMPS * (effort.hamiltonian and num_instances > JUMPS_ABOVE_INSTANCES),
+        num_jumps=NUM_JUMPS if effort.hamiltonian and num_instances > JUMPS_ABOVE_INSTANCES else 0,
         gpu_forms=wants_gpu_forms(),
     )

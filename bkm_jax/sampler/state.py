@@ -8,7 +8,7 @@ from jax import Array
 class Pool(NamedTuple):
     """P slots, each holding one training instance as a candidate kernel centre.
 
-    The active slots are the model's centres. The others are auxiliary variables, uniform over
+    The active slots are the model's centres. The other slots are auxiliary variables, uniform over
     the inactive instances. Only these P columns of the N × N kernel matrix ever exist.
     """
 
@@ -27,7 +27,10 @@ class Pool(NamedTuple):
 
 
 class State(NamedTuple):
-    """One chain. Arrays over rows are float32; the others are float64 under JAX's x64 flag."""
+    """The state of one chain.
+
+    Arrays over rows are float32. The other real numbers are float64 under JAX's x64 flag.
+    """
 
     latent: Array
     """(rows,) z, whose signs are the labels; zero in padding rows."""
@@ -65,12 +68,12 @@ class Draw(NamedTuple):
     """One draw of the classifier, without the kernel columns and vectors over instances."""
 
     centres: Array
-    """(P,) each active slot's instance, and -1 in the others."""
+    """(P,) each active slot's instance, and -1 in the inactive slots."""
     coefficients: Array
     """(P,) β."""
     intercept: Array
     log_delta2: Array
     log_likelihood: Array
-    """As in `Info`."""
+    """log p(y | f) of the draw's instance labels."""
     origin: Array
-    """The problem's mark, by which `fit` knows the draw's data and settings."""
+    """The problem's fingerprint, by which `fit` checks the draw's data and settings."""

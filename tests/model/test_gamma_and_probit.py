@@ -18,7 +18,7 @@ def test_log_gamma(shape, dtype):
 def test_probit_in_both_tails():
     f = np.float32(np.sinh(np.linspace(-6, 6, 2001)))
     found, f = jax.device_get(probit(f)), f.astype(float)
-    for log, slope, x in (found.log_on, found.rise, f), (found.log_off, found.fall, -f):
+    for log, slope, x in (found.log_on, found.slope_on, f), (found.log_off, found.slope_off, -f):
         np.testing.assert_allclose(log, special.log_ndtr(x), rtol=2e-6, atol=3e-7)
         hazard = np.exp(stats.norm.logpdf(x) - special.log_ndtr(x))
         np.testing.assert_allclose(slope, hazard, rtol=2e-5, atol=1e-20)

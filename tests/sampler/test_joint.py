@@ -18,7 +18,7 @@ from bkm_jax.chains.run import numerics, sweep_key
 from bkm_jax.model.supervision import UNKNOWN, Evidence
 from bkm_jax.sampler.hamiltonian import move
 from bkm_jax.sampler.layout import Sizes, make_layout
-from bkm_jax.sampler.pool import project, respond
+from bkm_jax.sampler.pool import compute_response, project
 from bkm_jax.sampler.sweep import fill_pool
 
 pytestmark = pytest.mark.timeout(1000)
@@ -88,7 +88,7 @@ def begin(draw, problem):
         coefficients=beta,
         intercept=intercept,
         log_delta2=log_delta2,
-        response=respond(state.pool, beta, intercept),
+        response=compute_response(state.pool, beta, intercept),
     )
 
 

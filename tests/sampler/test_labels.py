@@ -76,7 +76,7 @@ def test_marginals(case):
     evidence = CASES[case]
     ends = np.cumsum([len(bag.known) for bag in evidence])
     response = np.random.default_rng(0).normal(-0.8, 1, 512)
-    labels, probabilities = run(response, make_layout(evidence, least=ROWS), 4000)
+    labels, probabilities = run(response, make_layout(evidence, minimum=ROWS), 4000)
     for bag, end in zip(evidence, ends, strict=True):
         rows = slice(end - len(bag.known), end)
         counts = labels[:, rows][:, bag.known == UNKNOWN].sum(axis=1)
@@ -137,13 +137,15 @@ def test_the_summed_likelihood_of_a_bag_of_6000():
 def test_constraints_hold_against_overwhelming_odds(best):
     response = np.full(512, -200.0)
     response[best] = -150
-    labels, _ = run(response, make_layout([unknown(10, Constraints(len(best)))], least=ROWS), 4000)
+    labels, _ = run(
+        response, make_layout([unknown(10, Constraints(len(best)))], minimum=ROWS), 4000
+    )
     assert (labels == (response == -150)).all()
 
 
 def test_a_bag_with_no_label_is_left_to_f():
     evidence = [unknown(4, Constraints(3)), unknown(4, Constraints(0)), unknown(4, Constraints(0))]
-    layout = make_layout(evidence, least=ROWS)
+    layout = make_layout(evidence, minimum=ROWS)
     labels, probabilities = run(np.full(512, -1.0), layout, 4000)
     assert labels[:, :4].sum(axis=1).min() == 3
     np.testing.assert_allclose(probabilities[:, 4:12], ndtr(-1), rtol=1e-4)

@@ -14,7 +14,7 @@ from bkm_jax import Prior, sampler
 from bkm_jax.chains.run import numerics
 from bkm_jax.sampler.algebra import precisions
 from bkm_jax.sampler.jumps import jump
-from bkm_jax.sampler.pool import project, refill, respond
+from bkm_jax.sampler.pool import compute_response, project, refill
 from bkm_jax.sampler.steps import SelectionInfo
 from bkm_jax.sampler.sweep import fill_pool
 
@@ -115,7 +115,7 @@ def test_the_hamiltonian_move_finds_the_posterior_of_the_coefficients(given):
     np.testing.assert_allclose(whitened.mean(axis=0), 0, atol=0.04)
     np.testing.assert_allclose(np.cov(whitened.T), np.eye(4), atol=0.06)
     assert acceptance.mean() > 0.7 and not beta[:, [1, 4]].any()
-    expected = respond(end.pool, end.coefficients, end.intercept)
+    expected = compute_response(end.pool, end.coefficients, end.intercept)
     np.testing.assert_allclose(end.response, expected, atol=1e-4)
     np.testing.assert_allclose(end.projection, project(end.pool, end.latent, problem), atol=1e-4)
 

@@ -1,5 +1,6 @@
 """`init`, `step` and `draw`, for a problem of either model."""
 
+from types import ModuleType
 from typing import Any
 
 from jax import Array
@@ -20,7 +21,7 @@ def init(key: Array, problem: Problem | PooledProblem) -> Any:
     problem
         From `BayesianKernelMachine.make_problem`.
     """
-    return _model(problem).init(key, problem)
+    return _module_for(problem).init(key, problem)
 
 
 def step(key: Array, state: Any, problem: Problem | PooledProblem) -> tuple[Any, Any]:
@@ -30,13 +31,13 @@ def step(key: Array, state: Any, problem: Problem | PooledProblem) -> tuple[Any,
     -------
     The new state, and an `Info` or `PooledInfo` that says how the step went.
     """
-    return _model(problem).step(key, state, problem)
+    return _module_for(problem).step(key, state, problem)
 
 
 def draw(state: Any, problem: Problem | PooledProblem) -> Any:
-    """Return the little of a state that prediction needs, for `fit(..., draws=...)`."""
-    return _model(problem).draw(state, problem)
+    """Return the part of a state that prediction needs, for `fit(..., draws=...)`."""
+    return _module_for(problem).draw(state, problem)
 
 
-def _model(problem: Problem | PooledProblem) -> Any:
+def _module_for(problem: Problem | PooledProblem) -> ModuleType:
     return moves if isinstance(problem, PooledProblem) else sweep
