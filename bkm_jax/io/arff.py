@@ -12,7 +12,7 @@ from pathlib import Path
 
 from bkm_jax.io.errors import DataFileError, quote
 from bkm_jax.io.source import Source
-from bkm_jax.io.table import Record, Table, finish, gather
+from bkm_jax.io.table import Record, Table, columns_from_records, trim_and_check
 
 _QUOTED = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(\S+)", re.IGNORECASE)
@@ -23,16 +23,20 @@ _BINARY = re.compile(
     r"(?i).*\{\s*(0\s*,\s*1|1\s*,\s*0|(false|true)\s*,\s*(true|false))\s*\}\s*(%.*)?"
 )
 _ESCAPES = {"n": "\n", "r": "", "t": "\t"}
+# Characters. A weight ends its line, so only this much of a long line is searched for one.
+_WEIGHT_SEARCH_CHARS = 200
 
 
 @dataclass
 class _Header:
+    """The declared attributes: `outer` describe a line, and `inner` the instances nested in it."""
+
     outer: list[str] = field(default_factory=list)
     inner: list[str] = field(default_factory=list)
     binary: set[str] = field(default_factory=set)
-    """The attributes that are declared to be 0 or 1."""
+    """The attributes that are declared to be 0 or 1, or true or false."""
     relation: int | None = None
-    """The position among the outer attributes of the one that holds the instances."""
+    """The position in `outer` of the relational attribute, which holds the instances."""
 
 
 def recognises(text: bytes) -> bool:
@@ -41,44 +45,47 @@ def recognises(text: bytes) -> bool:
 
 
 def read(source: Source, text: bytes) -> Table:
-    """Parse ARFF into one row an instance."""
+    """Parse ARFF into a table with one row for each instance."""
     numbered = enumerate((line.decode().strip() for line in BytesIO(text)), 1)
     lines = (
         (number, line) for number, line in numbered if line and not line.startswith(("%", "```"))
     )
     header = _read_header(source.path, lines)
-    names, roles, several = list(header.outer), {}, []
+    names, roles, label_columns = list(header.outer), {}, []
     if header.relation is not None:
-        after = header.outer[header.relation + 1 :]
+        trailing = header.outer[header.relation + 1 :]
         names[header.relation : header.relation + 1] = header.inner
         # Weka's layout is the bag's name, its instances and its class. Mulan's has several labels.
         roles = {"bag": 0} if header.relation > 0 else {}
-        is_one = len(after) < 2 or after[-1].lower() in ("class", "label")
-        if not is_one and header.binary.issuperset(after):
-            several = list(range(len(names) - len(after), len(names)))
-        elif after:
+        has_single_label = len(trailing) < 2 or trailing[-1].lower() in ("class", "label")
+        if not has_single_label and header.binary.issuperset(trailing):
+            label_columns = list(range(len(names) - len(trailing), len(names)))
+        elif trailing:
             roles["label"] = len(names) - 1
-    columns, numbers = gather(source.path, _instances(source.path, lines, header), len(names) + 1)
+    columns, line_numbers = columns_from_records(
+        source.path, _instances(source.path, lines, header), len(names) + 1
+    )
     if set(columns[-1].unique().to_pylist()) - {"1"}:
         names, roles = [*names, "{weight}"], roles | {"weight": len(names)}
-    table = Table(source.path, names, columns[: len(names)], numbers, decimal=".", roles=roles)
-    return finish(replace(table, several_labels=several))
+    table = Table(source.path, names, columns[: len(names)], line_numbers, decimal=".", roles=roles)
+    return trim_and_check(replace(table, several_labels=label_columns))
 
 
 def _read_header(path: Path, lines: Iterator[tuple[int, str]]) -> _Header:
-    header, inside = _Header(), False
+    header, in_relation = _Header(), False
     for number, line in lines:
         keyword = line.split()[0].lower()
         attribute = _ATTRIBUTE.match(line)
-        if keyword == "@data" and header.outer and not inside:
+        if keyword == "@data" and header.outer and not in_relation:
             return header
-        if keyword == "@end" and inside and header.inner:
-            inside = False
+        if keyword == "@end" and in_relation and header.inner:
+            in_relation = False
         elif attribute and attribute[2].lower() != "relational":
-            (header.inner if inside else header.outer).append(_unquote(attribute[1]))
-            header.binary |= {_unquote(attribute[1])} if _BINARY.fullmatch(line) else set()
+            (header.inner if in_relation else header.outer).append(_unquote(attribute[1]))
+            if _BINARY.fullmatch(line):
+                header.binary.add(_unquote(attribute[1]))
         elif attribute and header.relation is None:
-            header.relation, inside = len(header.outer), True
+            header.relation, in_relation = len(header.outer), True
             header.outer.append(_unquote(attribute[1]))
         elif keyword != "@relation":
             raise DataFileError(
@@ -91,27 +98,29 @@ def _read_header(path: Path, lines: Iterator[tuple[int, str]]) -> _Header:
 
 
 def _instances(path: Path, lines: Iterator[tuple[int, str]], header: _Header) -> Iterator[Record]:
-    seen: dict[str, int] = {}
+    """Yield each instance's values, with its bag's values around them and its weight last."""
+    line_of_bag: dict[str, int] = {}
     for number, line in lines:
-        weight = _WEIGHT.search(line, max(len(line) - 200, 0))
+        weight = _WEIGHT.search(line, max(len(line) - _WEIGHT_SEARCH_CHARS, 0))
         values = _split(path, number, line[: weight.start()] if weight else line, len(header.outer))
         values.append(weight[1] if weight else "1")
-        if (at := header.relation) is None:
+        if (relation := header.relation) is None:
             yield number, values
             continue
-        if at > 0 and seen.setdefault(values[0], number) != number:
-            problem = f"bag {quote(values[0])} is on line {seen[values[0]]} too. Rename one."
+        if relation > 0 and line_of_bag.setdefault(values[0], number) != number:
+            problem = f"bag {quote(values[0])} is on line {line_of_bag[values[0]]} too. Rename one."
             raise DataFileError(path, problem, number, header.outer[0])
-        rows = [row for row in values[at].split("\n") if row.strip() not in ("", "?")]
+        rows = [row for row in values[relation].split("\n") if row.strip() not in ("", "?")]
         if not rows:
             problem = "the bag has no instances. Add some or delete the line."
-            raise DataFileError(path, problem, number, header.outer[at])
+            raise DataFileError(path, problem, number, header.outer[relation])
         for row in rows:
             inner = _split(path, number, row, len(header.inner))
-            yield number, [*values[:at], *inner, *values[at + 1 :]]
+            yield number, [*values[:relation], *inner, *values[relation + 1 :]]
 
 
 def _split(path: Path, number: int, line: str, count: int) -> list[str]:
+    """Split a line into `count` unquoted values, or raise an error that says why it cannot be."""
     if line.lstrip().startswith("{"):
         problem = "sparse ARFF is not read. Convert it with Weka's SparseToNonSparse filter."
         raise DataFileError(path, problem, number)
@@ -136,7 +145,7 @@ def _split(path: Path, number: int, line: str, count: int) -> list[str]:
 
 
 def _tokens(line: str) -> list[str]:
-    """Split as Weka does, at any run of commas, tabs and spaces. An unpaired quote gives none."""
+    """Split at runs of commas, tabs and spaces, as Weka does. An unpaired quote gives []."""
     if re.search("['\"]", _TOKEN.sub("", line)):
         return []
     return [_unquote(token) for token in _TOKEN.findall(line) if not token.startswith("%")]

@@ -1,4 +1,4 @@
-"""Named arrays with a row an instance, as in an npz file."""
+"""Reads named arrays that have one row for each instance, as in an npz file."""
 
 from io import BytesIO
 
@@ -13,6 +13,8 @@ _KEYS = {
     "bag": ("bag", "bagids", "bagid"),
     "names": ("featurenames",),
 }
+# Bytes. An npy header begins with the dtype, so this is enough to recognise pickled objects.
+_NPY_HEADER_BYTES = 128
 
 
 def read_npz(source: Source) -> Table:
@@ -21,11 +23,11 @@ def read_npz(source: Source) -> Table:
 
 
 def npz_arrays(source: Source) -> dict[str, np.ndarray]:
-    """Return the arrays of an npz file whose size has been checked."""
+    """Return the arrays of an npz file. The caller must have checked its unpacked size."""
     arrays = {}
     with library_errors(source.path, "npz"), np.load(BytesIO(source.data)) as file:
         for key in file.files:
-            if b"'descr': '|O'" in file.zip.open(f"{key}.npy").read(128):
+            if b"'descr': '|O'" in file.zip.open(f"{key}.npy").read(_NPY_HEADER_BYTES):
                 raise DataFileError(
                     source.path,
                     f"{quote(key)} holds pickled objects, which are never loaded. Save X, bag "
@@ -36,7 +38,7 @@ def npz_arrays(source: Source) -> dict[str, np.ndarray]:
 
 
 def as_table(source: Source, arrays: dict[str, np.ndarray]) -> Table:
-    """Make a table of the features, each row's bag, and the arrays that go with either."""
+    """Make a table from the features, each row's bag, and any arrays on bags or instances."""
     keys = {
         role: next((key for key in arrays if name_key(key) in names), None)
         for role, names in _KEYS.items()
@@ -88,30 +90,37 @@ def _vector(array: np.ndarray) -> np.ndarray | None:
 def _per_instance(
     source: Source, arrays: dict[str, np.ndarray], bag: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """Spread the arrays that have a value a bag, in order of bag id, over the instances."""
+    """Return the other arrays as columns with one value for each instance.
+
+    An array with one value for each bag, in the sorted order of the ids, is repeated over the bag's
+    instances. An array of any other length is skipped, unless it is named like a label.
+    """
     ids, position = np.unique(bag, return_inverse=True)
     columns = {}
     for key, array in arrays.items():
         values, name = _vector(array), name_key(key)
         size = None if values is None else len(values)
-        own = name.startswith("instance")
+        is_per_instance = name.startswith("instance")
         # With one instance a bag the lengths are equal, and only the name tells them apart.
         if (
             values is not None
             and size == len(ids)
-            and not own
+            and not is_per_instance
             and (size != len(bag) or name.startswith("bag"))
         ):
             columns[key] = values[position]
         elif values is not None and size == len(bag):
             # Here -1 means 'not annotated' even if no instance is labelled 0.
-            unknown = own and name.endswith(("label", "labels")) and values.dtype.kind in "if"
-            columns[key] = np.where(values == -1, np.nan, values) if unknown else values
+            is_instance_label = (
+                is_per_instance and name.endswith(("label", "labels")) and values.dtype.kind in "if"
+            )
+            columns[key] = np.where(values == -1, np.nan, values) if is_instance_label else values
         elif name.removesuffix("s") in ("y", "label", "baglabel", "instancelabel"):
             raise DataFileError(
                 source.path,
                 f"found {array.dtype} of shape {array.shape}. Save one label for each of the "
-                f"{len(bag)} instances" + ("." if own else f" or each of the {len(ids)} bags."),
+                f"{len(bag)} instances"
+                + ("." if is_per_instance else f" or each of the {len(ids)} bags."),
                 column=key,
             )
     return columns

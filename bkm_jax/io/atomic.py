@@ -1,4 +1,4 @@
-"""Writing files so that a crash loses nothing and a spreadsheet runs nothing."""
+"""Writes files so that a crash loses no data and a spreadsheet runs no cell as a formula."""
 
 import os
 import secrets
@@ -13,6 +13,11 @@ import pandas as pd
 from bkm_jax.io.source import readable
 
 _Table: TypeAlias = pd.DataFrame | Mapping[str, Any]
+
+# Characters of the target's name. At four bytes each, a temporary name still fits in 255 bytes.
+_MAX_NAME_CHARS = 50
+# Random bytes in a temporary name, which keep simultaneous writers from choosing the same one.
+_TOKEN_BYTES = 6
 
 
 @contextmanager
@@ -31,25 +36,26 @@ def atomic_write(path: str | os.PathLike[str], mode: str = "wb") -> Iterator[IO[
     """
     if mode not in ("wb", "w"):
         raise ValueError(f"mode must be 'wb' or 'w', not {mode!r}.")
-    text: dict[str, Any] = {"encoding": "utf-8", "newline": ""} if mode == "w" else {}
+    text_options: dict[str, Any] = {"encoding": "utf-8", "newline": ""} if mode == "w" else {}
     if os.path.exists(path) and not os.path.isfile(path):
         # A pipe or a device such as /dev/null must be written to, never replaced.
-        with open(path, mode, **text) as file:
+        with open(path, mode, **text_options) as file:
             yield file
         return
     target = Path(os.path.realpath(path))
-    temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(6)}.tmp")
+    token = secrets.token_hex(_TOKEN_BYTES)
+    temporary = target.with_name(f".{target.name[:_MAX_NAME_CHARS]}.{token}.tmp")
     try:
         # Unlike tempfile, this gives the file the permissions of any other new one.
         temporary.touch(exist_ok=False)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     try:
-        with open(temporary, mode, **text) as file:
+        with open(temporary, mode, **text_options) as file:
             with suppress(OSError):
                 temporary.chmod(stat.S_IMODE(target.stat().st_mode))
             yield file
-        # Opened again because some writers close the file that they are given.
+        # The file is opened again because some writers close the file that they are given.
         _sync(temporary, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
         os.replace(temporary, target)
     finally:
@@ -77,25 +83,28 @@ def write_csv(target: str | os.PathLike[str] | IO[str], table: _Table | Iterator
     ----------
     target : str, path or text stream
         A path is written atomically, in UTF-8.
-    table : DataFrame or mapping from names to columns, or an iterator of its stretches
+    table : DataFrame or mapping from names to columns, or an iterator of such chunks of rows
         A DataFrame's index is not written.
     """
     is_path = isinstance(target, str | os.PathLike)
     with atomic_write(target, "w") if is_path else nullcontext(target) as file:  # type: ignore[arg-type]
         for number, part in enumerate(table if isinstance(table, Iterator) else [table]):
-            _guarded(part).to_csv(file, header=not number, index=False, lineterminator="\n")
+            _escape_formulas(part).to_csv(
+                file, header=number == 0, index=False, lineterminator="\n"
+            )
 
 
-def _guarded(table: _Table) -> pd.DataFrame:
-    frame = pd.DataFrame(table).rename(columns=_as_text)
+def _escape_formulas(table: _Table) -> pd.DataFrame:
+    """Return a table in which no header or text cell would be read as a formula."""
+    frame = pd.DataFrame(table).rename(columns=_escape_cell)
     for j, dtype in enumerate(frame.dtypes):
         if not pd.api.types.is_numeric_dtype(dtype):
-            cells = [_as_text(cell) for cell in frame.iloc[:, j]]
+            cells = [_escape_cell(cell) for cell in frame.iloc[:, j]]
             frame.isetitem(j, pd.Series(cells, index=frame.index, dtype=object).array)
     return frame
 
 
-def _as_text(cell: Any) -> Any:
+def _escape_cell(cell: Any) -> Any:
     if isinstance(cell, os.PathLike):
         cell = readable(cell)
     if not isinstance(cell, str):

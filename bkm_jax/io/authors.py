@@ -1,4 +1,7 @@
-"""The data format of the paper's authors: bag sizes first, then one line an instance."""
+"""Reads the format of the paper's authors: the bags' sizes, then a line for each instance.
+
+It calls a bag a document, an instance a data point, and a bag's label its caption.
+"""
 
 import re
 from collections.abc import Iterator
@@ -33,8 +36,8 @@ def read(source: Source, text: bytes) -> Table:
         _expect(path, lines, f"number of features ?: ?{_COUNT}", "'Number of features: N'")[1]
     )
     _expect(path, lines, "documents ?:", "'Documents:'")
-    wanted = f"one of the {count} documents, as a caption (0, 1 or 2) and a size above 0"
-    documents = [_expect(path, lines, f"([012]) {_COUNT}", wanted) for _ in range(count)]
+    expected = f"one of the {count} documents, as a caption (0, 1 or 2) and a size above 0"
+    documents = [_expect(path, lines, f"([012]) {_COUNT}", expected) for _ in range(count)]
     _expect(path, lines, "data points ?:", f"'Data points:' after {count} documents")
     captions, sizes = np.array([document.groups() for document in documents], np.int64).T
 
@@ -47,12 +50,12 @@ def read(source: Source, text: bytes) -> Table:
             points[min(sizes.sum(), len(points) - 1)][0] if points else None,
         )
     values = _values(path, points, width)
-    numbers = np.array([number for number, _ in points])
-    if (odd := ~np.isin(values[:, 0], [0, 1, 2])).any():
+    line_numbers = np.array([number for number, _ in points])
+    if (is_invalid := ~np.isin(values[:, 0], [0, 1, 2])).any():
         problem = "a data point must begin with 1 (positive), 2 (negative) or 0 (not known)."
-        raise DataFileError(path, problem, int(numbers[odd.argmax()]))
+        raise DataFileError(path, problem, int(line_numbers[is_invalid.argmax()]))
     caption = np.repeat(captions, sizes)
-    # A caption of 1 or 2 speaks for the instances that have no label of their own.
+    # A caption of 1 (all positive) or 2 (all negative) also labels the unlabelled instances.
     known = np.where(values[:, 0] == 0, caption, values[:, 0]).astype(int)
     columns = {
         "bag": np.repeat(np.arange(count), sizes),
@@ -64,24 +67,26 @@ def read(source: Source, text: bytes) -> Table:
         path,
         list(columns),
         list(map(column_of, columns.values())),
-        numbers,
+        line_numbers,
         roles={role: j for j, role in enumerate(columns)},
         matrix=values[:, 1:],
     )
 
 
-def _expect(path: Path, lines: Lines, pattern: str, wanted: str) -> re.Match[str]:
+def _expect(path: Path, lines: Lines, pattern: str, expected: str) -> re.Match[str]:
+    """Match the next line against `pattern`, or raise an error that says what was `expected`."""
     number, line = next(lines, (None, ""))
     if match := re.fullmatch(pattern, " ".join(line.split()), re.IGNORECASE):
         return match
-    found = quote(line) if line else "the end of the file"
-    raise DataFileError(path, f"expected {wanted}, but found {found}. Correct the file.", number)
+    actual = quote(line) if line else "the end of the file"
+    raise DataFileError(path, f"expected {expected}, but found {actual}. Correct the file.", number)
 
 
 def _values(path: Path, points: list[tuple[int, str]], width: int) -> np.ndarray:
+    """Parse the data points into a (points, 1 + width) matrix whose first column is the label."""
     if (values := _load([line for _, line in points], width + 1)) is not None:
         return values
-    # Only a faulty file is gone through line by line.
+    # Parsing line by line is slow, so it is done only to locate a fault.
     number, line = next(point for point in points if _load([point[1]], width + 1) is None)
     for j, cell in enumerate(cells := line.split()):
         if _load([cell], 1) is None:
@@ -92,6 +97,7 @@ def _values(path: Path, points: list[tuple[int, str]], width: int) -> np.ndarray
 
 
 def _load(lines: list[str], width: int) -> np.ndarray | None:
+    """Parse lines of `width` numbers each, or return None if any line is not of that form."""
     try:
         values = np.loadtxt(lines, ndmin=2, comments=None)
     except ValueError:

@@ -1,4 +1,4 @@
-"""What `read_bags` returns."""
+"""The `BagFile` class, which `read_bags` returns."""
 
 from dataclasses import dataclass, field
 
@@ -31,7 +31,7 @@ class BagFile(Bags):
     splits : ndarray of str or None
         'train', 'validation' or 'test', or '' for a slide that `splits` does not list.
     sources : dict
-        What was taken for each role, such as 'bag', 'group', 'label' and 'split', in words.
+        For each role, such as 'bag', 'group', 'label' or 'split', a description of its source.
     """
 
     lines: list[np.ndarray] = field(default_factory=list)

@@ -9,9 +9,12 @@ import numpy as np
 import pandas as pd
 
 LEFT_OUT = "bkm_jax.left_out"
-"""The key, in a named bag's `attrs`, of the float64 bytes of columns that were left out."""
+"""The key in a bag's `DataFrame.attrs` that holds its left-out columns, as float64 bytes."""
+# Columns. An error message lists this many, to give the idea of a wide table and stay short.
+_MAX_LISTED_COLUMNS = 12
 _UNSET = ...
-_OF_ALL_BAGS = ("feature_names", "sources", "_num_classes", "_all_ids")
+# The fields that describe the whole collection, and so are not sliced.
+_UNSLICED_FIELDS = ("feature_names", "sources", "_num_classes", "_all_ids")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,7 +50,7 @@ class Bags:
         Where each bag came from, such as its hospital. The more a site's bags share their label,
         the less each counts in a fit; and `evaluate` also holds out whole sites.
     kept : list of DataFrame
-        Columns that are no features, and that `explain` carries into its table.
+        Columns that are not features, and that `explain` carries into its table.
 
     Examples
     --------
@@ -72,7 +75,7 @@ class Bags:
     kept: list[pd.DataFrame] | None = field(default=None, kw_only=True)
     # Columns that a reader took for row numbers or the like. A stored model may still need them.
     _left_out: list[dict[str, np.ndarray]] | None = field(default=None, kw_only=True)
-    # Before any slicing, by which a fold with two classes is known to be part of more.
+    # The number of classes before any slicing, since a fold may hold only two of several.
     _num_classes: int = field(default=0, kw_only=True)
     # The ids before any slicing, or None if the bags were given none and are only numbered.
     _all_ids: Any = field(default=_UNSET, kw_only=True)
@@ -86,7 +89,7 @@ class Bags:
             object.__setattr__(
                 self,
                 "covariates",
-                _in_order_of(None if self._all_ids is None else self.ids, self.covariates),
+                _align_covariates(None if self._all_ids is None else self.ids, self.covariates),
             )
         for name, values in self._by_bag().items():
             if len(values) != len(self):
@@ -94,8 +97,8 @@ class Bags:
                     f"{name} must have one entry for each of the {len(self)} bags; got "
                     f"{len(values)}."
                 )
-        is_plain = np.ndim(self.labels) == 1 and not np.asarray(self.labels).dtype.names
-        if not self._num_classes and is_plain:
+        has_one_label_column = np.ndim(self.labels) == 1 and not np.asarray(self.labels).dtype.names
+        if not self._num_classes and has_one_label_column:
             object.__setattr__(self, "_num_classes", len(set(self.labels)))
 
     @classmethod
@@ -126,7 +129,7 @@ class Bags:
         group
             A column with one value a bag, such as its patient or scaffold.
         features
-            The columns to learn from; by default all the others.
+            The columns to learn from; by default, all that no other argument names.
         coords
             One or two columns with each instance's place in its bag.
         keep
@@ -136,54 +139,56 @@ class Bags:
         """
         if not isinstance(table, pd.DataFrame) or table.empty:
             raise ValueError("from_frame needs a pandas DataFrame with at least one row.")
-        labels, coords, keep, covariates = map(_listed, (label, coords, keep, covariates))
+        labels, coords, keep, covariates = map(_as_list, (label, coords, keep, covariates))
         ids, codes, order = group_rows(_column(table, bag))
         ends = np.cumsum(np.bincount(codes))
         starts = np.r_[0, ends[:-1]]
 
-        def per_bag(name: Hashable, has_categories: bool = False) -> Any:
+        def value_per_bag(name: Hashable, keep_dtype: bool = False) -> Any:
             column = _column(table, name)
-            kinds = pd.factorize(column)[0]
-            if (differs := kinds != kinds[order[starts]][codes]).any():
+            value_codes = pd.factorize(column)[0]
+            if (differs := value_codes != value_codes[order[starts]][codes]).any():
                 raise ValueError(
                     f"{name!r} differs between the rows of bag "
                     f"{ids.tolist()[codes[differs.argmax()]]!r}. Give a bag one value; labels of "
                     "single rows go in fit's instance_labels."
                 )
-            own = column.iloc[order[starts]]
-            is_ordered = getattr(own.dtype, "ordered", False)
-            return own.array if has_categories or is_ordered else np.asarray(own)
+            values = column.iloc[order[starts]]
+            is_ordered = getattr(values.dtype, "ordered", False)
+            return values.array if keep_dtype or is_ordered else np.asarray(values)
 
         if features is None:
             taken = bag, group, *labels, *coords, *keep, *covariates, site
             features = [name for name in table.columns if name not in taken]
         if unknown := [name for name in (*features, *coords, *keep) if name not in table.columns]:
-            raise _no_column(table, unknown[0])
+            raise _missing_column_error(table, unknown[0])
         if not len(features):
             raise ValueError("No column is left for the features. Add some.")
-        found = {name: per_bag(name) for name in labels}
+        label_values = {name: value_per_bag(name) for name in labels}
 
-        def cut(names: Sequence[Hashable]) -> list[pd.DataFrame]:
-            # The copy joins the columns of one type, which makes each bag quick to cut and to read.
+        def split_into_bags(names: Sequence[Hashable]) -> list[pd.DataFrame]:
+            # The copy joins the columns of one type, which makes each bag quick to slice and read.
             ordered = table[list(names)].iloc[order].copy()
             return [ordered.iloc[start:end] for start, end in zip(starts, ends, strict=True)]
 
-        places = _as_places(table[coords], "coords") if coords else None
+        coordinates = _as_coords(table[coords], "coords") if coords else None
         return Bags(
-            bags=cut(features),
-            labels=pd.DataFrame(found) if len(found) > 1 else next(iter(found.values()), None),
+            bags=split_into_bags(features),
+            labels=pd.DataFrame(label_values)
+            if len(label_values) > 1
+            else next(iter(label_values.values()), None),
             ids=ids.tolist(),
             feature_names=column_names(table.iloc[:0][list(features)]),
-            groups=None if group is None else per_bag(group),
+            groups=None if group is None else value_per_bag(group),
             rows=np.split(order, ends[:-1]),
-            coords=None if places is None else np.split(places[order], ends[:-1]),
+            coords=None if coordinates is None else np.split(coordinates[order], ends[:-1]),
             covariates=pd.DataFrame(
-                {name: per_bag(name, True) for name in covariates}, ids.tolist()
+                {name: value_per_bag(name, keep_dtype=True) for name in covariates}, ids.tolist()
             )
             if covariates
             else None,
-            sites=None if site is None else per_bag(site),
-            kept=cut(keep) if keep else None,
+            sites=None if site is None else value_per_bag(site),
+            kept=split_into_bags(keep) if keep else None,
         )
 
     def named_bags(self) -> list[Any]:
@@ -198,41 +203,43 @@ class Bags:
             pd.DataFrame(bag, columns=columns, copy=False) if isinstance(bag, np.ndarray) else bag
             for bag in self.bags
         ]
-        for frame, spare in zip(frames, self._left_out or (), strict=False):
-            # pandas compares these with ==, so they cannot be arrays.
-            frame.attrs[LEFT_OUT] = {name: values.tobytes() for name, values in spare.items()}
+        for frame, left_out in zip(frames, self._left_out or (), strict=False):
+            # pandas compares `attrs` with ==, so they cannot be arrays.
+            frame.attrs[LEFT_OUT] = {name: values.tobytes() for name, values in left_out.items()}
         return frames
 
     def _coords(self) -> np.ndarray | None:
         """Return the `coords` of all instances, with NaN for the bags that have none."""
         if self.coords is None:
             return None
-        sizes, found = [shape[0] for shape in self._shapes()], {}
-        for index, own in enumerate(self.coords):
-            if own is not None and sizes[index]:
-                found[index] = _as_places(own, name := f"The coords of bag {self.ids[index]!r}")
-                expected = sizes[index], next(iter(found.values())).shape[1]
-                if found[index].shape != expected:
+        sizes = [shape[0] for shape in self._shapes()]
+        by_bag = {}
+        for index, coords in enumerate(self.coords):
+            if coords is not None and sizes[index]:
+                name = f"The coords of bag {self.ids[index]!r}"
+                by_bag[index] = _as_coords(coords, name)
+                expected = sizes[index], next(iter(by_bag.values())).shape[1]
+                if by_bag[index].shape != expected:
                     raise ValueError(
-                        f"{name} have the shape {found[index].shape}, but {expected} is needed: a "
+                        f"{name} have the shape {by_bag[index].shape}, but {expected} is needed: a "
                         "row for each instance, and the same columns in all bags."
                     )
-        if not found:
+        if not by_bag:
             return None
         return np.vstack(
             [
-                found[index] if index in found else np.full((size, expected[1]), np.nan)
+                by_bag[index] if index in by_bag else np.full((size, expected[1]), np.nan)
                 for index, size in enumerate(sizes)
                 if size
             ]
         )
 
     def _instance_columns(self) -> dict[Any, Any]:
-        """Return what tables of instances show of each: any place as x and y, and kept columns."""
+        """Return the extra columns of a table of instances: any coords as x and y, and `kept`."""
         coords = self._coords()
-        found: dict[Any, Any] = {} if coords is None else dict(zip("xy", coords.T, strict=False))
+        columns: dict[Any, Any] = {} if coords is None else dict(zip("xy", coords.T, strict=False))
         kept = {} if self.kept is None else pd.concat(self.kept, ignore_index=True)
-        return found | {name: column.array for name, column in kept.items()}
+        return columns | {name: column.array for name, column in kept.items()}
 
     @property
     def shape(self) -> tuple[int]:
@@ -250,14 +257,15 @@ class Bags:
 
     def __repr__(self) -> str:
         shapes = self._shapes()
+        noun = "unlabelled bags" if self.labels is None else "bags"
         return (
-            f"{type(self).__name__}({len(self)} {'unlabelled ' * (self.labels is None)}bags, "
+            f"{type(self).__name__}({len(self)} {noun}, "
             f"{sum(shape[0] for shape in shapes)} instances, "
             f"{max((shape[-1] for shape in shapes), default=0)} features)"
         )
 
-    def _shapes(self) -> list[Any]:
-        """Files of slides know theirs without being read."""
+    def _shapes(self) -> list[tuple[int, ...]]:
+        """Return each bag's shape, without reading the bags if they are files of slides."""
         return getattr(self.bags, "shapes", None) or list(map(np.shape, self))
 
     def _take(self, key: Any) -> Self:
@@ -271,13 +279,16 @@ class Bags:
         return replace(self, **{name: pick(values) for name, values in self._by_bag().items()})
 
     def _by_bag(self) -> dict[str, Any]:
-        names = (one.name for one in fields(self) if one.name not in _OF_ALL_BAGS)
+        """Return, by name, the fields that have one entry for each bag and are not None."""
+        names = (
+            attribute.name for attribute in fields(self) if attribute.name not in _UNSLICED_FIELDS
+        )
         return {name: values for name in names if (values := getattr(self, name)) is not None}
 
 
 @dataclass(frozen=True, eq=False)
 class TableRows(Sequence[Any]):
-    """The bags of one table, which can then be checked whole instead of bag by bag."""
+    """Bags held as row positions in one table, which can be checked whole and not bag by bag."""
 
     table: Any
     rows: list[np.ndarray]
@@ -290,7 +301,10 @@ class TableRows(Sequence[Any]):
 
 
 def group_rows(bag_ids: pd.Series) -> tuple[pd.Index, np.ndarray, np.ndarray]:
-    """Return the ids as they first appear, each row's number among them, and the rows by bag."""
+    """Return the distinct ids, each row's position among them, and the rows sorted by bag.
+
+    The ids are in order of first appearance.
+    """
     codes, ids = pd.factorize(bag_ids)
     if codes.min() < 0:
         raise ValueError(f"Row {codes.argmin()} has no bag id. Fill it in or drop the row.")
@@ -298,22 +312,26 @@ def group_rows(bag_ids: pd.Series) -> tuple[pd.Index, np.ndarray, np.ndarray]:
 
 
 def column_names(table: Any) -> list[str] | None:
-    """Return a DataFrame's columns, if they are distinct texts."""
+    """Return a DataFrame's column names if they are distinct strings, and otherwise None."""
     columns = table.columns.tolist() if isinstance(table, pd.DataFrame) else []
     named = all(isinstance(name, str) for name in columns) and len(set(columns)) == len(columns)
     return columns if columns and named else None
 
 
-def _in_order_of(ids: Any, covariates: Any) -> pd.DataFrame:
-    """Return a table with a row for each bag, indexed by any ids."""
+def _align_covariates(ids: Any, covariates: Any) -> pd.DataFrame:
+    """Return the covariates with one row for each bag, in the order of `ids`.
+
+    Rows are matched by the index, or else by position if that is an unnamed integer index. A
+    default index 0, 1, ... that holds the ids in another order could mean either, and is refused.
+    """
     table = pd.DataFrame(covariates)
     if ids is None or table.index.tolist() == list(ids):
         return table
     is_numbered = table.index.name is None and table.index.equals(pd.RangeIndex(len(ids)))
-    index, wanted = table.index.astype(str), pd.Index(list(map(str, ids)))
-    if index.is_unique and wanted.isin(index).all():
+    index, id_texts = table.index.astype(str), pd.Index(list(map(str, ids)))
+    if index.is_unique and id_texts.isin(index).all():
         if not is_numbered:
-            return table.iloc[index.get_indexer(wanted)].set_axis(list(ids))
+            return table.iloc[index.get_indexer(id_texts)].set_axis(list(ids))
     elif len(table) == len(ids) and table.index.name is None and table.index.dtype.kind == "i":
         return table.set_axis(list(ids))
     raise ValueError(
@@ -322,17 +340,19 @@ def _in_order_of(ids: Any, covariates: Any) -> pd.DataFrame:
     )
 
 
-def _listed(names: Any) -> list[Hashable]:
-    return list(names) if pd.api.types.is_list_like(names) else [names] * (names is not None)
+def _as_list(names: Any) -> list[Hashable]:
+    if names is None:
+        return []
+    return list(names) if pd.api.types.is_list_like(names) else [names]
 
 
-def _as_places(values: Any, name: str) -> np.ndarray:
+def _as_coords(values: Any, name: str) -> np.ndarray:
     """Return coordinates as (instances, 1 or 2) numbers."""
     try:
-        places = np.asarray(values, None if isinstance(values, np.ndarray) else float)
-        places = places[:, None] if places.ndim == 1 else places
-        if places.dtype.kind in "iuf" and places.shape[1:] in ((1,), (2,)):
-            return places
+        coords = np.asarray(values, None if isinstance(values, np.ndarray) else float)
+        coords = coords[:, None] if coords.ndim == 1 else coords
+        if coords.dtype.kind in "iuf" and coords.shape[1:] in ((1,), (2,)):
+            return coords
     except (TypeError, ValueError):
         pass
     raise ValueError(f"{name} must be one or two columns of numbers. Convert or drop the others.")
@@ -345,8 +365,9 @@ def _column(table: pd.DataFrame, name: Hashable) -> pd.Series:
         return column
     if name is not None and name in table.index.names:
         return table.index.get_level_values(name).to_series()
-    raise _no_column(table, name)
+    raise _missing_column_error(table, name)
 
 
-def _no_column(table: pd.DataFrame, name: Hashable) -> ValueError:
-    return ValueError(f"The table has no column {name!r}. It has {table.columns[:12].tolist()}.")
+def _missing_column_error(table: pd.DataFrame, name: Hashable) -> ValueError:
+    listed = table.columns[:_MAX_LISTED_COLUMNS].tolist()
+    return ValueError(f"The table has no column {name!r}. It has {listed}.")

@@ -1,4 +1,4 @@
-"""`read_bags`: recognise the format, and hand it to its reader."""
+"""`read_bags`, which recognises a file's format and passes the file to that format's reader."""
 
 import os
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from bkm_jax.io import (
     single_cell,
     sparse_text,
 )
-from bkm_jax.io.annotations import Column, Wanted
+from bkm_jax.io.annotations import Column, ReadOptions
 from bkm_jax.io.bag_file import BagFile
 from bkm_jax.io.cohort import read_cohort
 from bkm_jax.io.delimited import read_delimited
@@ -23,11 +23,14 @@ from bkm_jax.io.errors import DataFileError
 from bkm_jax.io.instances import assemble
 from bkm_jax.io.join import join
 from bkm_jax.io.source import MAX_BYTES, Source, local_path, open_source
-from bkm_jax.io.table import NameTest, Table, name_key
-from bkm_jax.io.tabular import ZIP, read_binary_table, read_table
+from bkm_jax.io.table import NamePredicate, Table, name_key
+from bkm_jax.io.tabular import ZIP_MAGIC, read_binary_table, read_table
 from bkm_jax.io.words import SPLITS
 
 Location = str | os.PathLike[str]
+
+# Bytes. A MATLAB file begins with a line such as 'MATLAB 5.0 MAT-file', which fits in this many.
+_MATLAB_SIGNATURE_BYTES = 30
 
 
 def read_bags(
@@ -89,7 +92,7 @@ def read_bags(
     ignore_columns : sequence of str or int
         Columns that are not read at all.
     instance_label_column, proportion_column : str or int, optional
-        Each row's own label, and its bag's share of positives. Found by common names.
+        Each instance's label, and its bag's share of positives. Found by common names.
     group_column : str or int, optional
         A column, or an array in an npz file, with one value a bag. By default, the patient's.
     split_column : str or int, optional
@@ -113,12 +116,12 @@ def read_bags(
     categorical_columns : sequence of str or int
         Features whose values are names. They come after the others.
     coord_columns, keep_columns : sequence of str or int
-        In a table of instances: one or two columns with each one's place in its bag, and columns
+        In a table of instances: one or two columns with each instance's coordinates, and columns
         that `explain` is to carry along as text. They are features only if named as such.
     keep_sparse : bool, default False
         Whether the bags of a file of sparse text, or of sparse AnnData, are sparse matrices.
     read_labels : bool, default True
-        If false, labels and proportions are passed over, gaps and all, as suits prediction.
+        If false, labels and proportions are not read and may be missing, as suits prediction.
     decimal : {'.', ','}, optional
         The decimal mark. Needed only if no number in the file settles it.
     encoding : str, optional
@@ -126,7 +129,7 @@ def read_bags(
     sheet : str, optional
         The sheet of a workbook. Needed only if several could hold the table.
     max_bytes : int, default 8 GiB
-        The most that a file may take when unpacked.
+        The largest size, in bytes, that a file may have when unpacked.
 
     Returns
     -------
@@ -141,25 +144,26 @@ def read_bags(
     Warns
     -----
     DataFileWarning
-        If a column is left out unasked, a feature has the values of an id or a label, or one has
-        missing values, which are read as NaN. If slides are left out, or seem to share patients
-        that no column is taken for.
+        If a column is left out unasked, or a feature looks like an id or a label, or has missing
+        values, which are read as NaN. Also if slides are left out, or seem to share patients
+        although no column was recognised as the patient.
     """
     if decimal not in (None, ".", ","):
         raise DataFileError(path, f"`decimal` must be '.' or ',', not {decimal!r}.")
     if (time_column is None) != (event_column is None) or None not in (time_column, target_column):
         problem = "give `time_column` and `event_column` together, and no `target_column`."
         raise DataFileError(path, problem)
-    several, target_column = (
-        _listed(label_columns) or [],
-        target_column if time_column is None else time_column,
-    )
-    if (label_column is not None) + (target_column is not None) + bool(several) > 1:
+    several_labels = _as_list(label_columns) or []
+    if time_column is not None:
+        target_column = time_column
+    if (label_column is not None) + (target_column is not None) + bool(several_labels) > 1:
         problem = "give only one of `label_column`, `label_columns` and `target_column`."
         raise DataFileError(path, problem)
     given = {
         "bag": bag_column,
-        "label": next((c for c in (label_column, target_column, *several) if c is not None), None),
+        "label": next(
+            (c for c in (label_column, target_column, *several_labels) if c is not None), None
+        ),
         "instance_label": instance_label_column,
         "proportion": proportion_column,
         "group": group_column,
@@ -168,101 +172,112 @@ def read_bags(
         "event": event_column,
         "site": site_column,
     }
-    wanted = Wanted(
+    options = ReadOptions(
         roles={role: column for role, column in given.items() if column is not None},
-        several_labels=several,
+        several_labels=several_labels,
         has_target=target_column is not None,
-        categorical=_listed(categorical_columns) or [],
-        features=_listed(feature_columns),
-        ignored=_listed(ignore_columns) or [],
+        categorical=_as_list(categorical_columns) or [],
+        features=_as_list(feature_columns),
+        ignored=_as_list(ignore_columns) or [],
         read_labels=read_labels,
         decimal=decimal,
-        coords=_listed(coord_columns) or [],
-        kept=_listed(keep_columns) or [],
-        covariates=_listed(covariate_columns) or [],
+        coords=_as_list(coord_columns) or [],
+        kept=_as_list(keep_columns) or [],
+        covariates=_as_list(covariate_columns) or [],
         event_value=event_value,
     )
     path = local_path(path)
-    tables = [_locate(path, own) for own in (labels, splits)]
-    found = _read(path, wanted, tables, keep_sparse, encoding, sheet, max_bytes)
-    if order is None or found.labels is None:
-        return found
-    return replace(found, labels=clinical.in_order(path, found.labels, list(map(str, order))))
+    label_paths, split_paths = _locate(path, labels), _locate(path, splits)
+    bags = _read(path, options, label_paths, split_paths, keep_sparse, encoding, sheet, max_bytes)
+    if order is None or bags.labels is None:
+        return bags
+    return replace(bags, labels=clinical.as_grades(path, bags.labels, list(map(str, order))))
 
 
 def _read(
     path: Path,
-    wanted: Wanted,
-    tables: list[list[Path]],
+    options: ReadOptions,
+    label_paths: list[Path],
+    split_paths: list[Path],
     keep_sparse: bool,
     encoding: str | None,
     sheet: str | None,
     max_bytes: int,
 ) -> BagFile:
-    of_labels, of_splits = tables
+    """Read a folder of slides, an AnnData file or a file of instances, whichever `path` is."""
 
-    def about_bags(file: Path) -> Table:
+    def read_bag_table(file: Path) -> Table:
         source = open_source(file, encoding, max_bytes)
-        return read_table(source, is_known, sheet if file in of_labels else None)
+        return read_table(source, is_known, sheet if file in label_paths else None)
 
     def is_known(name: str) -> bool:
-        return wanted.is_known(name) or columns.is_person(name) or name_key(name) in SPLITS
+        return options.is_known(name) or columns.is_person(name) or name_key(name) in SPLITS
 
     if path.is_dir():
-        if wanted.coords or wanted.kept:
+        if options.coords or options.kept:
             problem = "`coord_columns` and `keep_columns` are for a table of instances. Drop them."
             raise DataFileError(path, problem)
-        return read_cohort(path, of_labels, of_splits, wanted, about_bags, max_bytes)
+        return read_cohort(path, label_paths, split_paths, options, read_bag_table, max_bytes)
     source = open_source(path, encoding, max_bytes)
-    if source.data.startswith(single_cell.HDF5):
-        read = (list(map(about_bags, own)) for own in tables)
-        return _read_cells(*single_cell.read(source, wanted, keep_sparse), *read)
-    if of_labels or of_splits:
+    if source.data.startswith(single_cell.HDF5_MAGIC):
+        cells, cell_options = single_cell.read(source, options, keep_sparse)
+        tables = (list(map(read_bag_table, paths)) for paths in (label_paths, split_paths))
+        return _read_cells(cells, cell_options, *tables)
+    if label_paths or split_paths:
         problem = "`labels` and `splits` go with a folder of slides. A file has them as columns."
         raise DataFileError(path, problem)
     # A column given by position might be an id, whose spelling must survive.
-    parse_numbers = wanted.decimal is None and all(isinstance(c, str) for c in wanted.named)
-    return assemble(_parse(source, wanted.is_known, sheet, parse_numbers, keep_sparse), wanted)
+    parse_numbers = options.decimal is None and all(isinstance(c, str) for c in options.named)
+    return assemble(_parse(source, options.is_known, sheet, parse_numbers, keep_sparse), options)
 
 
 def _locate(folder: Path, tables: Location | Sequence[Location] | None) -> list[Path]:
-    """Find each table, here or in the folder of slides."""
-    found = []
+    """Return each table's path, looking first in the working directory and then in `folder`."""
+    paths = []
     for table in [tables] if isinstance(tables, str | os.PathLike) else tables or ():
         if not (files := [file for file in (local_path(table), folder / table) if file.is_file()]):
             raise DataFileError(
                 table, f"there is no such file, here or in {folder}. Check the path."
             )
-        found.append(files[0])
-    return found
+        paths.append(files[0])
+    return paths
 
 
 def _read_cells(
-    table: Table, wanted: Wanted, of_labels: list[Table], of_splits: list[Table]
+    table: Table, options: ReadOptions, label_tables: list[Table], split_tables: list[Table]
 ) -> BagFile:
-    """Gather cells into bags, and take what `obs` says of those as from a cohort's table."""
-    roles = {role: one for role, one in wanted.roles.items() if role in ("bag", "instance_label")}
-    of_cells = replace(wanted, roles=roles, several_labels=[], has_target=False)
-    bags = assemble(table, of_cells, fixed=table.roles | {r: table.find(roles[r]) for r in roles})
-    if not (wanted.read_labels or wanted.covariates):
+    """Group cells into bags, and join `obs` and any other tables to them as for a cohort."""
+    roles = {
+        role: column for role, column in options.roles.items() if role in ("bag", "instance_label")
+    }
+    cell_options = replace(options, roles=roles, several_labels=[], has_target=False)
+    fixed = table.roles | {role: table.find(column) for role, column in roles.items()}
+    bags = assemble(table, cell_options, fixed)
+    if not (options.read_labels or options.covariates):
         return bags
-    samples, wanted = single_cell.by_sample(table, wanted)
-    kept, found = join(bags.ids, [samples, *of_labels], of_splits, wanted)
-    return replace(bags[kept], **found)
+    samples, options = single_cell.by_sample(table, options)
+    kept, annotations = join(bags.ids, [samples, *label_tables], split_tables, options)
+    return replace(bags[kept], **annotations)
 
 
-def _listed(names: Sequence[Column] | None) -> list[Column] | None:
+def _as_list(names: Sequence[Column] | None) -> list[Column] | None:
     if names is None:
         return None
     return [names] if isinstance(names, str | int) else list(names)
 
 
 def _parse(
-    source: Source, is_known: NameTest, sheet: str | None, parse_numbers: bool, keep_sparse: bool
+    source: Source,
+    is_known: NamePredicate,
+    sheet: str | None,
+    parse_numbers: bool,
+    keep_sparse: bool,
 ) -> Table:
-    if source.data.startswith(ZIP) and any(n.endswith(".npy") for n in source.archive_members()):
+    """Parse a file of instances with the reader that its content calls for."""
+    is_zip = source.data.startswith(ZIP_MAGIC)
+    if is_zip and any(name.endswith(".npy") for name in source.archive_members()):
         return arrays.read_npz(source)
-    if source.data.startswith(b"MATLAB ") and b"MAT-file" in source.data[:30]:
+    if source.data.startswith(b"MATLAB ") and b"MAT-file" in source.data[:_MATLAB_SIGNATURE_BYTES]:
         return matlab.read(source)
     if (table := read_binary_table(source, is_known, sheet)) is not None:
         return table

@@ -1,4 +1,4 @@
-"""A table of boxes around the objects in training images."""
+"""Reads a table of boxes around the objects in training images."""
 
 from pathlib import Path
 
@@ -14,32 +14,30 @@ _COLUMNS = ("image", "x0", "y0", "x1", "y1")
 
 
 def read_boxes(path: Path, images: list[Path]) -> list[np.ndarray | None]:
-    """Return the rows of x0, y0, x1, y1 for each image, or None if the table does not list it.
+    """Return each image's (boxes, 4) array of x0, y0, x1, y1, or None if it is not listed.
 
-    An image is named by its path from the table's folder, or by as much of its end as is unique.
+    The table names an image by its path from the table's folder, or by any unique end of its path.
     """
     table = read_table(open_source(path, None), lambda name: name_key(name) in _COLUMNS, None)
     column, *corners = map(table.find, _COLUMNS)
-    boxes, (codes, names) = (
-        number_matrix(table, corners, None, may_lack=False),
-        table.factorize(column),
-    )
+    boxes = number_matrix(table, corners, None, allow_missing=False)
+    codes, names = table.factorize(column)
     by_name: dict[str, list[int]] = {}
     for number, image in enumerate(images):
         by_name.setdefault(image.name, []).append(number)
-    found: list[np.ndarray | None] = [None] * len(images)
+    by_image: list[np.ndarray | None] = [None] * len(images)
     for code, name in enumerate(names):
-        own = Path(name.replace("\\", "/"))
-        alike = [(at, images[at].resolve()) for at in by_name.get(own.name, ())]
-        matches = [at for at, image in alike if image == (path.parent / own).resolve()]
+        listed = Path(name.replace("\\", "/"))
+        same_name = [(index, images[index].resolve()) for index in by_name.get(listed.name, ())]
+        matches = [index for index, image in same_name if image == (path.parent / listed).resolve()]
         matches = matches or [
-            at for at, image in alike if image.parts[-len(own.parts) :] == own.parts
+            index for index, image in same_name if image.parts[-len(listed.parts) :] == listed.parts
         ]
         if len(matches) > 1:
             problem = f"several images are called {quote(name)}. Put its folder before the name."
             raise table.error(problem, int(np.argmax(codes == code)), column)
         if matches:
-            found[matches[0]] = boxes[codes == code]
-    if all(own is None for own in found):
+            by_image[matches[0]] = boxes[codes == code]
+    if all(image_boxes is None for image_boxes in by_image):
         raise table.error("no training image is listed here. Check the column 'image'.")
-    return found
+    return by_image

@@ -1,4 +1,4 @@
-"""Tables in text, separated by commas, semicolons, tabs, bars or spaces."""
+"""Reads text tables whose cells are separated by commas, semicolons, tabs, bars or spaces."""
 
 import csv
 import re
@@ -18,21 +18,24 @@ from bkm_jax.io.errors import DataFileError
 from bkm_jax.io.grammar import decimal_marks, looks_numeric
 from bkm_jax.io.table import (
     HEAD_ROWS,
+    HEADER_SEARCH_ROWS,
     PADDING,
-    NameTest,
+    NamePredicate,
     Record,
     Table,
     column_names,
+    columns_from_records,
     find_start,
-    finish,
-    gather,
+    trim_and_check,
 )
 
 _COMMENT = re.compile(rb"\s*+%[^\n]*+\n")
+# Bytes. A separator that does not occur this early is not tried, which saves scanning a large file.
+_DELIMITER_SEARCH_BYTES = 2**22
 
 
 def read_delimited(
-    path: Path, data: bytes, is_known: NameTest, *, parse_numbers: bool = False
+    path: Path, data: bytes, is_known: NamePredicate, *, parse_numbers: bool = False
 ) -> Table:
     """Split UTF-8 text into a table.
 
@@ -58,25 +61,29 @@ def read_delimited(
         first_row = _with_row_names(path, (head[start][0], first_row), below, may_be_r)
     names = column_names(first_row, has_header)
 
-    first_line, parsed, decimal = body[0][0], None, None
+    first_line = body[0][0]
+    parsed = decimal = None
     if parse_numbers:
         numeric, mark = _numeric_columns([cells for _, cells in body], delimiter)
         # Ids and labels keep their spelling.
         familiar = {j for j, name in enumerate(names) if is_known(name)}
         numeric -= familiar if has_header else familiar | {0, 1, 2, len(names) - 1}
         if numeric:
-            parsed = _split_regular(data, delimiter, first_line, len(names), numeric, mark)
+            parsed = _split_with_arrow(data, delimiter, first_line, len(names), numeric, mark)
             decimal = mark if parsed else None
-    parsed = parsed or _split_regular(data, delimiter, first_line, len(names), set(), ".")
+    parsed = parsed or _split_with_arrow(data, delimiter, first_line, len(names), set(), ".")
     if parsed is None:
         records = (record for record in _records(path, data, delimiter) if record[0] >= first_line)
-        parsed = gather(path, records, len(names))
+        parsed = columns_from_records(path, records, len(names))
     table = Table(path, names, *parsed, "line", has_header, delimiter, decimal)
-    return finish(replace(table, bare_na=data.startswith(b'"') and b'"NA"' not in data))
+    return trim_and_check(replace(table, bare_na=data.startswith(b'"') and b'"NA"' not in data))
 
 
-def _without_comments(data: bytes, is_known: NameTest) -> bytes:
-    """Empty the first lines that begin with %, as MATLAB's comments do, but not '% area,bag'."""
+def _without_comments(data: bytes, is_known: NamePredicate) -> bytes:
+    """Blank the leading lines that begin with %, which is how MATLAB marks a comment.
+
+    A header such as '% area,bag' is kept. The blank lines preserve the line numbers.
+    """
     end = count = 0
     while comment := _COMMENT.match(data, end):
         if any(map(is_known, re.split("[,;\t|]", comment[0].decode())[1:])):
@@ -86,7 +93,7 @@ def _without_comments(data: bytes, is_known: NameTest) -> bytes:
 
 
 def _with_row_names(path: Path, header: Record, rows: list[list[str]], may_be_r: bool) -> list[str]:
-    """Add the cell that R's `write.table` leaves out of a header. Refuse any other short one."""
+    """Add the header cell that R's `write.table` omits, and refuse any other short header."""
     line, names = header
     width = min(max(j for j, cell in enumerate(row, 1) if cell) for row in rows)
     if width <= len(names):
@@ -105,14 +112,14 @@ def _records(path: Path, data: bytes, delimiter: str) -> Iterator[Record]:
     lines: Iterator[str] = map(bytes.decode, BytesIO(data))
     if delimiter == " ":
         lines = (line.strip().replace("\t", " ") + "\n" for line in lines)
-    # This last line comes back alone unless an unclosed quote has swallowed it.
-    end = "\uffff"
-    reader = csv.reader(chain(lines, [end]), delimiter=delimiter, skipinitialspace=True)
+    # This extra last line comes back as a row by itself, unless an unclosed quote has swallowed it.
+    sentinel = "\uffff"
+    reader = csv.reader(chain(lines, [sentinel]), delimiter=delimiter, skipinitialspace=True)
     line = 1
     try:
         for cells in reader:
-            if cells and cells[-1].endswith(end):
-                if cells == [end]:
+            if cells and cells[-1].endswith(sentinel):
+                if cells == [sentinel]:
                     return
                 break
             if any(cell.strip(PADDING) for cell in cells) and not cells[0].startswith("```"):
@@ -124,18 +131,19 @@ def _records(path: Path, data: bytes, delimiter: str) -> Iterator[Record]:
 
 
 def _head(path: Path, data: bytes, delimiter: str) -> list[Record]:
+    """Return the first `HEAD_ROWS` records, with their cells trimmed."""
     records = islice(_records(path, data, delimiter), HEAD_ROWS)
     head = [(line, [cell.strip(PADDING) for cell in cells]) for line, cells in records]
     # Excel's first line 'sep=;' names the separator and is no part of the table.
     return head[1:] if data[:4].lower() == b"sep=" else head
 
 
-def _choose_delimiter(path: Path, data: bytes, is_known: NameTest) -> str:
+def _choose_delimiter(path: Path, data: bytes, is_known: NamePredicate) -> str:
     """Choose the separator that uncovers the most familiar names, then the most numbers."""
     scores: dict[str, tuple[int, int, int]] = {}
     errors: list[DataFileError] = []
     for delimiter in ",;\t| ":
-        if delimiter != "," and data.find(delimiter.encode(), 0, 2**22) < 0:
+        if delimiter != "," and data.find(delimiter.encode(), 0, _DELIMITER_SEARCH_BYTES) < 0:
             continue
         # Any prose splits at spaces, so they are the last resort.
         if delimiter == " " and (errors or any(any(score[:2]) for score in scores.values())):
@@ -146,8 +154,9 @@ def _choose_delimiter(path: Path, data: bytes, is_known: NameTest) -> str:
             errors.append(error)
             continue
         width = Counter(map(len, reversed(rows))).most_common(1)[0][0] if rows else 0
+        top = rows[:HEADER_SEARCH_ROWS]
         known = max(
-            (sum(is_known(cell) for cell in row if not looks_numeric(cell)) for row in rows[:10]),
+            (sum(is_known(cell) for cell in row if not looks_numeric(cell)) for row in top),
             default=0,
         )
         numbers = sum(sum(map(looks_numeric, row)) for row in rows if len(row) == width)
@@ -159,24 +168,27 @@ def _choose_delimiter(path: Path, data: bytes, is_known: NameTest) -> str:
 
 
 def _numeric_columns(rows: list[list[str]], delimiter: str) -> tuple[set[int], str]:
-    """Find the columns whose first cells are numbers, if those show the decimal mark."""
+    """Return the columns whose first cells are all numbers, and the decimal mark that they use.
+
+    No column is returned if those cells leave the mark in doubt.
+    """
     columns = list(zip(*rows, strict=False))
     numeric = {j for j, cells in enumerate(columns) if all(map(looks_numeric, cells))}
     cells = [cell for j in numeric for cell in columns[j]]
-    plain = next((marks for marks in map(decimal_marks, cells) if len(marks) == 1), None)
-    mark = plain or "."
+    certain_mark = next((marks for marks in map(decimal_marks, cells) if len(marks) == 1), None)
+    mark = certain_mark or "."
     is_mixed = {".": ",", ",": "."}[mark] in "".join(cells)
-    return numeric if (plain or delimiter == ",") and not is_mixed else set(), mark
+    return numeric if (certain_mark or delimiter == ",") and not is_mixed else set(), mark
 
 
-def _split_regular(
+def _split_with_arrow(
     data: bytes, delimiter: str, first_line: int, width: int, numeric: set[int], decimal: str
 ) -> tuple[list[pa.ChunkedArray], np.ndarray] | None:
-    """Split a body with one full row a line using Arrow, or return None for any other."""
+    """Parse the body with Arrow if every line is one full row, and otherwise return None."""
     has_quotes = b'"' in data
     if delimiter == " " or (has_quotes and b' "' in data):
         return None
-    body, lines = _filled_lines(data, delimiter, first_line)
+    body, lines = _nonempty_lines(data, delimiter, first_line)
     types = {str(j): pa.float64() if j in numeric else pa.string() for j in range(width)}
     try:
         table = pyarrow.csv.read_csv(
@@ -192,7 +204,7 @@ def _split_regular(
     return table.columns, lines
 
 
-def _filled_lines(data: bytes, delimiter: str, first_line: int) -> tuple[pa.Buffer, np.ndarray]:
+def _nonempty_lines(data: bytes, delimiter: str, first_line: int) -> tuple[pa.Buffer, np.ndarray]:
     """Return the lines from `first_line` on that are not empty, and their numbers."""
     is_empty = re.compile(rb"[ \t%s]*+(?:\n|\Z)" % re.escape(delimiter.encode())).match
     runs: list[list[int]] = []

@@ -1,10 +1,19 @@
-"""The one error and the one warning that the readers give."""
+"""The error and the warning that the readers give, and helpers that word their messages."""
 
 import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+
+# Characters. Longer text from a file is cut short, so that a message stays readable.
+_MAX_QUOTED_CHARS = 80
+# Items. By default a message gives this many examples, and counts the rest.
+_MAX_LISTED = 8
+# Names. Where a message only shows what names look like, this many are enough.
+NUM_EXAMPLES = 3
+# Slides. Users need the names of left-out slides to mend a cohort, so far more are listed.
+MAX_LISTED_SLIDES = 100
 
 
 class DataFileError(ValueError):
@@ -17,10 +26,10 @@ class DataFileError(ValueError):
     problem : str
         What is wrong and what to do about it.
     line : int or None
-        The line, counted from 1, where the fault is on one. In a workbook or an
+        The line of the fault, counted from 1, if it has one. In a workbook or an
         array file this is the row.
     column : str or None
-        The column's name, where the fault is in one.
+        The name of the fault's column, if it has one.
     """
 
     def __init__(
@@ -37,12 +46,12 @@ class DataFileError(ValueError):
         self._unit = unit
 
     def __str__(self) -> str:
-        place = [self.path]
+        location = [self.path]
         if self.line is not None:
-            place.append(f"{self._unit} {self.line}")
+            location.append(f"{self._unit} {self.line}")
         if self.column is not None:
-            place.append(f"column {quote(self.column)}")
-        return f"{', '.join(place)}: {self.problem}"
+            location.append(f"column {quote(self.column)}")
+        return f"{', '.join(location)}: {self.problem}"
 
 
 class DataFileWarning(UserWarning):
@@ -56,13 +65,13 @@ def warn(path: Path, message: str) -> None:
 
 def quote(text: str) -> str:
     """Show a file's text in a message: short, and with no raw control characters."""
-    return repr(text if len(text) <= 80 else text[:77] + "...")
+    return repr(text if len(text) <= _MAX_QUOTED_CHARS else text[: _MAX_QUOTED_CHARS - 3] + "...")
 
 
-def listing(texts: Sequence[str], most: int = 8) -> str:
-    """Show the first few of `texts` in a message."""
-    shown = ", ".join(map(quote, texts[:most]))
-    return shown if len(texts) <= most else f"{shown} and {len(texts) - most} more"
+def listing(texts: Sequence[str], limit: int = _MAX_LISTED) -> str:
+    """Quote the first `limit` of `texts` for a message, and say how many more there are."""
+    shown = ", ".join(map(quote, texts[:limit]))
+    return shown if len(texts) <= limit else f"{shown} and {len(texts) - limit} more"
 
 
 @contextmanager
@@ -72,7 +81,7 @@ def library_errors(path: Path, kind: str) -> Iterator[None]:
         yield
     except DataFileError:
         raise
-    except Exception as error:  # They raise a dozen unrelated types on damaged input.
+    except Exception as error:  # Parsers raise many unrelated types on damaged input.
         raise DataFileError(
             path,
             f"this is not a readable {kind} file ({quote(str(error) or type(error).__name__)}). "

@@ -1,4 +1,4 @@
-"""How a table says whether an event, such as a death, was seen."""
+"""Recognises the words with which a table says whether an event, such as a death, was observed."""
 
 import math
 import re
@@ -6,10 +6,12 @@ import re
 from bkm_jax.io.grammar import as_number
 from bkm_jax.io.table import name_key
 
-_SEEN = "true yes y dead deceased died death event progressed progression recurred relapse relapsed"
-_NOT_SEEN = "false no n alive living censored censor diseasefree progressionfree noevent"
-_WORDS = dict.fromkeys(_SEEN.split(), 1.0) | dict.fromkeys(_NOT_SEEN.split(), 0.0)
-_THE_REVERSE = re.compile("cens|alive|living|surviv(ed|or)")
+_EVENT = (
+    "true yes y dead deceased died death event progressed progression recurred relapse relapsed"
+)
+_NO_EVENT = "false no n alive living censored censor diseasefree progressionfree noevent"
+_WORDS = dict.fromkeys(_EVENT.split(), 1.0) | dict.fromkeys(_NO_EVENT.split(), 0.0)
+_CENSORING_NAME = re.compile("cens|alive|living|surviv(ed|or)")
 
 
 def event_of(cell: str) -> float:
@@ -22,9 +24,9 @@ def event_of(cell: str) -> float:
 
 def may_mean_censored(name: object) -> bool:
     """Say whether, in a column of this name, 1 may well mark the bags that had no event."""
-    return _THE_REVERSE.search(str(name).casefold()) is not None
+    return _CENSORING_NAME.search(str(name).casefold()) is not None
 
 
 def what_it_means(name: object) -> str:
-    """Return the question that such a column raises."""
+    """Return the question to put to the user about a column in which 1 may mean censored."""
     return f"In the column {name!r}, does 1 mean that the event was seen, or that it was censored?"

@@ -1,24 +1,24 @@
-"""How a number or a gap is written, in patterns that both Python and Arrow can match."""
+"""Patterns for numbers and missing values, in a syntax that both Python and Arrow can match."""
 
 import math
 import re
 
-SPACES = "[ '’\xa0\u202f]"
-"""What may set off thousands, besides the mark that is not the decimal one."""
-GAP = r"(?i)^(|\?|-+|\.|#?n/?a|<na>|nan|null)$"
-"""The ways in which a feature may be missing. A spreadsheet's other errors are mistakes."""
+THOUSANDS_SEPARATORS = "[ '’\xa0\u202f]"
+"""The characters that may separate thousands, besides the unused decimal mark."""
+MISSING_PATTERN = r"(?i)^(|\?|-+|\.|#?n/?a|<na>|nan|null)$"
+"""The spellings of a missing feature. Spreadsheet errors other than #N/A are refused."""
 
 
-def _grammar(mark: str, other: str) -> str:
-    whole = rf"(\d+|[1-9]\d{{0,2}}(([{other}]|{SPACES})\d{{3}})+)"
-    return rf"^[-+−]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
+def _number_pattern(decimal: str, thousands: str) -> str:
+    whole = rf"(\d+|[1-9]\d{{0,2}}(([{thousands}]|{THOUSANDS_SEPARATORS})\d{{3}})+)"
+    return rf"^[-+−]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][-+]?\d+)?$"
 
 
-GRAMMARS = {".": _grammar(".", ","), ",": _grammar(",", ".")}
-"""A pattern for each decimal mark."""
+NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+"""The pattern of a number, for each decimal mark."""
 
-_COMPILED = {mark: re.compile(pattern, re.ASCII) for mark, pattern in GRAMMARS.items()}
-_MISSING = re.compile(GAP + r"|#[a-z/0]+[!?]")
+_COMPILED = {mark: re.compile(pattern, re.ASCII) for mark, pattern in NUMBER_PATTERNS.items()}
+_MISSING = re.compile(MISSING_PATTERN + r"|#[a-z/0]+[!?]")
 
 
 def is_missing(cell: str) -> bool:
@@ -37,7 +37,7 @@ def looks_numeric(cell: str) -> bool:
 
 
 def as_number(cell: str) -> float:
-    """Read a label or a share, whose one mark can only be the decimal one, or return NaN."""
+    """Parse a label or a share, taking a point or a comma as the decimal mark, or return NaN."""
     try:
         return float(cell.replace(",", ".").replace("−", "-")) if looks_numeric(cell) else math.nan
     except ValueError:

@@ -1,4 +1,4 @@
-"""Tables that list images, such as `*.task.csv`."""
+"""Reads tables that list images, such as `*.task.csv`."""
 
 import os
 import unicodedata
@@ -95,7 +95,7 @@ def read_image_table(
         A CSV, xlsx or Parquet file. Paths in it are relative to its folder, and may be
         written with backslashes.
     image_column, label_column : str, optional
-        These columns, if they have unusual names.
+        The columns of the images and of the labels, if they have unusual names.
     group_column : str, optional
         A column to return as `groups`.
     read_labels, encoding, sheet : optional
@@ -158,6 +158,7 @@ def _find_roles(table: Table, named: dict[str, str]) -> dict[str, int]:
 
 
 def _locate(table: Table, row: int, column: int, name: str) -> Path:
+    """Return the absolute path of the file that a cell names, which must exist."""
     written = name.replace("\\", "/")
     # macOS may have stored the name's accents as separate characters.
     for form in (written, *(unicodedata.normalize(kind, written) for kind in ("NFC", "NFD"))):
@@ -171,10 +172,11 @@ def _locate(table: Table, row: int, column: int, name: str) -> Path:
 def _splits(table: Table, column: int) -> np.ndarray | None:
     if table.factorize(column)[1] == [""]:
         return None
-    return read_splits(table, [column], may_lack=False)
+    return read_splits(table, [column], allow_missing=False)
 
 
 def _check_repeats(table: Table, column: int, images: list[Path], values: np.ndarray) -> None:
+    """Refuse an image that is listed twice with different `values`."""
     firsts: dict[Path, int] = {}
     for row, image in enumerate(images):
         first = firsts.setdefault(image, row)
@@ -188,9 +190,14 @@ def _check_repeats(table: Table, column: int, images: list[Path], values: np.nda
 
 
 def _all_object(table: Table, column: int, classes: np.ndarray | None) -> np.ndarray:
+    """Return whether each image shows only the object, which a negative image cannot."""
     marks = labels.instance_labels(table, column, "a value of all_object")
     whole = np.zeros(len(table.lines), bool) if marks is None else marks == 1
-    if classes is not None and classes.dtype.kind == "i" and (odd := whole & (classes == 0)).any():
+    if (
+        classes is not None
+        and classes.dtype.kind == "i"
+        and (conflicts := whole & (classes == 0)).any()
+    ):
         problem = "a negative image cannot be all object. Change its label or this cell."
-        raise table.error(problem, int(odd.argmax()), column)
+        raise table.error(problem, int(conflicts.argmax()), column)
     return whole

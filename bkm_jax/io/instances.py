@@ -1,10 +1,11 @@
-"""Gathers a table with a row an instance into bags."""
+"""Groups the rows of a table of instances into bags."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array
 
 from bkm_jax.io import (
     clinical,
@@ -12,33 +13,42 @@ from bkm_jax.io import (
     patients,
     splits,
 )
-from bkm_jax.io.annotations import Column, Wanted, annotate
+from bkm_jax.io.annotations import Column, ReadOptions, bag_annotations
 from bkm_jax.io.bag_file import BagFile
 from bkm_jax.io.errors import quote, warn
-from bkm_jax.io.fields import Field, Link, places
+from bkm_jax.io.fields import Field, TableLink, describe_fields
 from bkm_jax.io.grammar import as_number
-from bkm_jax.io.labels import identifiers, instance_labels, is_binary, per_bag, spellings
+from bkm_jax.io.labels import (
+    factorize_labels,
+    identifiers,
+    instance_labels,
+    is_binary,
+    value_per_bag,
+)
 from bkm_jax.io.leaks import warn_of_leaks
-from bkm_jax.io.numbers import check_gaps, number_matrix
+from bkm_jax.io.numbers import check_missing, number_matrix
 from bkm_jax.io.table import Table, column_names, name_key
 
 
-def assemble(table: Table, wanted: Wanted, fixed: dict[str, int] | None = None) -> BagFile:
-    """Gather a table's rows into bags. With `fixed` roles, no column is taken for any other."""
-    named = {role: table.find(column) for role, column in wanted.roles.items()}
-    features, ignored = wanted.features, wanted.ignored
-    categorical = [*map(table.find, wanted.categorical)]
+def assemble(table: Table, options: ReadOptions, fixed: dict[str, int] | None = None) -> BagFile:
+    """Group a table's rows into bags, with their features and what the table says of each bag.
+
+    `fixed` maps roles to columns. If it is given, no other role is guessed.
+    """
+    named = {role: table.find(column) for role, column in options.roles.items()}
+    features, ignored = options.features, options.ignored
+    categorical = [*map(table.find, options.categorical)]
     if table.matrix is None:
         chosen = None if features is None else [table.find(column) for column in features]
         dropped = {table.find(column) for column in ignored}
     else:
         chosen, dropped = None, {table.find(c) for c in ignored if c in table.names}
-    covariates = [] if fixed else [*map(table.find, wanted.covariates)]
-    dropped |= {*map(table.find, wanted.several_labels), *categorical, *covariates}
-    # These have no usual names to be found by, and a site may be a group as well.
+    covariates = [] if fixed else [*map(table.find, options.covariates)]
+    dropped |= {*map(table.find, options.several_labels), *categorical, *covariates}
+    # Events and sites are never guessed from names, and the site's column may also be the group.
     extra: dict[str, int] = {role: named.pop(role) for role in ("event", "site") if role in named}
     dropped |= set(extra.values()) - set(named.values())
-    coords, kept = ([*map(table.find, own)] for own in (wanted.coords, wanted.kept))
+    coords, kept = ([*map(table.find, given)] for given in (options.coords, options.kept))
     if len(coords) > 2:
         raise table.error("`coord_columns` takes one or two columns. Drop the others.")
     dropped |= {*table.several_labels, *coords} - set(chosen or ())
@@ -46,46 +56,48 @@ def assemble(table: Table, wanted: Wanted, fixed: dict[str, int] | None = None) 
     # A column that is kept may still be the bag's id or its label.
     dropped |= set(kept) - {*roles.values(), *(chosen or ())}
     if "label" in named:
-        table = replace(table, several_labels=[*map(table.find, wanted.several_labels)])
+        table = replace(table, several_labels=[*map(table.find, options.several_labels)])
     free = sorted(set(range(len(table.names))) - dropped - {*roles.values(), *(chosen or ())})
     split_columns = [roles["split"]] if "split" in roles else []
     if not (split_columns or fixed):
         split_columns = splits.find_splits(table, free)
-        # Flags are left out of the features by their names, in a way that stored models survive.
+        # Flags such as is_train are left to `find_features`, so `_left_out` keeps their values.
         dropped |= {j for j in split_columns if not columns.is_bookkeeping(table.names[j])}
 
     bag, ids = _bags_of_rows(table, roles["bag"], guessed="bag" not in named | table.roles)
-    by_bag, own_labels = annotate(table, roles | extra, wanted, bag, ids), None
+    annotations = bag_annotations(table, roles | extra, options, bag, ids)
     if covariates:
-        each = {
-            table.names[j]: clinical.covariate(table, j, bag, ids, wanted.decimal)
+        covariate_values = {
+            table.names[j]: clinical.covariate(table, j, bag, ids, options.decimal)
             for j in covariates
         }
-        by_bag["covariates"] = pd.DataFrame(each).set_axis(ids)
+        annotations["covariates"] = pd.DataFrame(covariate_values).set_axis(ids)
     if "site" in extra:
-        by_bag["sites"] = clinical.sites(table, extra["site"], bag, ids)
-    clerical: list[int] = []
-    if wanted.read_labels and "instance_label" in roles:
-        own_labels = instance_labels(table, roles["instance_label"])
+        annotations["sites"] = clinical.sites(table, extra["site"], bag, ids)
+    id_columns: list[int] = []
+    row_labels = None
+    if options.read_labels and "instance_label" in roles:
+        row_labels = instance_labels(table, roles["instance_label"])
 
     if table.matrix is not None:
-        others = [column for column in ignored if column not in table.names]
-        matrix, names = _stored_features(table, table.matrix, features, others)
+        ignored_features = [column for column in ignored if column not in table.names]
+        matrix, names = _stored_features(table, table.matrix, features, ignored_features)
     else:
         if chosen is None:
-            chosen, clerical = columns.find_features(table, dropped | set(roles.values()))
+            chosen, id_columns = columns.find_features(table, dropped | set(roles.values()))
         chosen = [j for j in chosen if j not in dropped]
-        shown = [table.names[j] for j in chosen]
-        columns.check_names(table, shown + [table.names[j] for j in categorical])
-        matrix = number_matrix(table, chosen, wanted.decimal)
-        names = shown if table.has_header else None
+        chosen_names = [table.names[j] for j in chosen]
+        columns.check_names(table, chosen_names + [table.names[j] for j in categorical])
+        matrix = number_matrix(table, chosen, options.decimal)
+        names = chosen_names if table.has_header else None
         if features is None:
-            classes = by_bag["labels"] if np.ndim(by_bag.get("labels", 0)) == 1 else None
-            warn_of_leaks(table, shown, matrix, bag, classes, "label" in roles)
-    if wanted.read_labels and not fixed:
+            classes = annotations["labels"] if np.ndim(annotations.get("labels", 0)) == 1 else None
+            warn_of_leaks(table, chosen_names, matrix, bag, classes, "label" in roles)
+    if options.read_labels and not fixed:
         unused = [j for j in free if j not in (*split_columns, *(chosen or ()))]
-        link = Link(table, roles["bag"], pd.DataFrame({"row": np.arange(len(bag)), "bag": bag}))
-        by_bag |= _patients_and_splits(link, ids, roles, by_bag, split_columns, unused)
+        pairs = pd.DataFrame({"row": np.arange(len(bag)), "bag": bag})
+        link = TableLink(table, roles["bag"], pairs)
+        annotations |= _patients_and_splits(link, ids, roles, annotations, split_columns, unused)
     if categorical:
         matrix = _with_categories(table, matrix, names, categorical)
         names = matrix.columns.tolist()
@@ -98,91 +110,98 @@ def assemble(table: Table, wanted: Wanted, fixed: dict[str, int] | None = None) 
         values = values.iloc[order].iloc if isinstance(values, pd.DataFrame) else values[order]
         return [values[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
-    spare = {table.names[j]: split(_whole_numbers(table, j)) for j in clerical}
+    left_out = {table.names[j]: split(_whole_numbers(table, j)) for j in id_columns}
     return BagFile(
         bags=split(matrix),
         ids=ids,
         feature_names=names,
-        instance_labels=None if own_labels is None else split(own_labels),
+        instance_labels=None if row_labels is None else split(row_labels),
         rows=split(np.arange(len(bag))),
         lines=split(table.lines),
-        coords=split(number_matrix(table, coords, wanted.decimal)) if coords else None,
+        coords=split(number_matrix(table, coords, options.decimal)) if coords else None,
         kept=split(pd.DataFrame({table.names[j]: table.text(j).to_pandas() for j in kept}))
         if kept
         else None,
-        _left_out=[{name: spare[name][at] for name in spare} for at in range(len(ids))]
-        if spare
+        _left_out=[{name: left_out[name][index] for name in left_out} for index in range(len(ids))]
+        if left_out
         else None,
-        **by_bag,
+        **annotations,
     )
 
 
 def _patients_and_splits(
-    link: Link,
+    link: TableLink,
     ids: list[str],
     roles: dict[str, int],
-    known: dict[str, Any],
+    annotations: dict[str, Any],
     split_columns: list[int],
     unused: list[int],
 ) -> dict[str, Any]:
-    """Return those of a table with a row an instance, and the `sources` of all that it gave."""
+    """Return the bags' `groups` and any `splits`, and the `sources` of every role."""
     table, fields = link.table, [Field(link, column) for column in unused]
-    sources = {role: table.place(column) for role, column in roles.items()}
-    found: dict[str, Any] = {"sources": sources, "groups": known.get("groups")}
-    if "group" not in roles and (own := patients.patient_fields(fields)):
-        found["groups"] = patients.with_strays(table.path, own[0].by_bag(), ids)
-        sources["group"] = own[0].place
+    sources = {role: table.describe_column(column) for role, column in roles.items()}
+    result: dict[str, Any] = {"sources": sources, "groups": annotations.get("groups")}
+    if "group" not in roles and (patient_fields := patients.patient_fields(fields)):
+        result["groups"] = patients.fill_missing_groups(table.path, patient_fields[0].by_bag(), ids)
+        sources["group"] = patient_fields[0].description
     elif "group" not in roles:
-        found |= patients.guess(table.path, ids, fields, known.get("labels"), sources)
-    # A flag that differs within a bag marks something of its instances.
+        result |= patients.infer_groups(table.path, ids, fields, annotations.get("labels"), sources)
+    # A flag that varies within a bag describes its instances, so it is not a split.
     split_columns = [
         j
         for j in split_columns
-        if not is_binary(spellings(table, j)[1]) or Field(link, j).by_bag() is not None
+        if not is_binary(factorize_labels(table, j)[1]) or Field(link, j).by_bag() is not None
     ]
     if split_columns:
-        codes, names = pd.factorize(splits.read_splits(table, split_columns, may_lack=False))
+        codes, names = pd.factorize(splits.read_splits(table, split_columns, allow_missing=False))
         bag = link.pairs["bag"].to_numpy()
-        found["splits"] = names[per_bag(table, split_columns[0], codes, bag, ids, "split")]
-        sources["split"] = places([Field(link, column) for column in split_columns])
-        splits.warn_of_shared_groups(table, found["groups"], found["splits"])
-    return found
+        result["splits"] = names[value_per_bag(table, split_columns[0], codes, bag, ids, "split")]
+        sources["split"] = describe_fields([Field(link, column) for column in split_columns])
+        splits.warn_of_shared_groups(table, result["groups"], result["splits"])
+    return result
 
 
 def _whole_numbers(table: Table, column: int) -> np.ndarray:
-    codes, cells = spellings(table, column)
+    codes, cells = factorize_labels(table, column)
     return np.array([as_number(cell) for cell in cells])[codes]
 
 
 def _with_categories(
-    table: Table, matrix: Any, names: list[str] | None, categorical: list[int]
+    table: Table, matrix: np.ndarray, names: list[str] | None, categorical: list[int]
 ) -> pd.DataFrame:
+    """Return the numeric features as a DataFrame, followed by the categorical columns."""
     if names is None:
         raise table.error("`categorical_columns` needs a table with a header. Add one.")
     frame = pd.DataFrame(matrix, columns=names)
     for column in categorical:
         codes, values = table.factorize(column)
-        # Of the words for a gap, NA and its like could well be names.
+        # Only '' and '?' count as missing, since a word such as NA could be a category.
         texts = np.array([None if text in ("", "?") else text for text in values], object)
         frame[table.names[column]] = pd.Categorical(texts[codes])
     return frame
 
 
 def _bags_of_rows(table: Table, column: int, guessed: bool) -> tuple[np.ndarray, list[str]]:
+    """Return each row's bag and the bags' ids, and warn if the ids look mistaken."""
     bag, ids = identifiers(table, column, "bag")
     name = table.names[column]
     if guessed and len(ids) == len(bag) > 1 and not name_key(name).startswith("bag"):
         warn(table.path, f"by {quote(name)}, every row is its own bag. Check `bag_column`.")
     seen: dict[str, str] = {}
-    if twin := next((text for text in ids if seen.setdefault(text.casefold(), text) != text), None):
-        pair = f"{quote(seen[twin.casefold()])} and {quote(twin)}"
+    if variant := next(
+        (text for text in ids if seen.setdefault(text.casefold(), text) != text), None
+    ):
+        pair = f"{quote(seen[variant.casefold()])} and {quote(variant)}"
         warn(table.path, f"{pair} are read as two bags. If they are one, spell them alike.")
     return bag, ids
 
 
 def _stored_features(
-    table: Table, matrix: Any, features: list[Column] | None, ignored: list[Column]
-) -> tuple[np.ndarray, list[str] | None]:
+    table: Table,
+    matrix: np.ndarray | csr_array,
+    features: list[Column] | None,
+    ignored: list[Column],
+) -> tuple[np.ndarray | csr_array, list[str] | None]:
     """Select from and check the features of a format that keeps them as a matrix."""
     names = table.matrix_names or column_names([""] * matrix.shape[1], has_header=False)
     if features is not None or ignored:
@@ -192,8 +211,7 @@ def _stored_features(
         kept = [j for j in chosen if j not in dropped]
         matrix, names = matrix[:, kept], [names[j] for j in kept]
     columns.check_names(table, names)
-    is_sparse = hasattr(matrix, "tocoo")
-    check_gaps(table, matrix, names)
-    return matrix if is_sparse else np.ascontiguousarray(
-        matrix
-    ), names if table.matrix_names else None
+    check_missing(table, matrix, names)
+    if not hasattr(matrix, "tocoo"):
+        matrix = np.ascontiguousarray(matrix)
+    return matrix, names if table.matrix_names else None

@@ -19,53 +19,61 @@ def slide_name(text: str) -> str:
     return _KNOWN_SUFFIXES.sub("", unicodedata.normalize("NFC", re.split(r"[/\\]", text)[-1]))
 
 
-def plain(text: str) -> str:
-    """Undo what pandas does to the whole numbers of a column with gaps: '515.0' is '515'."""
+def without_zero_decimals(text: str) -> str:
+    """Drop the '.0' that pandas adds to whole numbers in a column with missing values."""
     return number[1] if (number := _WHOLE_NUMBER.fullmatch(text)) else text
 
 
 def match(cells: Collection[str], names: Collection[str], are_files: bool) -> dict[str, str]:
-    """Return the name that each cell stands for, if there is one.
+    """Map each cell to the name that it stands for, omitting the cells that match none.
 
-    A looser spelling is tried only for names that no cell has matched, and only if it fits one.
+    Exact spellings are tried first. A looser spelling counts only if it fits just one name, which
+    no stricter spelling has matched. With `are_files`, folders and suffixes are ignored too.
     """
-    exact: list[Callable[[str], str]] = [str, plain, *[slide_name] * are_files]
-    known, found = set(names), dict[str, str]()
+    exact: list[Callable[[str], str]] = [str, without_zero_decimals]
+    if are_files:
+        exact.append(slide_name)
+    known = set(names)
+    matches: dict[str, str] = {}
     for form in exact:
-        found |= {c: name for c in cells if c not in found and (name := form(c)) in known}
+        matches |= {c: name for c in cells if c not in matches and (name := form(c)) in known}
     loose: list[tuple[Callable[[str], str], ...]] = [(_loose, _loose)]
     if are_files:
         loose += [(_loose_file, _loose), (_without_suffix, _loose), (_loose_file, _without_suffix)]
-    for of_cell, of_name in loose:
-        if len(found) == len(cells) or not (free := known - set(found.values())):
+    for cell_form, name_form in loose:
+        if len(matches) == len(cells) or not (free := known - set(matches.values())):
             break
-        by_form = _by_form(known, of_name)
-        found |= {
-            c: one for c in cells if c not in found and (one := by_form.get(of_cell(c))) in free
+        by_form = _by_form(known, name_form)
+        matches |= {
+            cell: candidate
+            for cell in cells
+            if cell not in matches and (candidate := by_form.get(cell_form(cell))) in free
         }
-    return found
+    return matches
 
 
-def match_beginnings(cells: Collection[str], names: Collection[str]) -> dict[str, str]:
-    """Return, for each name, the longest cell with which it begins, as a patient's id does."""
-    by_form, found = _by_form(cells, _loose), {}
+def match_prefixes(cells: Collection[str], names: Collection[str]) -> dict[str, str]:
+    """Map each name to the longest cell that begins it, as a patient's id begins a slide's name."""
+    by_form = _by_form(cells, _loose)
+    matches = {}
     for name in names:
         for end in _END_OF_ID.finditer(name):
             if cell := by_form.get(_loose(name[: end.start()])):
-                found[name] = cell
-    return found
+                matches[name] = cell
+    return matches
 
 
 def _by_form(texts: Collection[str], form: Callable[[str], str]) -> dict[str, str]:
+    """Map each normalised form to its text, omitting the forms that several texts share."""
     forms = {text: form(text) for text in texts}
     counts = Counter(forms.values())
-    return {own: text for text, own in forms.items() if own and counts[own] == 1}
+    return {key: text for text, key in forms.items() if key and counts[key] == 1}
 
 
 def _loose(text: str) -> str:
-    """Pass over letter case, the kind of punctuation, and the zeros that a spreadsheet drops."""
-    text = re.sub(r"[\W_]", "-", plain(text).casefold())
-    return text.lstrip("0") or "0" if text.isdigit() else text
+    """Normalise letter case, punctuation, and the leading zeros that a spreadsheet drops."""
+    text = re.sub(r"[\W_]", "-", without_zero_decimals(text).casefold())
+    return (text.lstrip("0") or "0") if text.isdigit() else text
 
 
 def _loose_file(text: str) -> str:

@@ -1,4 +1,8 @@
-"""Labels, proportions and groups: the columns that describe a bag or an instance."""
+"""Reads labels, proportions and ids from the columns that describe a bag or an instance.
+
+Throughout, `bag` is a (rows,) array that gives each row's position in `ids`, the bags' names.
+`what` is the word for the column in an error message.
+"""
 
 import math
 import re
@@ -11,10 +15,13 @@ from bkm_jax.io.errors import listing, quote, warn
 from bkm_jax.io.grammar import as_number, is_missing, looks_numeric
 from bkm_jax.io.numbers import number_matrix
 from bkm_jax.io.table import Table, merge_equal, name_key
-from bkm_jax.io.words import PAIRED, PLAIN, STAND_IN_CODES, STAND_INS
+from bkm_jax.io.words import PAIRED, PLACEHOLDER_CODES, PLACEHOLDER_WORDS, PLAIN
 
 _WORDS = dict.fromkeys(PLAIN, "1") | dict.fromkeys(PLAIN.values(), "0")
 _LIST_MARKS = "[;|]|,(?! )"
+# A magnitude. Smaller whole numbers are taken for class codes and respelt, as '1.0' is to '1'.
+# Larger ones may be ids, and keep their spelling.
+_CLASS_CODE_LIMIT = 100
 
 
 def first_row(codes: np.ndarray, code: int) -> int:
@@ -22,19 +29,24 @@ def first_row(codes: np.ndarray, code: int) -> int:
     return int(np.argmax(codes == code))
 
 
-def spellings(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
-    """Factorize labels so that 'Yes' is '1', '1.0' is '1', 'Cat' is 'cat' and a gap is ''."""
+def factorize_labels(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
+    """Return a code for each row and the distinct labels, with equivalent spellings merged.
+
+    '1.0' becomes '1', a missing value becomes '', and labels that differ in letter case take the
+    first spelling. If all are words such as 'yes' and 'no', they become '1' and '0'.
+    """
     codes, cells = table.factorize(column)
     # C4.5 ends each row with a full stop.
     stop = "." if not table.has_header and column == len(table.names) - 1 else ""
     seen: dict[str, str] = {}
-    values, has_signs = [], "+" in cells
+    has_signs = "+" in cells
+    values = []
     for cell in cells:
         cell = cell.removesuffix(stop)
         if has_signs and cell in ("-", "−", "–"):
             values.append(seen.setdefault("-", "-"))
             continue
-        if (number := as_number(cell)).is_integer() and abs(number) < 100:
+        if (number := as_number(cell)).is_integer() and abs(number) < _CLASS_CODE_LIMIT:
             cell = str(int(number))
         values.append("" if is_missing(cell) else seen.setdefault(cell.casefold(), cell))
     words = _WORDS | ({} if "0" in seen else {"-1": "0"})
@@ -47,45 +59,45 @@ def spellings(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
 
 
 def is_binary(values: list[str]) -> bool:
-    """Say whether the values from `spellings` are plainly positive and negative."""
+    """Say whether the values from `factorize_labels` are plainly positive and negative."""
     return bool(set(values) & {"0", "1"}) and set(values) <= {"0", "1", ""}
 
 
-def is_stand_in(cell: str) -> bool:
+def is_placeholder(cell: str) -> bool:
     """Say whether a cell is a word for no value, such as '[Not Available]'."""
-    return name_key(cell) in STAND_INS and cell not in ("+", "-") and bool(cell)
+    return name_key(cell) in PLACEHOLDER_WORDS and cell not in ("+", "-") and bool(cell)
 
 
-def stand_ins(values: list[str]) -> set[str]:
-    """Return those of the values from `spellings` that seem to stand for no label."""
-    words = set(filter(is_stand_in, values))
+def placeholders(values: list[str]) -> set[str]:
+    """Return the values from `factorize_labels` that seem to stand for a missing label."""
+    words = set(filter(is_placeholder, values))
     rest = set(values) - words - {""}
-    if rest - STAND_IN_CODES == {"0", "1"}:
-        return words | rest & STAND_IN_CODES
-    # Without them, there would be nothing to tell apart.
+    if rest - PLACEHOLDER_CODES == {"0", "1"}:
+        return words | (rest & PLACEHOLDER_CODES)
+    # If fewer than two classes would remain, such a word must be a class itself.
     return words if len(rest) > 1 else set()
 
 
 def identifiers(table: Table, column: int, what: str) -> tuple[np.ndarray, list[str]]:
     """Factorize a column of names exactly as written, none of which may be empty."""
     codes, values = table.factorize(column)
-    gaps = {"", "#N/A", "#REF!"} | (set() if table.columns[column].type == "string" else {"nan"})
-    # Among numbers, or among names in quotes, NA is no name.
+    missing = {"", "#N/A", "#REF!"} | (set() if table.columns[column].type == "string" else {"nan"})
+    # Among numbers, or among names in quotes, NA is a missing value and not a name.
     if "NA" in values and (
         table.bare_na or sum(not v.isdigit() for v in values) == 1 < len(values)
     ):
-        gaps.add("NA")
+        missing.add("NA")
     for code, value in enumerate(values):
-        if value in gaps:
+        if value in missing:
             problem = f"the {what} is missing. Give it on every row, or delete this one."
             raise table.error(problem, first_row(codes, code), column)
     return codes, values
 
 
-def per_bag(
+def value_per_bag(
     table: Table, column: int, codes: np.ndarray, bag: np.ndarray, ids: list[str], what: str
 ) -> np.ndarray:
-    """Return each bag's one code, or name the two rows that disagree."""
+    """Reduce the rows' `codes` to one for each bag, or raise an error at two rows that disagree."""
     firsts = np.unique(bag, return_index=True)[1]
     differs = codes != codes[firsts][bag]
     if differs.any():
@@ -107,7 +119,7 @@ def per_bag(
 
 def bag_labels(table: Table, column: int, bag: np.ndarray, ids: list[str]) -> np.ndarray | None:
     """Return a label for each bag: 0 and 1 if they are plainly binary, else strings."""
-    codes, values = spellings(table, column)
+    codes, values = factorize_labels(table, column)
     if values == [""]:
         return None
     for code, value in enumerate(values):
@@ -121,10 +133,12 @@ def bag_labels(table: Table, column: int, bag: np.ndarray, ids: list[str]) -> np
         else:
             continue
         raise table.error(problem, first_row(codes, code), column)
-    if doubtful := sorted(stand_ins(values)):
-        problem = f"{listing(doubtful)} in {table.place(column)} is read as a class. If it "
+    if doubtful := sorted(placeholders(values)):
+        problem = (
+            f"{listing(doubtful)} in {table.describe_column(column)} is read as a class. If it "
+        )
         warn(table.path, problem + "means that the label is not known, delete those rows.")
-    labels = np.array(values)[per_bag(table, column, codes, bag, ids, "label")]
+    labels = np.array(values)[value_per_bag(table, column, codes, bag, ids, "label")]
     return labels.astype(np.int64) if is_binary(values) else labels
 
 
@@ -134,23 +148,26 @@ def tag_labels(table: Table, column: int, bag: np.ndarray, ids: list[str]) -> pd
     if (lists := _tag_lists(cells)) is None:
         return None
     codes, joined = merge_equal(codes, ["\n".join(sorted(set(tags))) for tags in lists])
-    by_bag = pd.Series(joined, dtype=object)[per_bag(table, column, codes, bag, ids, "label")]
+    by_bag = pd.Series(joined, dtype=object)[value_per_bag(table, column, codes, bag, ids, "label")]
     return by_bag.reset_index(drop=True).str.get_dummies("\n")
 
 
 def _tag_lists(cells: list[str]) -> list[list[str]] | None:
-    """Split the cells, unless they are rather the names of classes, such as 'Carcinoma, NOS'."""
+    """Split each cell into tags, or return None if the cells are class names ('Carcinoma, NOS')."""
     for separator in _LIST_MARKS, "[,;|]", " ":
         seen: dict[str, str] = {}
         parts = ((part.strip("[]'\" ") for part in re.split(separator, cell)) for cell in cells)
-        lists = [[seen.setdefault(tag.casefold(), tag) for tag in own if tag] for own in parts]
-        alone = {tags[0] for tags in lists if len(tags) == 1}
-        several = [tags for tags in lists if len(tags) > 1]
-        if any(len(alone.intersection(tags)) > 1 for tags in several):
+        lists = [
+            [seen.setdefault(tag.casefold(), tag) for tag in cell_parts if tag]
+            for cell_parts in parts
+        ]
+        singles = {tags[0] for tags in lists if len(tags) == 1}
+        multiple = [tags for tags in lists if len(tags) > 1]
+        if any(len(singles.intersection(tags)) > 1 for tags in multiple):
             return lists
-        # Prose has no such separator, so it is enough that a tag is found in two cells.
+        # Class names rarely hold these separators, so a tag that recurs is evidence enough.
         counts = Counter(tag for tags in lists for tag in tags if not looks_numeric(tag))
-        if separator == _LIST_MARKS and any(counts[tag] > 1 for tags in several for tag in tags):
+        if separator == _LIST_MARKS and any(counts[tag] > 1 for tags in multiple for tag in tags):
             return lists
     return None
 
@@ -159,28 +176,28 @@ def several_labels(
     table: Table, columns: list[int], bag: np.ndarray, ids: list[str]
 ) -> pd.DataFrame:
     """Return a column of 0 and 1 for each label, with a row for each bag."""
-    found = {}
+    by_name = {}
     for column in columns:
-        found[table.names[column]] = labels = bag_labels(table, column, bag, ids)
+        by_name[table.names[column]] = labels = bag_labels(table, column, bag, ids)
         if labels is None or labels.dtype.kind != "i":
             raise table.error("each of `label_columns` holds 0 and 1. Recode it.", column=column)
-    return pd.DataFrame(found)
+    return pd.DataFrame(by_name)
 
 
 def bag_numbers(
     table: Table, column: int, bag: np.ndarray, ids: list[str], what: str, decimal: str | None
 ) -> np.ndarray:
     """Return a finite number for each bag."""
-    numbers = number_matrix(table, [column], decimal, may_lack=False)[:, 0]
+    numbers = number_matrix(table, [column], decimal, allow_missing=False)[:, 0]
     values, codes = np.unique(numbers, return_inverse=True)
-    return values[per_bag(table, column, codes, bag, ids, what)].astype(float)
+    return values[value_per_bag(table, column, codes, bag, ids, what)].astype(float)
 
 
 def instance_labels(
     table: Table, column: int, what: str = "an instance label"
 ) -> np.ndarray | None:
     """Return 1, 0 or NaN for each row. Beside 0, the value -1 means 'not annotated'."""
-    codes, values = spellings(table, column)
+    codes, values = factorize_labels(table, column)
     meanings = {"1": 1.0, "0": 0.0, "-1": math.nan, "": math.nan}
     for code, value in enumerate(values):
         if value not in meanings and value.casefold() not in _WORDS:
@@ -202,4 +219,4 @@ def proportions(table: Table, column: int, bag: np.ndarray, ids: list[str]) -> n
     codes, shares = merge_equal(codes, shares)
     if shares == ["nan"]:
         return None
-    return np.array(shares, float)[per_bag(table, column, codes, bag, ids, "proportion")]
+    return np.array(shares, float)[value_per_bag(table, column, codes, bag, ids, "proportion")]

@@ -1,4 +1,4 @@
-"""MATLAB files: named arrays as Andrews's are, a cell a bag, or a PRTools dataset."""
+"""Reads MATLAB files that hold named arrays, a cell for each bag, or a PRTools dataset."""
 
 import pickle
 import struct
@@ -17,6 +17,13 @@ from bkm_jax.io.table import Table, name_key
 
 Arrays = dict[str, Any]
 
+# Bytes in a MAT-file's header, of which the last two give the byte order.
+_HEADER_BYTES = 128
+# The format's code for a compressed variable (miCOMPRESSED).
+_COMPRESSED = 15
+# Bytes of compressed data, ample to unpack the eight-byte tag with which a variable begins.
+_PEEK_BYTES = 4096
+
 
 def read(source: Source) -> Table:
     """Read a MATLAB file of version 5 to 7."""
@@ -24,15 +31,19 @@ def read(source: Source) -> Table:
         raise DataFileError(source.path, "MATLAB's version 7.3 is not read. Save with '-v7'.")
     with library_errors(source.path, "MATLAB"):
         source.check_size(_matlab_size(source.data))
-        stored = {k: one for k, one in _load_matlab(source.data).items() if not k.startswith("__")}
-        arrays = {key: _plain(source, one) for key, one in stored.items()}
+        stored = {
+            key: array
+            for key, array in _load_matlab(source.data).items()
+            if not key.startswith("__")
+        }
+        arrays = {key: _as_array(source, array) for key, array in stored.items()}
         if not {"bag", "bagids", "bagid"} & set(map(name_key, arrays)):
             arrays = _from_other_layout(source, arrays)
     return as_table(source, arrays)
 
 
-def _plain(source: Source, array: Any) -> np.ndarray:
-    """Make a sparse matrix dense, and cells of single texts or numbers an array of them."""
+def _as_array(source: Source, array: Any) -> np.ndarray:
+    """Convert a sparse matrix, or a cell array of single strings or numbers, to a dense array."""
     if sparse.issparse(array):
         source.check_size(8 * int(array.shape[0]) * int(array.shape[1]))
         array = array.tocsc()
@@ -46,6 +57,7 @@ def _plain(source: Source, array: Any) -> np.ndarray:
 
 
 def _from_other_layout(source: Source, arrays: Arrays) -> Arrays:
+    """Find the features, bags and labels in a PRTools dataset, a struct or a cell array."""
     for key, array in arrays.items():
         fields = set(array.dtype.names or ())
         if type(array).__name__ == "MatlabOpaque":
@@ -57,48 +69,53 @@ def _from_other_layout(source: Source, arrays: Arrays) -> Arrays:
         if fields >= {"data", "nlab", "lablist", "ident"}:
             return _from_prtools(source, array.ravel()[0])
         if fields and array.size == 1:
-            inner = {name: _plain(source, array.ravel()[0][name]) for name in fields}
+            inner = {name: _as_array(source, array.ravel()[0][name]) for name in fields}
             return _from_other_layout(source, inner)
         if array.dtype == object and array.size and np.ndim(array.flat[0]) == 2:
-            others = {name: one for name, one in arrays.items() if name != key}
-            return _from_cells(source, array, others)
+            other_arrays = {name: value for name, value in arrays.items() if name != key}
+            return _from_cells(source, array, other_arrays)
     return arrays
 
 
 def _from_prtools(source: Source, dataset: Any) -> Arrays:
-    """Its labels are the instances', and a bag is positive if any of those is."""
+    """Unpack a PRTools dataset. It labels instances, and a bag is positive if any instance is."""
     names, ident = dataset["lablist"], dataset["ident"]
     if "milbag" not in (ident.dtype.names or ()):
         raise DataFileError(source.path, "this PRTools dataset has no bags. Add them with genmil.")
-    bag = _plain(source, ident["milbag"] if ident.size > 1 else ident["milbag"].flat[0]).ravel()
+    bag = _as_array(source, ident["milbag"] if ident.size > 1 else ident["milbag"].flat[0]).ravel()
     # With several lists of labels, the first is the default.
-    if (names := _plain(source, names)).dtype == object:
-        names = _plain(source, names.flat[0])
+    if (names := _as_array(source, names)).dtype == object:
+        names = _as_array(source, names.flat[0])
     numbers = dataset["nlab"].reshape(len(bag), -1)[:, 0].astype(int)
     labels = np.array(["", *(str(name).strip() for name in names.ravel())])[numbers]
     if "positive" in labels:
         labels = np.where(np.isin(bag, bag[labels == "positive"]), "positive", labels)
-    return {"features": _plain(source, dataset["data"]), "bag": bag, "label": labels}
+    return {"features": _as_array(source, dataset["data"]), "bag": bag, "label": labels}
 
 
-def _from_cells(source: Source, cells: np.ndarray, others: Arrays) -> Arrays:
-    """The labels are in a second column of cells, or an array of their own."""
+def _from_cells(source: Source, cells: np.ndarray, other_arrays: Arrays) -> Arrays:
+    """Unpack a cell array with one (instances, features) matrix for each bag.
+
+    The labels are in a second column of cells, or among `other_arrays`.
+    """
     if cells.shape[1] == 2 and all(np.size(cell) == 1 for cell in cells[:, 1]):
-        cells, others = cells[:, 0], others | {"bag_label": _plain(source, cells[:, 1])}
-    bags = [_plain(source, cell) for cell in cells.ravel()]
+        other_arrays = other_arrays | {"bag_label": _as_array(source, cells[:, 1])}
+        cells = cells[:, 0]
+    bags = [_as_array(source, cell) for cell in cells.ravel()]
     if len({bag.shape[1:] for bag in bags}) > 1 or not all(bag.size for bag in bags):
         problem = "the cells differ in width, or one is empty. Give each a row an instance."
         raise DataFileError(source.path, problem)
     features = np.concatenate(bags)
-    bag = np.repeat(np.arange(1, len(bags) + 1), [len(one) for one in bags])
-    labels = np.ravel(others.get("bag_label", []))
+    bag = np.repeat(np.arange(1, len(bags) + 1), [len(instances) for instances in bags])
+    labels = np.ravel(other_arrays.get("bag_label", []))
     if labels.dtype.kind in "biuf" and len(set(labels)) == 2 and features.shape[1] > 1:
-        last, is_positive = features[:, -1], labels == labels.max()
-        has_one = np.bincount(bag - 1, last == labels.max()) > 0
-        if np.isin(last, labels).all() and (has_one == is_positive).all():
+        last = features[:, -1]
+        is_positive = labels == labels.max()
+        has_positive = np.bincount(bag - 1, last == labels.max()) > 0
+        if np.isin(last, labels).all() and (has_positive == is_positive).all():
             warn(source.path, "left out the cells' last column, which holds their labels.")
             features = features[:, :-1]
-    return others | {"features": features, "bag": bag}
+    return other_arrays | {"features": features, "bag": bag}
 
 
 def _load_matlab(data: bytes) -> dict[str, Any]:
@@ -110,21 +127,23 @@ def _load_matlab(data: bytes) -> dict[str, Any]:
     command = [sys.executable, "-P", "-c", program, *filter(None, sys.path)]
     child = subprocess.run(command, input=data, capture_output=True)
     if child.returncode != 0:
-        complaints = child.stderr.decode(errors="replace").splitlines()
-        raise ValueError(complaints[-1] if complaints else "its structure is damaged")
-    # This pickle is the child's own account of the arrays, not something from the file.
+        error_lines = child.stderr.decode(errors="replace").splitlines()
+        raise ValueError(error_lines[-1] if error_lines else "its structure is damaged")
+    # The child process wrote this pickle. It does not come from the user's file.
     return pickle.loads(child.stdout)
 
 
 def _matlab_size(data: bytes) -> int:
     """Add up the sizes that the file's variables declare, without unpacking them."""
-    tag = struct.Struct("<II" if data[126:128] == b"IM" else ">II")
-    position, total = 128, 0
+    tag = struct.Struct("<II" if data[_HEADER_BYTES - 2 : _HEADER_BYTES] == b"IM" else ">II")
+    position, total = _HEADER_BYTES, 0
     while position + tag.size <= len(data):
         kind, size = tag.unpack_from(data, position)
         position += tag.size
-        if kind == 15:  # Compressed: the true tag is the first thing inside.
-            inside = zlib.decompressobj().decompress(data[position : position + 4096], tag.size)
+        if kind == _COMPRESSED:  # The tag with the unpacked size is the first thing inside.
+            inside = zlib.decompressobj().decompress(
+                data[position : position + _PEEK_BYTES], tag.size
+            )
             total += tag.unpack(inside)[1]
         else:
             total += size

@@ -1,4 +1,4 @@
-"""The parameter file of the authors' program: a comment line, then `key: value` lines."""
+"""Reads the parameter file of the authors' program: a comment, then `key: value` lines."""
 
 import difflib
 import math
@@ -10,10 +10,14 @@ from bkm_jax.io.errors import DataFileError, quote
 from bkm_jax.io.source import open_source
 
 _POSITIVE = ("lambda", "mu", "nu", "a", "b", "mua", "nua", "epsilon")
-_LEAST_WHOLE = {"ns": 1, "nskip": 1, "nc1": 0, "nc2": 0}
+_INTEGER_MINIMUMS = {"ns": 1, "nskip": 1, "nc1": 0, "nc2": 0}
 _ONLY_CHOICE = {"metric": "fdist2", "kernel": "kgaussian"}
-_KEYS = (*_LEAST_WHOLE, *_ONLY_CHOICE, *_POSITIVE, "m", "chi")
+_KEYS = (*_INTEGER_MINIMUMS, *_ONLY_CHOICE, *_POSITIVE, "m", "chi")
 _ENTRY = re.compile(r"(\w+)\s*[:=]\s*(.*)")
+# Bytes. A parameter file has a few short lines, so a larger file was given by mistake.
+_MAX_FILE_BYTES = 2**20
+# A difflib similarity, from 0 to 1. A first word this close to a key is a typo, not a comment.
+_MIN_KEY_SIMILARITY = 0.75
 
 
 def read_parameters(path: str | os.PathLike[str]) -> dict[str, float]:
@@ -38,14 +42,14 @@ def read_parameters(path: str | os.PathLike[str]) -> dict[str, float]:
         If a key is unknown or repeated, a value is out of range, or the file gives both
         constraints (`nc1`, `nc2`) and group statistics (`m`, `chi`).
     """
-    source = open_source(path, max_bytes=2**20)
+    source = open_source(path, max_bytes=_MAX_FILE_BYTES)
     lines = enumerate(source.utf8().decode().split("\n"), 1)
     entries = [(number, text) for number, line in lines if (text := line.split("#")[0].strip())]
     entries = [entry for entry in entries if not entry[1].startswith("```")]
     if entries and _is_comment(entries[0][1]):
         del entries[0]
     values: dict[str, float] = {}
-    places: dict[str, int] = {}
+    line_of_key: dict[str, int] = {}
     for number, line in entries:
         if (entry := _ENTRY.fullmatch(line)) is None:
             problem = f"{quote(line)} is not 'key: value'. Begin further comments with #."
@@ -54,8 +58,8 @@ def read_parameters(path: str | os.PathLike[str]) -> dict[str, float]:
         if key not in _KEYS:
             choices = ", ".join(difflib.get_close_matches(key, _KEYS, 1) or _KEYS)
             raise DataFileError(source.path, f"{quote(key)} is no key. Use {choices}.", number)
-        if places.setdefault(key, number) != number:
-            problem = f"{key} is set on line {places[key]} too. Delete one of the two."
+        if line_of_key.setdefault(key, number) != number:
+            problem = f"{key} is set on line {line_of_key[key]} too. Delete one of the two."
             raise DataFileError(source.path, problem, number)
         if key not in _ONLY_CHOICE:
             values[key] = _number(source.path, number, key, entry[2])
@@ -64,9 +68,9 @@ def read_parameters(path: str | os.PathLike[str]) -> dict[str, float]:
             raise DataFileError(source.path, problem, number)
     if not values:
         raise DataFileError(source.path, "no parameter is set. Write lines such as 'ns: 1000'.")
-    if values.keys() & {"nc1", "nc2"} and (shares := values.keys() & {"m", "chi"}):
+    if values.keys() & {"nc1", "nc2"} and (statistics := values.keys() & {"m", "chi"}):
         problem = "this sets both kinds of supervision. Keep nc1 and nc2, or m and chi."
-        raise DataFileError(source.path, problem, min(places[key] for key in shares))
+        raise DataFileError(source.path, problem, min(line_of_key[key] for key in statistics))
     if "lambda" in values:
         values["sigma"] = 1 / values["lambda"]
     return values
@@ -77,29 +81,30 @@ def _is_comment(line: str) -> bool:
     entry = _ENTRY.fullmatch(line)
     if entry is None:
         return line.split()[0].lower() not in _KEYS or not re.fullmatch(r"\w+\s+[\d.]+", line)
-    close = difflib.get_close_matches(entry[1].lower(), _KEYS, 1, cutoff=0.75)
+    close = difflib.get_close_matches(entry[1].lower(), _KEYS, 1, cutoff=_MIN_KEY_SIMILARITY)
     return not close or len(entry[2].split()) > 1
 
 
 def _number(path: Path, line: int, key: str, text: str) -> float:
+    """Parse the value of `key`, and check that it is in that key's range."""
     # A decimal comma is taken, except where it could set off thousands.
-    plain = text if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text) else text.replace(",", ".")
+    with_point = text if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text) else text.replace(",", ".")
     try:
-        value = float(plain)
+        value = float(with_point)
     except ValueError:
         value = math.nan
-    if key in _LEAST_WHOLE:
+    if key in _INTEGER_MINIMUMS:
         # In 'ns: 1.000' a thousand is as likely as one.
-        whole = value.is_integer() and not re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text)
-        if whole and value >= _LEAST_WHOLE[key]:
+        is_whole = value.is_integer() and not re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text)
+        if is_whole and value >= _INTEGER_MINIMUMS[key]:
             return int(value)
-        wanted = f"a plain whole number, {_LEAST_WHOLE[key]} or more"
+        expected = f"a plain whole number, {_INTEGER_MINIMUMS[key]} or more"
     elif key == "m":
         if 0 <= value <= 1:
             return value
-        wanted = "a number from 0 to 1"
+        expected = "a number from 0 to 1"
     elif (key == "chi" and value == 0) or 1e-300 < value < math.inf:
         return value
     else:
-        wanted = "a plain number, 0 or more" if key == "chi" else "a plain number above 0"
-    raise DataFileError(path, f"{key} is {quote(text)}. Make it {wanted}.", line)
+        expected = "a plain number, 0 or more" if key == "chi" else "a plain number above 0"
+    raise DataFileError(path, f"{key} is {quote(text)}. Make it {expected}.", line)

@@ -1,4 +1,4 @@
-"""Where a slide's patches lie, from what each tool writes beside their coordinates."""
+"""The size and extent of a slide's patches, from the attributes that each extractor writes."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -6,16 +6,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _MICROMETRES = ("um", "µm", "μm", "micron", "microns", "micrometer", "micrometre")
+# A quantile of the distances to the nearest patch. In sparse tissue many patches have no adjacent
+# one, so the median would be too long.
+_STRIDE_QUANTILE = 0.25
 
 
 class Placement(NamedTuple):
-    """Lengths are in the unit of the coordinates. What no file says is None."""
+    """A slide's patch size and extent, in the unit of its coordinates, or None where unknown."""
 
     patch_size: float | None = None
     extent: tuple[float, float] | None = None
     """The whole slide's width and height."""
     in_micrometres: bool = False
-    """Otherwise the unit is the slide's pixel at its full size."""
+    """Whether the unit is the micrometre, and not the pixel of the full-size slide."""
 
     @classmethod
     def of(cls, attributes: Mapping[str, Any]) -> "Placement":
@@ -25,7 +28,7 @@ class Placement(NamedTuple):
             size = attributes.get("tile_size_um", attributes.get("tile_size", 0))
             return cls(float(size) or None, None, True)
         if "downsample" in attributes:
-            # CLAM measures both at the level from which it cut the patches.
+            # CLAM gives the size and the extent at the level from which it cut the patches.
             factors = np.broadcast_to(attributes["downsample"], 2)
             size = factors[0] * attributes.get("patch_size", 0)
             extent = factors * attributes.get(
@@ -45,5 +48,4 @@ def stride(coords: np.ndarray) -> float:
     if len(distinct := np.unique(coords, axis=0)) < 2:
         return 0.0
     distances = KDTree(distinct).query(distinct, k=[2], p=np.inf)[0]
-    # In sparse tissue many patches have no neighbour, so the median would be too long.
-    return float(np.quantile(distances, 0.25, method="lower"))
+    return float(np.quantile(distances, _STRIDE_QUANTILE, method="lower"))

@@ -1,8 +1,8 @@
-"""AnnData files, which have a row for each cell and say in `obs` whose it is."""
+"""Reads AnnData files, which have a row for each cell and give its sample in `obs`."""
 
 from dataclasses import replace
 from io import BytesIO
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -10,29 +10,36 @@ import pyarrow as pa
 from scipy import sparse
 
 from bkm_jax.io import columns
-from bkm_jax.io.annotations import Wanted
+from bkm_jax.io.annotations import ReadOptions
 from bkm_jax.io.errors import DataFileError, library_errors, listing
 from bkm_jax.io.source import Source
 from bkm_jax.io.table import Table
 
-HDF5 = b"\x89HDF"
+if TYPE_CHECKING:
+    from anndata import AnnData
+
+HDF5_MAGIC = b"\x89HDF"
+# Columns. `obs` is often wide, so a message that asks for one of them lists more than usual.
+_MAX_LISTED_COLUMNS = 20
 
 
-def read(source: Source, wanted: Wanted, keep_sparse: bool) -> tuple[Table, Wanted]:
-    """Return `obs` with the features, and what is still wanted of that table.
+def read(source: Source, options: ReadOptions, keep_sparse: bool) -> tuple[Table, ReadOptions]:
+    """Return a table of `obs` and the features, and the options that still apply to it.
 
     The features are `X`, unless `feature_columns` names one of the arrays in `obsm`.
     """
     cells = _load(source)
     matrix, names = cells.X, list(map(str, cells.var_names))
-    if wanted.features and len(wanted.features) == 1 and (key := wanted.features[0]) in cells.obsm:
+    if (
+        options.features
+        and len(options.features) == 1
+        and (key := options.features[0]) in cells.obsm
+    ):
         matrix = (
             cells.obsm[key] if sparse.issparse(cells.obsm[key]) else np.asarray(cells.obsm[key])
         )
-        names, wanted = (
-            [f"{key}_{k}" for k in range(matrix.shape[1])],
-            replace(wanted, features=None),
-        )
+        names = [f"{key}_{k}" for k in range(matrix.shape[1])]
+        options = replace(options, features=None)
     if matrix is None or not len(cells):
         problem = f"X is empty. Fill it, or set `feature_columns` to one of {list(cells.obsm)}."
         raise DataFileError(source.path, problem)
@@ -44,45 +51,53 @@ def read(source: Source, wanted: Wanted, keep_sparse: bool) -> tuple[Table, Want
     table = Table(
         source.path,
         list(map(str, cells.obs.columns)),
-        [pa.chunked_array([pa.array(own.astype(object))]) for _, own in cells.obs.items()],
+        [pa.chunked_array([pa.array(column.astype(object))]) for _, column in cells.obs.items()],
         np.arange(1, len(cells) + 1),
         "row",
         decimal=".",
         matrix=matrix,
         matrix_names=names,
     )
-    bag = table.find(wanted.roles["bag"]) if "bag" in wanted.roles else _sample_column(table)
-    return replace(table, roles={"bag": bag}), wanted
+    bag = table.find(options.roles["bag"]) if "bag" in options.roles else _sample_column(table)
+    return replace(table, roles={"bag": bag}), options
 
 
-def by_sample(table: Table, wanted: Wanted) -> tuple[Table, Wanted]:
-    """Return the columns that the user named or that no sample varies in, with no row twice."""
-    bag = table.factorize(key := table.roles["bag"])[0]
-    roles = {role: table.look_up(one) for role, one in wanted.roles.items()}
+def by_sample(table: Table, options: ReadOptions) -> tuple[Table, ReadOptions]:
+    """Reduce a table of cells to its distinct rows about samples, and adapt the options to it.
+
+    The columns that remain are those constant within every sample, and any that the user named.
+    """
+    key = table.roles["bag"]
+    bag = table.factorize(key)[0]
+    roles = {role: table.look_up(name) for role, name in options.roles.items()}
     named = {
         key,
         *roles.values(),
-        *map(table.look_up, [*wanted.several_labels, *wanted.covariates]),
+        *map(table.look_up, [*options.several_labels, *options.covariates]),
     }
-    firsts, codes = np.unique(bag, return_index=True)[1], {}
+    firsts = np.unique(bag, return_index=True)[1]
+    codes = {}
     for column in set(range(len(table.names))) - {roles.get("instance_label")}:
-        own = table.columns[column].combine_chunks().dictionary_encode(null_encoding="encode")
-        own = own.indices.to_numpy()
-        if column in named or np.array_equal(own, own[firsts][bag]):
-            codes[column] = own
-    kept, names = sorted(codes), [table.names[column] for column in sorted(codes)]
-    found = replace(table, names=names, columns=[table.columns[j] for j in kept], matrix=None)
-    by_name = {r: wanted.roles[r] if j is None else table.names[j] for r, j in roles.items()}
+        encoded = table.columns[column].combine_chunks().dictionary_encode(null_encoding="encode")
+        cell_codes = encoded.indices.to_numpy()
+        if column in named or np.array_equal(cell_codes, cell_codes[firsts][bag]):
+            codes[column] = cell_codes
+    kept = sorted(codes)
+    names = [table.names[column] for column in kept]
+    samples = replace(table, names=names, columns=[table.columns[j] for j in kept], matrix=None)
+    by_name = {r: options.roles[r] if j is None else table.names[j] for r, j in roles.items()}
     by_name.pop("instance_label", None)
-    return found.take(np.flatnonzero(~pd.DataFrame(codes).duplicated())), replace(
-        wanted,
+    distinct_rows = np.flatnonzero(~pd.DataFrame(codes).duplicated())
+    return samples.take(distinct_rows), replace(
+        options,
         roles=by_name | {"bag": table.names[key]},
-        ignored=[one for one in wanted.ignored if one in names],
-        may_lack_labels=True,
+        ignored=[name for name in options.ignored if name in names],
+        labels_optional=True,
     )
 
 
-def _load(source: Source) -> Any:
+def _load(source: Source) -> "AnnData":
+    """Load an AnnData file, having checked the size that its arrays unpack to."""
     import h5py  # Slow to import, and most files do not need it.
 
     sizes: list[int] = []
@@ -90,7 +105,7 @@ def _load(source: Source) -> Any:
         if not {"obs", "var"} <= set(file):
             problem = "this is an HDF5 file, but not AnnData. If it is one slide, give its folder."
             raise DataFileError(source.path, problem)
-        file.visititems(lambda _, one: sizes.append(getattr(one, "nbytes", 0)))
+        file.visititems(lambda _, node: sizes.append(getattr(node, "nbytes", 0)))
     source.check_size(sum(sizes))
     try:
         import anndata
@@ -104,13 +119,13 @@ def _load(source: Source) -> Any:
 def _sample_column(table: Table) -> int:
     """Choose among the columns named like a sample, or else like a donor."""
     for is_likely in columns.is_slide, columns.is_person:
-        found = [j for j, name in enumerate(table.names) if is_likely(name)]
-        if len({table.factorize(column)[0].tobytes() for column in found}) > 1:
-            names = listing([table.names[column] for column in found])
+        candidates = [j for j, name in enumerate(table.names) if is_likely(name)]
+        if len({table.factorize(column)[0].tobytes() for column in candidates}) > 1:
+            names = listing([table.names[column] for column in candidates])
             raise table.error(f"any of {names} could be the bag. Set `bag_column`.")
-        if found:
-            return found[0]
-    names = listing(table.names, 20)
+        if candidates:
+            return candidates[0]
+    names = listing(table.names, _MAX_LISTED_COLUMNS)
     raise table.error(
         f"no column of obs is plainly the sample. Set `bag_column` to one of {names}."
     )

@@ -1,4 +1,4 @@
-"""From a path to bytes and text: local files only, gzip, encodings and the size limit."""
+"""Reads a local file as bytes or text, handling gzip, encodings and the size limit."""
 
 import gzip
 import math
@@ -13,15 +13,23 @@ from charset_normalizer import from_bytes
 
 from bkm_jax.io.errors import DataFileError, library_errors, warn
 
+# Bytes. The default limit on a file's unpacked size, so that a small file cannot exhaust memory.
 MAX_BYTES = 8 * 2**30
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# Bytes unpacked from gzip between checks of that limit.
 _CHUNK_BYTES = 2**24
-_UNCHECKED_BYTES = 2**28
+# Bytes. A gzip file that unpacks to more is read twice: once to measure it and once to keep it.
+# That trades time for not filling memory with a file that is then refused.
+_MAX_SINGLE_PASS_BYTES = 2**28
+# Bytes at the start of a file that are searched for NULs, enough to tell binary data from text.
+_NUL_SAMPLE_BYTES = 4096
+# Bytes per NUL. Fixed-width exports leave the odd NUL, but only a binary file has them this often.
+_MIN_BYTES_PER_NUL = 5
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
 @dataclass(frozen=True)
 class Source:
-    """A file's bytes, out of any gzip wrapper, and how the user wants them read."""
+    """A file's bytes, unpacked from any gzip wrapper, with the user's encoding and size limit."""
 
     path: Path
     data: bytes
@@ -44,8 +52,8 @@ class Source:
         data = self.data
         if self.encoding is not None or not data.isascii():
             data = self._decode().removeprefix("\ufeff").encode(errors="replace")
-        # Fixed-width exports leave the odd NUL; only a binary file is full of them.
-        if data.count(b"\0", 0, 4096) * 5 > min(len(data), 4096):
+        sample = data[:_NUL_SAMPLE_BYTES]
+        if sample.count(b"\0") * _MIN_BYTES_PER_NUL > len(sample):
             raise DataFileError(
                 self.path,
                 "this is not text. Save it as CSV, or set `encoding` if it is UTF-16 text.",
@@ -62,16 +70,16 @@ class Source:
                 problem = f"this is not {self.encoding} text ({error}). Set another `encoding`."
                 raise DataFileError(self.path, problem) from None
         # A table of numbers has too few words to tell more code pages apart, or to pass as prose.
-        found = from_bytes(self.data, cp_isolation=_ENCODINGS, threshold=math.inf).best()
-        if found is None:
+        decoded = from_bytes(self.data, cp_isolation=_ENCODINGS, threshold=math.inf).best()
+        if decoded is None:
             raise DataFileError(self.path, "this is not utf-8 text. Set `encoding`.")
-        if found.encoding == "cp1252":
+        if decoded.encoding == "cp1252":
             warn(self.path, "not UTF-8, so read as Windows-1252. Set `encoding` for another.")
-        return str(found)
+        return str(decoded)
 
 
 def readable(name: str | os.PathLike[str]) -> str:
-    r"""Return a file's name as valid text, with `\xe9` and the like for bytes that are none."""
+    r"""Return a file's name as valid text, with `\xe9` and the like for undecodable bytes."""
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
@@ -110,9 +118,9 @@ def _gunzip(path: Path, packed: bytes, max_bytes: int) -> bytes:
             size += len(chunk)
             check_size(path, size, max_bytes)
             # gzip records no trustworthy size, so a large file is measured before it is kept.
-            if size <= _UNCHECKED_BYTES:
+            if size <= _MAX_SINGLE_PASS_BYTES:
                 chunks.append(chunk)
-        if size <= _UNCHECKED_BYTES:
+        if size <= _MAX_SINGLE_PASS_BYTES:
             return b"".join(chunks)
         file.seek(0)
         return file.read(size)

@@ -1,4 +1,4 @@
-"""The form that every format is parsed into, and how a table's header is found."""
+"""`Table`, into which every format is parsed, and the search for a table's header."""
 
 import re
 import unicodedata
@@ -16,10 +16,17 @@ from bkm_jax.io.errors import DataFileError, listing, quote
 from bkm_jax.io.grammar import looks_numeric
 from bkm_jax.io.source import readable
 
-NameTest = Callable[[str], bool]
+NamePredicate = Callable[[str], bool]
 Record = tuple[int, list[str]]  # A line number and that line's cells.
 
+# Rows from which a table's layout is judged: enough to get past a title, and quick to parse.
 HEAD_ROWS = 60
+# Rows searched for familiar column names to choose a separator or a sheet. A header comes early.
+HEADER_SEARCH_ROWS = 10
+# Cells. Python strings take several times the room of Arrow's, so few are kept at once.
+_BLOCK_CELLS = 2**20
+# Columns. In a narrower table, a first row of 0, 1, 2, ... could well be data.
+_MIN_NUMBERED_COLUMNS = 5
 PADDING = " \t\n\r\0\xa0\u202f\u200b\u3000\ufeff"
 _SUMMARY = re.compile(r"((grand |sub)?totals?|summe|gesamt|sum|mean|average):?", re.IGNORECASE)
 
@@ -32,19 +39,21 @@ class Table:
     names: list[str]
     columns: list[pa.ChunkedArray]
     lines: np.ndarray
+    """Each row's position in the file, counted from 1."""
     unit: str = "line"
+    """What `lines` counts, for messages: 'line', 'row' or 'file'."""
     has_header: bool = True
     delimiter: str | None = None
     decimal: str | None = None
     """The decimal mark, where the format settles it."""
     roles: dict[str, int] = field(default_factory=dict)
-    """The positions of the bag column and its like, where the format settles them."""
+    """The position of each role's column, such as the bag's, where the format settles them."""
     several_labels: list[int] = field(default_factory=list)
-    """The positions of several labels a bag, likewise."""
+    """The positions of the label columns, where each bag has several labels."""
     bare_na: bool = False
-    """Whether NA stands without quotes where all text has them, as R writes a gap."""
+    """Whether NA stands without quotes where all text has them, as R writes a missing value."""
     matrix: Any = None
-    """The features, where the format keeps them apart from the other columns."""
+    """The (rows, features) array, dense or sparse, where the format keeps features apart."""
     matrix_names: list[str] | None = None
 
     def error(
@@ -84,39 +93,36 @@ class Table:
         return merge_equal(encoded.indices.to_numpy(), values)
 
     def take(self, rows: np.ndarray) -> "Table":
-        """Keep the rows at some positions."""
+        """Return a table of the rows at the given positions."""
         columns = [column.take(rows) for column in self.columns]
         return replace(self, columns=columns, lines=self.lines[rows])
 
-    def look_up(self, wanted: str | int) -> int | None:
+    def look_up(self, key: str | int) -> int | None:
         """Return the position of a column that the user named or numbered, if it is here."""
-        if not isinstance(wanted, str):
-            return (
-                int(wanted) % len(self.names)
-                if -len(self.names) <= wanted < len(self.names)
-                else None
-            )
-        if self.names.count(wanted) == 1:
-            return self.names.index(wanted)
-        alike = [j for j, name in enumerate(self.names) if name_key(name) == name_key(wanted)]
-        if alike[1:]:
-            raise self.error(f"{len(alike)} columns are called {quote(wanted)}. Rename one.")
+        if not isinstance(key, str):
+            width = len(self.names)
+            return int(key) % width if -width <= key < width else None
+        if self.names.count(key) == 1:
+            return self.names.index(key)
+        alike = [j for j, name in enumerate(self.names) if name_key(name) == name_key(key)]
+        if len(alike) > 1:
+            raise self.error(f"{len(alike)} columns are called {quote(key)}. Rename one.")
         return alike[0] if alike else None
 
-    def find(self, wanted: str | int) -> int:
-        """Do as `look_up` does, for a column that must be here."""
-        if (column := self.look_up(wanted)) is None:
-            raise self.error(f"there is no column {wanted!r}. Choose from {listing(self.names)}.")
+    def find(self, key: str | int) -> int:
+        """Return the position of a column that the user named or numbered, or raise an error."""
+        if (column := self.look_up(key)) is None:
+            raise self.error(f"there is no column {key!r}. Choose from {listing(self.names)}.")
         return column
 
-    def place(self, column: int) -> str:
+    def describe_column(self, column: int) -> str:
         """Name a column and its file for a message."""
         name = quote(self.names[column]) if self.names[column] else column + 1
         return f"column {name} of {readable(self.path.name)}"
 
 
 def merge_equal(codes: np.ndarray, values: list[str]) -> tuple[np.ndarray, list[str]]:
-    """Give equal values one code."""
+    """Merge the codes whose values are equal, and return the new codes and distinct values."""
     merged: dict[str, int] = {}
     new_codes = np.array([merged.setdefault(value, len(merged)) for value in values], np.int64)
     return new_codes[codes], list(merged)
@@ -134,30 +140,35 @@ def column_of(values: Sequence[str] | np.ndarray) -> pa.ChunkedArray:
     return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
 
 
-def find_start(rows: list[list[str]], is_known: NameTest) -> tuple[int, bool]:
-    """Find where a table begins among its first non-empty rows, and whether with a header.
+def find_start(rows: list[list[str]], is_known: NamePredicate) -> tuple[int, bool]:
+    """Return the index in `rows` at which a table begins, and whether that row is a header.
 
     The header is the row with the most familiar names above the first full row of
     numbers. Failing that it is the fullest row of words, if any comes first.
     """
     filled = [sum(map(bool, row)) for row in rows]
-    full = max(Counter(filled).items(), key=lambda item: (item[1], item[0]))[0]
+    usual_width = max(Counter(filled).items(), key=lambda item: (item[1], item[0]))[0]
     best, best_score = None, (0, 0)
     for i, row in enumerate(rows):
         known = _count_known(row, rows[i + 1 :], is_known)
         numbers = sum(map(looks_numeric, row))
-        if numbers and not known and filled[i] >= full:
+        if numbers and not known and filled[i] >= usual_width:
             break
-        if (known or not numbers) and filled[i] * 2 > full and (known, filled[i]) > best_score:
+        if (
+            (known or not numbers)
+            and filled[i] * 2 > usual_width
+            and (known, filled[i]) > best_score
+        ):
             best, best_score = i, (known, filled[i])
     if best is not None:
         return best, True
-    # Without a header, only a title is skipped: a row with gaps is data, to be reported.
+    # Without a header, only a title is skipped: a row with empty cells is data, to be reported.
     titles = (filled[i] == 1 and not any(map(looks_numeric, row)) for i, row in enumerate(rows))
     return next((i for i, is_title in enumerate(titles) if not is_title), 0), False
 
 
-def _count_known(row: list[str], below: list[list[str]], is_known: NameTest) -> int:
+def _count_known(row: list[str], below: list[list[str]], is_known: NamePredicate) -> int:
+    """Count the cells of a row that are familiar column names."""
     # A familiar word that recurs down its column, such as the class 'patient', is a value.
     return sum(
         not any(other[j : j + 1] == [cell] and other != row for other in below)
@@ -175,7 +186,7 @@ def column_names(first_row: list[str], has_header: bool) -> list[str]:
     return [unicodedata.normalize("NFC", " ".join(cell.split())) for cell in cells]
 
 
-def gather(
+def columns_from_records(
     path: Path, records: Iterable[Record], width: int, unit: str = "line"
 ) -> tuple[list[pa.ChunkedArray], np.ndarray]:
     """Turn rows of text into `width` columns and their line numbers."""
@@ -191,8 +202,7 @@ def gather(
             )
         lines.append(line)
         rows.append(cells)
-        # Python strings take several times the room of Arrow's, so few are kept at once.
-        if len(rows) * width > 2**20:
+        if len(rows) * width > _BLOCK_CELLS:
             blocks.append(_transpose(rows, width))
             rows = []
     blocks.append(_transpose(rows, width))
@@ -203,13 +213,13 @@ def _transpose(rows: list[list[str]], width: int) -> list[pa.Array]:
     return [pa.array([row[j] for row in rows], pa.string()) for j in range(width)]
 
 
-def finish(table: Table) -> Table:
+def trim_and_check(table: Table) -> Table:
     """Trim a parsed table, and refuse one with no data or with a spreadsheet's totals."""
     if len(table.lines) == 0:
         raise table.error("there are no rows of data. Export the file again.")
     if not table.has_header:
         table = _without_margins(table)
-    if not table.has_header and len(table.columns) >= 5:
+    if not table.has_header and len(table.columns) >= _MIN_NUMBERED_COLUMNS:
         first = (str(column[0].as_py()).removesuffix(".0") for column in table.columns)
         if all(cell == str(j) for j, cell in enumerate(first)):
             raise table.error("this row only numbers the columns. Name them, or delete it.", 0)

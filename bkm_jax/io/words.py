@@ -1,10 +1,10 @@
 """The words in which people write labels and splits."""
 
 PLAIN = {"1": "0", "yes": "no", "true": "false", "positive": "negative", "pos": "neg"}
-"""Positive labels, each with its negative, that mean the same wherever they stand."""
+"""Positive labels, each with its negative, that are unambiguous even without the other."""
 
 PAIRED = {"y": "n", "t": "f", "p": "n", "+": "-"}
-"""These do only as a pair: alone, a letter could be a class's initial and a dash a gap."""
+"""Labels that are binary only as a pair. Alone, a letter could be an initial and a dash missing."""
 
 CLASSES = {
     "present": "absent",
@@ -12,7 +12,7 @@ CLASSES = {
     "tumor": "normal",
     "tumour": "normal",
 }
-"""These are names, which a reader keeps. They still say which class is the positive one."""
+"""Names of positive classes, each with its negative. Readers keep these as names, not 0 and 1."""
 
 SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -20,11 +20,11 @@ SPLITS = {
     **dict.fromkeys(["test", "testing", "holdout", "heldout"], "test"),
 }
 
-STAND_INS = {
+PLACEHOLDER_WORDS = {
     *("unknown", "unk", "missing", "unlabeled", "unlabelled", "indeterminate", "discrepancy"),
     *("notavailable", "notapplicable", "notevaluated", "notreported", "notassessed", "notdone"),
     *("notknown", "notspecified", "nottested", "notperformed", "nodata", "pending", "tbd", ""),
 }
-"""What clinical tables write where they have no label, less any punctuation."""
-STAND_IN_CODES = {"-1", "-9", "-99", "-999", "9", "99", "999"}
-"""And what they write beside the labels 0 and 1."""
+"""The words that clinical tables write for a missing label, as `name_key` reduces them."""
+PLACEHOLDER_CODES = {"-1", "-9", "-99", "-999", "9", "99", "999"}
+"""The numbers that stand for a missing label in a column of 0 and 1."""

@@ -147,7 +147,7 @@ def test_the_limit_is_on_the_unpacked_size(tmp_path, kind):
 
 
 def test_a_large_gzip_file_is_measured_and_then_read(save, monkeypatch):
-    monkeypatch.setattr(source, "_UNCHECKED_BYTES", 10)
+    monkeypatch.setattr(source, "_MAX_SINGLE_PASS_BYTES", 10)
     assert source.open_source(save(gzip.compress(SPARSE.encode()))).data == SPARSE.encode()
 
 
