@@ -1,10 +1,12 @@
-"""Where the package keeps what it can make again."""
+"""The folder and limits of the cache of compiled code."""
 
 import os
 from pathlib import Path
 
-# Beyond so many bytes, JAX removes the compiled programs that have gone unused for longest.
-_CACHE_BYTES = 2**28
+# Bytes on disk. Beyond this, JAX removes the compiled programs that have gone unused for longest.
+_MAX_CACHE_BYTES = 2**28
+# Seconds. A program that compiles faster than this is not worth a file.
+_MIN_COMPILE_SECONDS = 0.1
 
 
 def cache_settings() -> dict[str, object]:
@@ -16,6 +18,6 @@ def cache_settings() -> dict[str, object]:
     )
     return {
         "jax_compilation_cache_dir": str(folder),
-        "jax_compilation_cache_max_size": _CACHE_BYTES,
-        "jax_persistent_cache_min_compile_time_secs": 0.1,
+        "jax_compilation_cache_max_size": _MAX_CACHE_BYTES,
+        "jax_persistent_cache_min_compile_time_secs": _MIN_COMPILE_SECONDS,
     }

@@ -101,9 +101,9 @@ def evaluate(
     reading: ReadOptions,
     options: ModelOptions,
     folds: Annotated[
-        int | None, Option(min=2, help="Cross-validate with so many folds; by default 5.")
+        int | None, Option(min=2, help="Cross-validate with this many folds; by default 5.")
     ] = None,
-    repeats: Annotated[int, Option(min=1, help="Cross-validate so many times.")] = 1,
+    repeats: Annotated[int, Option(min=1, help="Cross-validate this many times.")] = 1,
     report: Annotated[Path | None, Option(help="An HTML page to write it all to.")] = None,
     predictions: Annotated[Path | None, Option(help="A CSV for the held-out predictions.")] = None,
 ) -> None:

@@ -23,7 +23,8 @@ def run_batch(
 
     The `columns` name the source, and then the values in the rows that `write` returns.
     """
-    rows, unit, skipped = [], columns[0], 0
+    unit = columns[0]
+    rows, skipped = [], 0
     for source in tqdm(sources, f"{unit.title()}s", unit=unit, delay=1):
         try:
             result = compute(source)
@@ -35,6 +36,6 @@ def run_batch(
         else:
             rows += [(source, *row) for row in write(source, result)]
     finish()
-    write_csv(sys.stdout, {name: [row[at] for row in rows] for at, name in enumerate(columns)})
+    write_csv(sys.stdout, {name: [row[i] for row in rows] for i, name in enumerate(columns)})
     if skipped:
         raise ValueError(f"{skipped} of {len(sources)} {unit}s were skipped; the rest are done.")

@@ -16,11 +16,12 @@ class BoxFiles:
     """Gathers boxes image by image. An image with none is still listed in the JSON."""
 
     def __init__(self, folder: Path, classes: list[str], ids: CocoIds | None = None) -> None:
-        """The results take the `ids` of a ground truth, or else those of the data set."""
+        """results.json takes the `ids` of a ground truth, or else the same ids as boxes.json."""
         self.paths = folder / "boxes.csv", folder / "boxes.json", folder / "results.json"
         self._classes, self._ids = classes, ids
         self._files: list[Path] = []
         self._images: list[dict[str, Any]] = []
+        # A row is (image, class, x0, y0, x1, y1, score), with images and classes counted from 1.
         self._rows: list[tuple[Any, ...]] = []
 
     def add(self, image: Path, shape: tuple[int, ...], boxes: list[np.ndarray]) -> None:
@@ -28,8 +29,8 @@ class BoxFiles:
         self._files.append(image)
         size = {"height": shape[0], "width": shape[1]}
         self._images.append({"id": len(self._images) + 1, "file_name": readable(image)} | size)
-        for number, own in enumerate(boxes, 1):
-            for *corners, score in own.tolist():
+        for number, class_boxes in enumerate(boxes, 1):
+            for *corners, score in class_boxes.tolist():
                 self._rows.append((len(self._images), number, *map(int, corners), round(score, 4)))
 
     def write(self) -> None:
@@ -42,8 +43,8 @@ class BoxFiles:
         coco = {
             "info": {},
             "images": self._images,
-            "categories": [{"id": at, "name": name} for at, name in enumerate(self._classes, 1)],
-            "annotations": [{"id": at} | _annotation(*row) for at, row in enumerate(self._rows, 1)],
+            "categories": [{"id": i, "name": name} for i, name in enumerate(self._classes, 1)],
+            "annotations": [{"id": i} | _annotation(*row) for i, row in enumerate(self._rows, 1)],
         }
         results = [_annotation(*self._ids_of(*row[:2]), *row[2:]) for row in self._rows]
         for path, content in zip(self.paths[1:], (coco, results), strict=True):
@@ -51,6 +52,7 @@ class BoxFiles:
                 json.dump(content, file)
 
     def _ids_of(self, image: int, category: int) -> tuple[Any, Any]:
+        """Return the ids in results.json of an image and a class, given their numbers."""
         if self._ids is None:
             return image, category
         return self._ids.images[self._files[image - 1]], self._ids.categories[category - 1]

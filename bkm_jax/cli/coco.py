@@ -1,4 +1,4 @@
-"""The ids that a COCO ground truth gives to some images and classes."""
+"""The ids that a COCO ground truth gives to a batch's images and a model's classes."""
 
 import json
 import re
@@ -21,28 +21,31 @@ class CocoIds(NamedTuple):
         by_name: dict[str, list[tuple[list[str], Any]]] = {}
         with library_errors(path, "COCO"):
             truth = json.loads(path.read_bytes())
-            categories = {str(one["name"]): one["id"] for one in truth["categories"]}
-            for one in truth["images"]:
-                parts = re.split(r"[/\\]", one["file_name"])
-                by_name.setdefault(parts[-1], []).append((parts, one["id"]))
-        found = {image: _image_id(path, image, by_name.get(image.name, [])) for image in images}
-        if len(set(found.values())) < len(found):
+            categories = {str(entry["name"]): entry["id"] for entry in truth["categories"]}
+            for entry in truth["images"]:
+                parts = re.split(r"[/\\]", entry["file_name"])
+                by_name.setdefault(parts[-1], []).append((parts, entry["id"]))
+        ids = {image: _image_id(path, image, by_name.get(image.name, [])) for image in images}
+        if len(set(ids.values())) < len(ids):
             raise DataFileError(
                 path, "two images have the name of one here. List their folders too."
             )
         if len(classes) == len(categories) == 1:
-            return cls(found, [*categories.values()])
+            return cls(ids, [*categories.values()])
         names = match(classes, categories, are_files=False)
-        if strangers := [name for name in classes if name not in names]:
-            problem = f"no category is called {listing(strangers)}, only {listing([*categories])}. "
+        if unknown := [name for name in classes if name not in names]:
+            problem = f"no category is called {listing(unknown)}, only {listing([*categories])}. "
             raise DataFileError(path, problem + "Name them as the model's classes are named.")
-        return cls(found, [categories[names[name]] for name in classes])
+        return cls(ids, [categories[names[name]] for name in classes])
 
 
-def _image_id(path: Path, image: Path, namesakes: list[tuple[list[str], Any]]) -> Any:
-    if namesakes[1:]:
-        namesakes = [one for one in namesakes if list(image.parts[-len(one[0]) :]) == one[0]]
-    if len(namesakes) != 1:
+def _image_id(path: Path, image: Path, candidates: list[tuple[list[str], Any]]) -> Any:
+    """Return an image's id, given the path parts and id of each entry with its file name."""
+    if len(candidates) > 1:
+        candidates = [
+            (parts, id) for parts, id in candidates if list(image.parts[-len(parts) :]) == parts
+        ]
+    if len(candidates) != 1:
         problem = f"no one image here is {quote(image.name)}. Add it, or leave that image out."
         raise DataFileError(path, problem)
-    return namesakes[0][1]
+    return candidates[0][1]

@@ -1,7 +1,6 @@
 """`bkm evaluate`."""
 
 import sys
-from collections import defaultdict
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -13,9 +12,16 @@ from sklearn import metrics
 
 from bkm_jax.cli.data import Dataset, read_dataset
 from bkm_jax.cli.options import ModelOptions, ReadOptions
-from bkm_jax.cli.outputs import check_output, spare_inputs
-from bkm_jax.cli.predict import described_once, load_for_use, read_for
-from bkm_jax.cli.settings import has_several, is_recognizer, kind_for, machine_of, new_model
+from bkm_jax.cli.outputs import check_output, refuse_overwriting
+from bkm_jax.cli.predict import load_for_use, read_for_model, temporary_feature_cache
+from bkm_jax.cli.settings import (
+    AnyModel,
+    estimator_class_for,
+    estimator_of,
+    has_several,
+    is_recognizer,
+    new_model,
+)
 from bkm_jax.cli.train import fit
 from bkm_jax.evaluation import Evaluation, tasks
 from bkm_jax.evaluation.scores import MODEL
@@ -23,6 +29,7 @@ from bkm_jax.evaluation.validation import Study, given_split
 from bkm_jax.io import Bags
 from bkm_jax.io.atomic import write_csv
 
+# For an error message: what each estimator predicts, and how to ask for such labels.
 _LABELS_FROM = {
     "BayesianKernelMachine": "classes. Drop target_column and time_column",
     "BayesianKernelRegressor": "numbers. Name their column in target_column",
@@ -44,12 +51,12 @@ def run_evaluate(
     for output in outputs:
         check_output(output, *filter(None, [model_path]), path, *reading.tables(path))
     model = load_for_use(model_path) if model_path else None
-    data = read_for(model, path, reading) if model else read_dataset(path, reading)
-    spare_inputs(outputs, data.files)
-    is_crossed = bool(folds or repeats > 1 or reading.group_column)
+    data = read_for_model(model, path, reading) if model else read_dataset(path, reading)
+    refuse_overwriting(outputs, data.files)
+    is_cross_validated = bool(folds or repeats > 1 or reading.group_column)
     if model:
-        _check_kind(model, model_path, data)
-    if model and not is_crossed:
+        _check_labels(model, model_path, data)
+    if model and not is_cross_validated:
         if replace(options, quiet=False, cache_dir=None) != ModelOptions():
             raise ValueError(
                 "MODEL is fitted already. Drop the options for fitting, or add --folds."
@@ -57,66 +64,70 @@ def run_evaluate(
         if is_recognizer(model):
             model.set_params(cache_dir=options.cache_dir, progress_bar=not options.quiet)
         data = data.split("test")
-    template = model if model and not is_crossed else new_model(data, options, like=model)
-    instances, numbers = _InstanceScores(data), count(1)
+    template = model if model and not is_cross_validated else new_model(data, options, like=model)
+    instances = _InstanceScores(data)
+    fit_numbers = count(1)
 
-    def fit_to(rows: np.ndarray) -> Any:
+    def fit_to(rows: np.ndarray) -> "AnyModel | None":
+        """Return a new model fitted to the rows, or with no rows the model that was loaded."""
         if not len(rows):
             return model
         if not options.quiet:
-            print(f"Fit {next(numbers)}", file=sys.stderr)
+            print(f"Fit {next(fit_numbers)}", file=sys.stderr)
         part = data.take(rows)
-        own = new_model(part, options, like=model)
-        own = own.set_params(cache_dir=template.cache_dir) if data.is_images else own
-        return fit(own, part, options, is_part=True)
+        fold_model = new_model(part, options, like=model)
+        if data.is_images:
+            fold_model.set_params(cache_dir=template.cache_dir)
+        return fit(fold_model, part, options, is_part=True)
 
-    about = data.ids, data.get("groups"), getattr(data.items, "sites", None)
-    study = Study(_task(template, data), data.items, *about, fit_to, instances.add)
-    with described_once(template):
-        if model and not is_crossed:
+    groups, sites = data.get("groups"), data.get("sites")
+    study = Study(_task(template, data), data.items, data.ids, groups, sites, fit_to, instances.add)
+    with temporary_feature_cache(template):
+        if model and not is_cross_validated:
             rows = np.arange(len(data.ids))
-            found = study.run([[(rows[:0], rows)]], _standing(model, data))
-        elif is_crossed or data.get("splits") is None:
-            unit = reading.group_column or ("bag" if data.get("groups") is None else "patient")
-            found = study.cross_validate(folds, repeats, 0, unit)
+            result = study.run([[(rows[:0], rows)]], _describe_overlap(model, data))
+        elif is_cross_validated or data.get("splits") is None:
+            unit = reading.group_column or ("bag" if groups is None else "patient")
+            result = study.cross_validate(folds, repeats, 0, unit)
         else:
-            found = study.run([[given_split(data.get("splits"))]], "held out")
-    for name, value in (_lines(found, data) | instances.scores()).items():
+            result = study.run([[given_split(data.get("splits"))]], "held out")
+    for name, value in (_printed_lines(result, data) | instances.scores()).items():
         print(f"{name}: {value:.4f}" if isinstance(value, float) else f"{name}: {value}")
     if predictions:
-        write_csv(predictions, found.predictions)
+        write_csv(predictions, result.predictions)
     if report:
-        found.save_report(report)
+        result.save_report(report)
         print(f"Saved {report}", file=sys.stderr)
 
 
-def _check_kind(model: Any, model_path: Path | None, data: Dataset) -> None:
+def _check_labels(model: AnyModel, model_path: Path | None, data: Dataset) -> None:
     """Refuse labels that a fitted model does not predict."""
-    machine, labels = machine_of(model), data.get("labels")
-    if type(machine) is not kind_for(data):
-        raise ValueError(f"{model_path} predicts {_LABELS_FROM[type(machine).__name__]}.")
+    estimator, labels = estimator_of(model), data.get("labels")
+    if type(estimator) is not estimator_class_for(data):
+        raise ValueError(f"{model_path} predicts {_LABELS_FROM[type(estimator).__name__]}.")
     if labels is None or not hasattr(model, "classes_"):
         return
     classes = model.classes_.astype(str).tolist()
-    if (labels.ndim == 2) != (has_several(model) and not machine_of(model)._posterior.is_exclusive):
+    is_multi_label = has_several(model) and not estimator._posterior.is_exclusive
+    if (labels.ndim == 2) != is_multi_label:
         remedy = "label_column" if labels.ndim == 2 else f"--label-columns {','.join(classes)}"
         raise ValueError(f"{data.path} has another kind of labels than the model. Give {remedy}.")
-    if strangers := sorted(set(map(str, labels)) - set(classes)):
+    if unknown := sorted(set(map(str, labels)) - set(classes)):
         raise ValueError(
-            f"{data.path} has the label {strangers[0]!r}, but the model's classes are {classes}. "
+            f"{data.path} has the label {unknown[0]!r}, but the model's classes are {classes}. "
             "Use the same names."
         )
 
 
-def _task(model: Any, data: Dataset) -> tasks.Task:
+def _task(model: AnyModel, data: Dataset) -> tasks.Task:
+    """Return what is scored: the labels, or without any, the bags' shares of positives."""
     if data.get("labels") is None and data.get("proportions") is not None:
         return tasks.Shares(data.get("proportions"))
-    if is_recognizer(model):
-        model = getattr(model, "model_", model.model)
-    return tasks.task_of(model, Bags(data.ids), data.require_labels())
+    estimator = getattr(model, "model_", model.model) if is_recognizer(model) else model
+    return tasks.task_of(estimator, Bags(data.ids), data.require_labels())
 
 
-def _standing(model: Any, data: Dataset) -> str:
+def _describe_overlap(model: AnyModel, data: Dataset) -> str:
     """Say whether the bags or images are new to the model."""
     if is_recognizer(model):
         seen = model.model_._count_seen(model._extract(data.items))
@@ -128,21 +139,23 @@ def _standing(model: Any, data: Dataset) -> str:
     return f"{seen} of these {len(data.ids)} {kind} were in training" if seen else "held out"
 
 
-def _lines(found: Evaluation, data: Dataset) -> dict[str, Any]:
+def _printed_lines(result: Evaluation, data: Dataset) -> dict[str, Any]:
     """Return the model's scores, then all methods' with their intervals, then the findings."""
-    first = found.predictions.query("repeat == 0")
-    lines = {"method": found.method, "images" if data.is_images else "bags": len(first)}
-    lines |= dict(found.scores["score"].get(MODEL, {}))
+    first = result.predictions.query("repeat == 0")
+    lines = {"method": result.method, "images" if data.is_images else "bags": len(first)}
+    lines |= dict(result.scores["score"].get(MODEL, {}))
     if data.is_images and "roc_auc" in lines:
         from bkm_jax.vision.metrics import equal_error_accuracy
 
-        is_positive = first["label"] == found._task.names[1]  # type: ignore[attr-defined]
+        is_positive = first["label"] == result._task.names[1]  # type: ignore[attr-defined]
         lines["equal_error_accuracy"] = equal_error_accuracy(is_positive, first["probability"])
-    for where, table in ("", found.scores), (" by site", found.by_site):
-        for (method, metric), row in () if table is None else table.iterrows():
+    for where, table in ("", result.scores), (" by site", result.by_site):
+        if table is None:
+            continue
+        for (method, metric), row in table.iterrows():
             text = f"{row['score']:.3f} (90% interval {row['low']:.3f} to {row['high']:.3f})"
             lines[f"{metric}{where}, {method}"] = text
-    return lines | {f"finding {at}": text for at, text in enumerate(found.findings, 1)}
+    return lines | {f"finding {i}": text for i, text in enumerate(result.findings, 1)}
 
 
 class _InstanceScores:
@@ -150,9 +163,12 @@ class _InstanceScores:
 
     def __init__(self, data: Dataset) -> None:
         self.data = data
-        self.found: dict[str, list[Any]] = defaultdict(list)
+        self.share_errors: list[float] = []
+        self.truth: list[np.ndarray] = []
+        self.proba: list[np.ndarray] = []
 
-    def add(self, model: Any, rows: np.ndarray) -> None:
+    def add(self, model: AnyModel, rows: np.ndarray) -> None:
+        """Predict the instances of the bags at `rows`, if the model has one probability each."""
         part = self.data.take(rows)
         known, shares = part.get("instance_labels"), part.get("proportions")
         if (
@@ -161,20 +177,21 @@ class _InstanceScores:
             or has_several(model)
         ):
             return
-        chances = model.predict_instance_proba(part.items)
+        proba = model.predict_instance_proba(part.items)
         if shares is not None:
-            self.found["errors"] += [*([own.mean() for own in chances] - shares)]
+            self.share_errors.extend([bag.mean() for bag in proba] - shares)
         if known is not None:
-            self.found["truth"] += known
-            self.found["chances"] += chances
+            self.truth += known
+            self.proba += proba
 
     def scores(self) -> dict[str, float]:
         scores = {}
-        if errors := self.found["errors"]:
-            scores["mean_absolute_share_error"] = float(np.nanmean(np.abs(errors)))
-        columns = {name: np.concatenate([[], *self.found[name]]) for name in ("truth", "chances")}
-        if (table := pd.DataFrame(columns).dropna())["truth"].nunique() == 2:
-            pair = table["truth"], table["chances"]
+        if self.share_errors:
+            scores["mean_absolute_share_error"] = float(np.nanmean(np.abs(self.share_errors)))
+        truth, proba = np.concatenate([[], *self.truth]), np.concatenate([[], *self.proba])
+        table = pd.DataFrame({"truth": truth, "proba": proba}).dropna()
+        if table["truth"].nunique() == 2:
+            pair = table["truth"], table["proba"]
             scores["instance_roc_auc"] = metrics.roc_auc_score(*pair)
             scores["instance_average_precision"] = metrics.average_precision_score(*pair)
         return scores

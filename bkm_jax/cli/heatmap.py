@@ -31,8 +31,11 @@ def run_heatmap(
     slide_size: tuple[float, float] | None,
 ) -> None:
     model = load(model_path)
-    slides = [one for path in paths for one in (_with_tissue(path) if path.is_dir() else [path])]
-    if not (slides := list(dict.fromkeys(one.absolute() for one in slides))):
+    slides = []
+    for path in paths:
+        slides += _slides_with_patches(path) if path.is_dir() else [path]
+    slides = list(dict.fromkeys(slide.absolute() for slide in slides))
+    if not slides:
         raise ValueError(f"{paths[0]} has no files of slides. Give their features, such as .h5.")
     pictures = dict(zip(slides, _thumbnails(slides, thumbnail), strict=True))
 
@@ -47,7 +50,8 @@ def run_heatmap(
         return patches, figure
 
     def write(slide: Path, drawn: tuple[PatchMap, Figure]) -> list[tuple[Path, Path, float]]:
-        (patches, figure), (png, geojson) = drawn, targets[slide]
+        patches, figure = drawn
+        png, geojson = targets[slide]
         png.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(png) as file:
             figure.savefig(file, format="png", dpi=120)
@@ -60,24 +64,28 @@ def run_heatmap(
 
 
 def _thumbnails(slides: list[Path], given: Path | None) -> list[Path | None]:
+    """Return each slide's picture or None, given one picture or a folder to match by name."""
     if given is None or given.is_file():
         if given and len(slides) > 1:
             raise ValueError("One thumbnail is for one slide. Give --thumbnail their folder.")
         return [given] * len(slides)
     # A whole-slide file comes later, and so takes the place of a picture of the same name.
-    found = {
+    by_name = {
         slide_name(path.stem): path
         for suffixes in (IMAGE_SUFFIXES, WHOLE_SLIDE_SUFFIXES)
         for path in sorted(given.glob("*/*")) + sorted(given.iterdir())
         if path.suffix.lower() in suffixes
     }
-    if missing := [slide.stem for slide in slides if slide_name(slide.stem) not in found]:
+    if missing := [slide.stem for slide in slides if slide_name(slide.stem) not in by_name]:
         print(f"Warning: {given} has no thumbnail for {', '.join(missing)}.", file=sys.stderr)
-    return [found.get(slide_name(slide.stem)) for slide in slides]
+    return [by_name.get(slide_name(slide.stem)) for slide in slides]
 
 
-def _with_tissue(folder: Path) -> list[Path]:
-    """List a folder's slides, less those with no patches. Other faults come up in their turn."""
+def _slides_with_patches(folder: Path) -> list[Path]:
+    """List a folder's slides, without any that have no patches.
+
+    A slide with another fault stays in the list, and is reported when it is drawn.
+    """
     paths = list_slides(folder)
     for path in list(paths):
         with suppress(DataFileError):

@@ -12,12 +12,13 @@ from bkm_jax.cli.coco import CocoIds
 from bkm_jax.cli.data import read_dataset
 from bkm_jax.cli.options import ReadOptions
 from bkm_jax.cli.outputs import batch_targets, check_output, folder_names
-from bkm_jax.cli.predict import described_once, load_for_use
+from bkm_jax.cli.predict import load_for_use, temporary_feature_cache
 from bkm_jax.cli.settings import has_several, is_recognizer
 from bkm_jax.io.atomic import atomic_write
 from bkm_jax.vision.boxes import find_boxes
 from bkm_jax.vision.overlay import overlay
 
+# Each image's two outputs are named by its stem and these.
 _ENDINGS = ("_overlay.png", "_mask.png")
 
 
@@ -42,8 +43,8 @@ def run_localize(
         and image.name.endswith(_ENDINGS)
         and output.absolute() in image.absolute().parents
     }
-    images = [i for data in datasets for i in data.split("test").items if i not in earlier]
-    images = list(dict.fromkeys(image.absolute() for image in images))
+    images = [image for data in datasets for image in data.split("test").items]
+    images = list(dict.fromkeys(image.absolute() for image in images if image not in earlier))
     if clash := [path for path in paths if path.is_dir() and path.resolve() == output.resolve()]:
         raise ValueError(
             f"{clash[0]} holds the images, which could be overwritten. Give -o another."
@@ -54,30 +55,35 @@ def run_localize(
     several = has_several(model)
     classes = list(map(str, model.classes_)) if several else [str(model.pos_label_)]
     folders = [output / name for name in folder_names(classes)] if several else [output]
-    targets = [batch_targets(images, one, _ENDINGS, [model_path, *listed]) for one in folders]
+    targets = [batch_targets(images, folder, _ENDINGS, [model_path, *listed]) for folder in folders]
     box_files = BoxFiles(
         output, classes, CocoIds.of(ground_truth, images, classes) if ground_truth else None
     )
     for path in box_files.paths:
         check_output(path, model_path, *listed)
 
-    def look(image: Path) -> tuple[np.ndarray, str]:
+    def predict(image: Path) -> tuple[np.ndarray, str]:
+        """Return the (height, width, classes) probabilities, and the image's predicted class."""
         return np.atleast_3d(model.localize(image, crf)), str(model.predict([image])[0])
 
-    def write(image: Path, found: tuple[np.ndarray, str]) -> list[tuple[Any, ...]]:
-        (maps, predicted), rows, boxes = found, [], []
-        for name, own, values in zip(classes, targets, np.moveaxis(maps, 2, 0), strict=True):
+    def write(image: Path, result: tuple[np.ndarray, str]) -> list[tuple[Any, ...]]:
+        maps, predicted = result
+        rows, boxes = [], []
+        for name, files, values in zip(classes, targets, np.moveaxis(maps, 2, 0), strict=True):
+            overlay_path, mask_path = files[image]
             mask = values >= threshold
-            _save(own[image][0], overlay(image, values, threshold))
-            _save(own[image][1], Image.fromarray(mask).convert("L"))
-            boxes.append(find_boxes(values, threshold)[: None if name == predicted else 0])
-            rows.append((*own[image], mask.mean(), len(boxes[-1]), name))
+            _save(overlay_path, overlay(image, values, threshold))
+            _save(mask_path, Image.fromarray(mask).convert("L"))
+            # Only the class that the image is predicted to have keeps its boxes.
+            class_boxes = find_boxes(values, threshold)
+            boxes.append(class_boxes if name == predicted else class_boxes[:0])
+            rows.append((overlay_path, mask_path, mask.mean(), len(boxes[-1]), name))
         box_files.add(image, maps.shape, boxes)
         return rows
 
     columns = "image", "overlay", "mask", "object_share", "boxes", "class"
-    with described_once(model):
-        run_batch(images, look, write, columns, box_files.write)
+    with temporary_feature_cache(model):
+        run_batch(images, predict, write, columns, box_files.write)
 
 
 def _save(target: Path, picture: Image.Image) -> None:

@@ -9,13 +9,16 @@ import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any
 
 from bkm_jax.cli.app import app
 from bkm_jax.cli.options import ModelOptions, ReadOptions
 from bkm_jax.folders import cache_settings
 
-# The library's messages name Python arguments, whose flags are the same words.
+# Net allocations between two runs of the garbage collector. Python's default is far lower.
+_GC_THRESHOLD = 200_000
+
+# The library's messages name Python arguments, whose flags are the same words. This matches a
+# snake_case word, or a single word in backticks, unless it is part of a path or is in quotes.
 _ARGUMENT = re.compile(r"(?<![\w'\"/.-])`?([a-z]+(?:_[a-z]+)+|(?<=`)[a-z]+)`?(?![\w'\"/]|\.\w)(=?)")
 _FLAGS = {field.name for kind in (ModelOptions, ReadOptions) for field in fields(kind)}
 _FLAGS |= {"thumbnail", "folds", "pixel_size", "slide_size"}
@@ -28,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if arguments is None:
         # Imports make a great many objects that last. Looking through them for garbage, as they
         # come and again on leaving, would take a quarter of a short command's time.
-        gc.set_threshold(200_000)
+        gc.set_threshold(_GC_THRESHOLD)
         atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A redirected table would otherwise take the console's code page.
@@ -53,6 +56,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _with_flags(message: str) -> str:
+    """Rewrite the Python arguments in a message as flags: `num_chains` becomes --num-chains."""
+
     def flag(match: re.Match[str]) -> str:
         name = match[1]
         return f"--{name.replace('_', '-')}{match[2]}" if name in _FLAGS else match[0]
@@ -60,7 +65,7 @@ def _with_flags(message: str) -> str:
     return _ARGUMENT.sub(flag, message)
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     text = _with_flags(str(message)).replace("summary()", "`bkm summary`")
     text = text.replace("hamiltonian=True", "--hamiltonian")
     print(f"Warning: {text}", file=sys.stderr)

@@ -67,14 +67,14 @@ class ReadOptions:
     max_bytes: Annotated[int | None, Option(help="The most that a file may unpack to.")] = None
 
     def tables(self, folder: Path) -> list[Path]:
-        """Return the places where the tables about a folder of slides may be."""
+        """Return where the tables of labels and splits may be: as named, or inside `folder`."""
         named = *(self.labels or ()), *(self.splits or ())
         return [place for path in named for place in (path, folder / path)]
 
 
 @dataclass(frozen=True)
 class ModelOptions:
-    """How to fit. What is left out is the library's default."""
+    """How to fit. An option that is None takes the library's default."""
 
     pos_label: Annotated[str | None, Option(help="The class that holds the positives.")] = None
     class_weight: Annotated[str | None, Option(help="balanced, for a rare class.")] = None
@@ -135,18 +135,21 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer the fields of a command's dataclass arguments as options of their own."""
     parameters = inspect.signature(command).parameters
     groups: dict[str, Any] = {
-        name: one.annotation for name, one in parameters.items() if is_dataclass(one.annotation)
+        name: parameter.annotation
+        for name, parameter in parameters.items()
+        if is_dataclass(parameter.annotation)
     }
 
     @wraps(command)
     def wrapper(**values: Any) -> None:
-        for name, kind in groups.items():
-            values[name] = kind(**{field.name: values.pop(field.name) for field in fields(kind)})
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
         command(**values)
 
-    flat = [one for name, one in parameters.items() if name not in groups]
-    flat += [one for kind in groups.values() for one in inspect.signature(kind).parameters.values()]
-    flat = [one.replace(kind=inspect.Parameter.KEYWORD_ONLY) for one in flat]
+    flat = [parameter for name, parameter in parameters.items() if name not in groups]
+    for group in groups.values():
+        flat += inspect.signature(group).parameters.values()
+    flat = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in flat]
     wrapper.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {one.name: one.annotation for one in flat}
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
     return wrapper

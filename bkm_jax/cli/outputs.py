@@ -7,26 +7,29 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-# A disk with less room than this is taken to be full.
+if TYPE_CHECKING:
+    from bkm_jax.cli.settings import AnyModel
+
+# Bytes that are written to test a folder. A disk with less room is taken to be full.
 _TRIAL_BYTES = 2**20
-# File systems allow 255 bytes, which must also hold an ending and a number.
-_LONGEST_STEM = 200
+# Bytes in a file's stem. File systems allow 255, which must also hold an ending and a number.
+_MAX_STEM_BYTES = 200
 
 
 def check_output(output: Path, *inputs: Path) -> None:
     """Refuse a file that cannot or must not be written."""
     if output.is_dir():
         raise ValueError(f"{output} is a folder. Give -o the name of a file.")
-    spare_inputs([output], inputs)
+    refuse_overwriting([output], inputs)
     # A pipe or a device is written to as it is.
     if output.is_file() or not output.exists():
-        _try_folder(output.resolve().parent)
+        _check_writable(output.resolve().parent)
 
 
-def spare_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
-    """Refuse outputs of which one is an input, under whatever name."""
+def refuse_overwriting(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    """Raise an error if any output is the same file as an input, even under another name."""
     if existing := {_identity(path): path for path in outputs if path.is_file()}:
         for path in inputs:
             if path.is_file() and (clash := existing.get(_identity(path))):
@@ -40,17 +43,18 @@ def batch_targets(
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file. Give -o a folder.")
     targets = [[folder / f"{stem}{ending}" for ending in endings] for stem in _stems(sources)]
-    spare_inputs((path for own in targets for path in own), [*sources, *inputs])
-    _try_folder(folder)
+    refuse_overwriting((path for paths in targets for path in paths), [*sources, *inputs])
+    _check_writable(folder)
     return dict(zip(sources, targets, strict=True))
 
 
-def folder_names(labels: Iterable[Any]) -> list[str]:
+def folder_names(labels: Iterable[object]) -> list[str]:
     """Give each class a name of its own that is safe for a folder."""
-    return _distinct(re.sub(r"[^\w +-]", "_", _plain(str(one))).strip() or "_" for one in labels)
+    names = (re.sub(r"[^\w +-]", "_", _safe_name(str(label))).strip() for label in labels)
+    return _distinct(name or "_" for name in names)
 
 
-def save_somewhere(model: Any, output: Path) -> None:
+def save_with_fallback(model: "AnyModel", output: Path) -> None:
     """Save a model. If that fails, keep it elsewhere, and raise an error that says where."""
     try:
         model.save(output)
@@ -65,11 +69,13 @@ def save_somewhere(model: Any, output: Path) -> None:
 
 
 def _identity(path: Path) -> tuple[int, int]:
+    """Return the device and inode, which all links to a file share."""
     status = path.stat()
     return status.st_dev, status.st_ino
 
 
-def _try_folder(folder: Path) -> None:
+def _check_writable(folder: Path) -> None:
+    """Make a folder, and raise an error unless a trial file can be written in it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as file:
@@ -86,12 +92,13 @@ def _stems(sources: list[Path]) -> list[str]:
         return []
     root = os.path.commonpath([os.path.abspath(source.parent) for source in sources])
     relative = [Path(os.path.relpath(source, root)) for source in sources]
-    counts = Counter(str(path.with_suffix("")).casefold() for path in relative)
     bare = [path.with_suffix("") for path in relative]
+    counts = Counter(str(stem).casefold() for stem in bare)
     chosen = (
-        b if counts[str(b).casefold()] == 1 else r for b, r in zip(bare, relative, strict=True)
+        stem if counts[str(stem).casefold()] == 1 else path
+        for stem, path in zip(bare, relative, strict=True)
     )
-    return _distinct(os.path.join(*map(_plain, path.parts)) for path in chosen)
+    return _distinct(os.path.join(*map(_safe_name, path.parts)) for path in chosen)
 
 
 def _distinct(names: Iterable[str]) -> list[str]:
@@ -100,12 +107,13 @@ def _distinct(names: Iterable[str]) -> list[str]:
     for first in names:
         name, number = first, 1
         while name.casefold() in taken:
-            name = f"{first}-{(number := number + 1)}"
+            number += 1
+            name = f"{first}-{number}"
         taken[name.casefold()] = name
     return list(taken.values())
 
 
-def _plain(name: str) -> str:
+def _safe_name(name: str) -> str:
     """Make a name short enough to extend, and valid text, so that a table can list it."""
     valid = os.fsencode(name).decode(errors="replace").replace("\ufffd", "_")
-    return valid.encode()[:_LONGEST_STEM].decode(errors="ignore")
+    return valid.encode()[:_MAX_STEM_BYTES].decode(errors="ignore")

@@ -1,1 +1,1 @@
-"""The scikit-learn front door."""
+"""The scikit-learn estimators: a classifier, a regressor and a survival model."""

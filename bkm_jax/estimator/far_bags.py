@@ -5,29 +5,34 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_MOST_NAMED = 8
+# Bags that the warning names. It only counts the rest, to stay readable.
+_MAX_NAMED = 8
 _NAMES: ContextVar[list[str] | None] = ContextVar("far_bags", default=None)
 
 
 class NoveltyWarning(UserWarning):
-    """Some bags are so unlike those in training that the model cannot judge them."""
+    """Some bags are so unlike the training bags that the model cannot judge them."""
 
 
 @contextmanager
-def one_warning() -> Iterator[list[str]]:
-    """Yield a list for the names of far bags. The outermost such block warns, as it ends."""
+def single_novelty_warning() -> Iterator[list[str]]:
+    """Yield a list for the names of far bags.
+
+    Nested blocks share the list, and the outermost gives one `NoveltyWarning` as it ends.
+    """
     if (names := _NAMES.get()) is not None:
         yield names
         return
-    token = _NAMES.set(names := [])
+    names = []
+    token = _NAMES.set(names)
     try:
         yield names
     finally:
         _NAMES.reset(token)
     if names := list(dict.fromkeys(names)):
-        more = f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
+        more = f" and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else ""
         warnings.warn(
-            f"The features of {', '.join(names[:_MOST_NAMED])}{more} lie far outside the training "
+            f"The features of {', '.join(names[:_MAX_NAMED])}{more} lie far outside the training "
             "data, so the model cannot judge them, and any probabilities fall back towards the "
             "base rate. Check their units, and that they were made as the training features were.",
             NoveltyWarning,

@@ -1,7 +1,7 @@
 """A fitted model's prediction for one bag, as a pure JAX function.
 
 `decision_function` works on many bags at a time in NumPy, in place and in blocks. This is the same
-arithmetic in a form that can be traced, and a test holds the two to each other.
+arithmetic in a form that can be traced, and a test checks that the two agree.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp, ndtr
+from jax.typing import ArrayLike
 from scipy import sparse
 
 from bkm_jax.data.encoding import Encoding
@@ -25,13 +26,16 @@ from bkm_jax.pooled.posterior import PooledPosterior
 from bkm_jax.pooled.regressor import PooledValues
 from bkm_jax.pooled.scores import bag_scores, log_noise
 from bkm_jax.pooled.views import KernelSum
+from bkm_jax.posterior.classifier import Classifier, Posterior
 from bkm_jax.posterior.paper import PaperPosterior
 from bkm_jax.posterior.pooling import FLOOR
 from bkm_jax.posterior.several import OneVersusRest, Several
 from bkm_jax.storage.average import AverageOfClassifiers
 
 
-def as_function(posterior: Any, encoding: Encoding, num_features: int) -> Callable[..., Array]:
+def as_function(
+    posterior: Posterior | Classifier, encoding: Encoding, num_features: int
+) -> Callable[..., Array]:
     """Return a function of (instances, features) and a mask, with a value for each output."""
     if encoding.covariates:
         raise ValueError("as_function takes a bag's features alone. Fit without the covariates.")
@@ -40,7 +44,7 @@ def as_function(posterior: Any, encoding: Encoding, num_features: int) -> Callab
             "as_function needs features that are numbers. Encode the categories first."
         )
 
-    def function(features: Any, mask: Any = None) -> Array:
+    def function(features: ArrayLike, mask: ArrayLike | None = None) -> Array:
         features = jnp.asarray(features, jnp.result_type(float))
         if features.ndim != 2 or features.shape[1] != num_features or not len(features):
             raise ValueError(
@@ -58,46 +62,48 @@ def as_function(posterior: Any, encoding: Encoding, num_features: int) -> Callab
 
 
 @singledispatch
-def _predict(posterior: Any, features: Array, mask: Array) -> Array:
-    """Return the log odds of each output, or a regressor's number."""
+def _predict(posterior: Posterior | Classifier, features: Array, mask: Array) -> Array:
+    """Return (outputs,): the log odds, or a number or risk. Each kind of posterior has a rule."""
     raise ValueError("This kind of model from release 2 has no such function. Fit it again.")
 
 
 @_predict.register
-def _of_pooled(posterior: PooledPosterior, features: Array, mask: Array) -> Array:
-    draws = _draws(posterior, features, mask)
+def _predict_pooled(posterior: PooledPosterior, features: Array, mask: Array) -> Array:
+    draws = _pooled_draws(posterior, features, mask)
     return draws.mean(axis=0) if isinstance(posterior, PooledValues) else _mean_log_odds(draws)
 
 
 @_predict.register
-def _of_paper(posterior: PaperPosterior, features: Array, mask: Array) -> Array:
+def _predict_paper(posterior: PaperPosterior, features: Array, mask: Array) -> Array:
     draws, pooling = posterior.draws, posterior.pooling
     columns = posterior.kernel(
         _dense(draws.centres),
         _points(posterior.settings.ranks, posterior.settings.scaling, features),
     )
     responses = draws.coefficients.toarray() @ columns + draws.intercepts[:, None].astype("f4")
-    chances = ndtr(responses).mean(axis=0) if posterior.is_sampled else ndtr(responses.mean(axis=0))
-    chances, size = jnp.where(mask, chances, 0), mask.sum()
+    proba = ndtr(responses).mean(axis=0) if posterior.is_sampled else ndtr(responses.mean(axis=0))
+    proba, size = jnp.where(mask, proba, 0), mask.sum()
     pooled = {
-        "max": chances.max(),
-        "softmax": chances @ chances / (chances.sum() + 1e-15),
-        "mean": chances.sum() / size,
-        "sum": chances.sum(),
+        "max": proba.max(),
+        "softmax": proba @ proba / (proba.sum() + 1e-15),
+        "mean": proba.sum() / size,
+        "sum": proba.sum(),
     }[pooling.method]
     link = jnp.log(FLOOR + pooled * (1 - 2 * FLOOR))
     link -= 0 if pooling.method == "sum" else jnp.log(FLOOR + (1 - pooled) * (1 - 2 * FLOOR))
-    sized = pooling.size_slope * jnp.log(jnp.clip(size, *pooling.size_range))
-    return (pooling.slope * link + pooling.offset + sized)[None]
+    size_term = pooling.size_slope * jnp.log(jnp.clip(size, *pooling.size_range))
+    return (pooling.slope * link + pooling.offset + size_term)[None]
 
 
 @_predict.register
-def _of_average(posterior: AverageOfClassifiers, features: Array, mask: Array) -> Any:
-    return sum(weight * _of_paper(one, features, mask) for weight, one in posterior.bag_models())
+def _predict_average(posterior: AverageOfClassifiers, features: Array, mask: Array) -> Any:
+    return sum(
+        weight * _predict_paper(model, features, mask) for weight, model in posterior.bag_models()
+    )
 
 
 @_predict.register
-def _of_several(posterior: Several, features: Array, mask: Array) -> Array:
+def _predict_several(posterior: Several, features: Array, mask: Array) -> Array:
     if isinstance(posterior, OneVersusRest) and (
         posterior.is_exclusive or type(posterior) is not OneVersusRest
     ):
@@ -106,12 +112,13 @@ def _of_several(posterior: Several, features: Array, mask: Array) -> Array:
     return jnp.asarray(posterior.base_rates).at[np.flatnonzero(posterior.is_modelled)].set(outputs)
 
 
-def _draws(posterior: PooledPosterior, features: Array, mask: Array) -> Array:
+def _pooled_draws(posterior: PooledPosterior, features: Array, mask: Array) -> Array:
     """Return (draws, outputs): log odds, or numbers."""
-    basis, (coefficients, centre, missed), size = posterior.basis, posterior.columns, mask.sum()
+    basis, size = posterior.basis, mask.sum()
+    coefficients, centre, missed = posterior.columns
     points = [_points(view.ranks, view.scaling, features) for view in basis.views]
     columns = jnp.hstack(
-        [_sum(posterior, *pair) for pair in zip(basis.columns, points, strict=True)]
+        [_kernel_sum(posterior, *pair) for pair in zip(basis.columns, points, strict=True)]
     )
     functions = (columns - basis.column_means) @ basis.projection
     means = functions.mean(axis=0, where=mask[:, None])
@@ -120,19 +127,21 @@ def _draws(posterior: PooledPosterior, features: Array, mask: Array) -> Array:
     else:
         values = functions @ coefficients.of_functions.T * coefficients.sharpness
         inner = (logsumexp(values, 0, where=mask[:, None]) - jnp.log(size)) / coefficients.sharpness
-    of_bags, unseen = _bag_features(posterior, points[0], means, mask)
-    inner += coefficients.of_bags[:, : len(of_bags)] @ of_bags + unseen * missed - centre
+    bag_features, missed_spread = _bag_features(posterior, points[0], means, mask)
+    weights = coefficients.of_bags[:, : len(bag_features)]
+    inner += weights @ bag_features + missed_spread * missed - centre
     scores = bag_scores(inner[None], posterior.size_scale(size[None]), coefficients)
     scores = scores.reshape(-1, 1, posterior.num_outputs)
     if posterior.mode is not None:
         scores = posterior.outcome.around_mode(scores[-1], scores[:-1] - scores[:-1].mean(axis=0))
     if isinstance(posterior.outcome, Grades):
         noise = log_noise(posterior.size_scale(size[None]), posterior.draws.coefficients)
-        return posterior.outcome.log_odds(scores, noise.T[..., None])[:, 0]
+        return jnp.asarray(posterior.outcome.log_odds(scores, noise.T[..., None]))[:, 0]
     if isinstance(outcome := posterior.outcome, Numbers):
         return outcome.offset * (size if outcome.is_sum else 1) + outcome.unit * scores[:, 0]
     scores = scores[:, 0]
     if isinstance(outcome, Classes):
+        # A class's log odds are against all the other classes together.
         scores -= logsumexp(scores[:, None] + jnp.log(1 - jnp.eye(posterior.num_outputs)), axis=2)
     shown = getattr(posterior, "shown", None)
     return scores if shown is None else scores[:, shown, None]
@@ -140,10 +149,11 @@ def _draws(posterior: PooledPosterior, features: Array, mask: Array) -> Array:
 
 def _bag_features(
     posterior: PooledPosterior, points: Array, means: Array, mask: Array
-) -> tuple[Array, Any]:
-    """Return the features of the terms for the whole bag, and the spread that those miss."""
-    (kernel, shift), found = posterior.bag_terms[:2], [jnp.zeros(0)]
-    unseen: Any = 0
+) -> tuple[Array, Array | int]:
+    """Return the features of the whole-bag terms, and the bag kernel's spread that they miss."""
+    kernel, shift = posterior.bag_terms[:2]
+    features = [jnp.zeros(0)]
+    missed_spread: Array | int = 0
     if kernel:
         summaries = (
             points.mean(0, where=mask[:, None]),
@@ -151,17 +161,20 @@ def _bag_features(
         )
         # A model of sparse features has no kernel on their maxima.
         pairs = zip(kernel.columns, summaries, strict=False)
-        values = sum(_sum(posterior, kernels, summary[None])[0] for kernels, summary in pairs)
-        found.append((values - kernel.column_means) @ kernel.projection)
-        whole = kernel.height - 2 * jnp.mean(values) + kernel.column_means.mean()
-        unseen = jnp.sqrt(jnp.maximum(whole - found[-1] @ found[-1] - kernel.left_over, 1e-12))
+        values = sum(
+            _kernel_sum(posterior, kernels, summary[None])[0] for kernels, summary in pairs
+        )
+        features.append((values - kernel.column_means) @ kernel.projection)
+        variance = kernel.height - 2 * jnp.mean(values) + kernel.column_means.mean()
+        missed_variance = variance - features[-1] @ features[-1] - kernel.left_over
+        missed_spread = jnp.sqrt(jnp.maximum(missed_variance, 1e-12))
     if shift:
-        found.append((means - shift.mean) @ shift.projection)
-    return jnp.concatenate(found), unseen
+        features.append((means - shift.mean) @ shift.projection)
+    return jnp.concatenate(features), missed_spread
 
 
-def _sum(posterior: PooledPosterior, kernels: KernelSum, points: Array) -> Any:
-    """Return (points, centres)."""
+def _kernel_sum(posterior: PooledPosterior, kernels: KernelSum, points: Array) -> Any:
+    """Return (points, centres): the sum of the kernels of each width, times their amplitudes."""
     centres = _dense(kernels.centres)
     return sum(
         amplitude * posterior.kernel(centres / root, points / root).T
@@ -172,6 +185,7 @@ def _sum(posterior: PooledPosterior, kernels: KernelSum, points: Array) -> Any:
 
 
 def _points(ranks: Ranks | None, scaling: Scaling, features: Array) -> Array:
+    """Rank and scale the features, as they were in training."""
     return scaling(features if ranks is None else ranks.traced(features))
 
 
@@ -180,4 +194,5 @@ def _dense(matrix: Any) -> Any:
 
 
 def _mean_log_odds(draws: Array) -> Array:
+    """Return the log odds of the mean probability, given (draws, outputs) log odds."""
     return logsumexp(jax.nn.log_sigmoid(draws), 0) - logsumexp(jax.nn.log_sigmoid(-draws), 0)

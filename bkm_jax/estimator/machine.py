@@ -1,6 +1,5 @@
-"""The classifier: the library's front door."""
+"""The classifier's arguments and its fit. `predictor.py` has its predictions."""
 
-import os
 import warnings
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from scipy.special import expit
 from sklearn.base import clone
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from bkm_jax.data.bags import from_table
@@ -18,6 +18,7 @@ from bkm_jax.data.training import Training
 from bkm_jax.estimator.base import FITTED_TYPES, fitted_setting
 from bkm_jax.estimator.calibration import calibrated, read_share
 from bkm_jax.estimator.predictor import BagPredictor
+from bkm_jax.estimator.types import BagsLike
 from bkm_jax.fit.bag_data import BagData
 from bkm_jax.fit.classes import fit_several, labels_of_class, two_classes
 from bkm_jax.fit.grades import graded
@@ -26,6 +27,7 @@ from bkm_jax.fit.path import Result
 from bkm_jax.model.kernels import PairFunction
 from bkm_jax.model.prior import Prior
 from bkm_jax.model.supervision import UNKNOWN, Constraints, Pooled, Supervision
+from bkm_jax.model.types import FilePath
 from bkm_jax.pooled.classifier import PooledClassifier
 from bkm_jax.posterior import diagnostics, export
 from bkm_jax.posterior.classifier import SWAPPED
@@ -128,13 +130,21 @@ class BayesianKernelMachine(BagPredictor):
         The arguments that ask for the fitted model again. What the pooled model samples stays
         "auto", and its `prior_` is None.
     chosen_
-        The names of those that were left to the fit.
+        The names of the arguments that were left for the fit to choose.
 
     Examples
     --------
-    >>> model = BayesianKernelMachine(supervision=Constraints(min_positive=2), num_chains=2)
-    >>> model.get_params()["num_chains"]
-    2
+    In every other bag, the first instance lies apart from the rest. The bags' labels are enough to
+    find it.
+
+    >>> bags = np.random.default_rng(0).normal(size=(40, 5, 2))  # 40 bags of 5 instances
+    >>> y = np.arange(40) % 2
+    >>> bags[y == 1, 0] += 4
+    >>> model = BayesianKernelMachine(inference="laplace", progress_bar=False)
+    >>> model.fit(bags[:36], y[:36]).predict(bags[36:]).tolist()
+    [0, 1, 0, 1]
+    >>> int(model.predict_instance_proba(bags[-1:])[0].argmax())
+    0
     """
 
     supervision_ = fitted_setting("supervision")
@@ -218,7 +228,7 @@ class BayesianKernelMachine(BagPredictor):
 
     def fit(
         self,
-        bags: Any,
+        bags: BagsLike,
         y: Any = None,
         instance_labels: Any = None,
         *,
@@ -228,7 +238,7 @@ class BayesianKernelMachine(BagPredictor):
         groups: Any = None,
         sample_weight: Any = None,
         bag_ids: Any = None,
-        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint: FilePath | None = None,
         draws: "Draw | PooledDraw | None" = None,
     ) -> Self:
         """Draw from the posterior. After Ctrl-C the model keeps the draws made so far.
@@ -248,7 +258,7 @@ class BayesianKernelMachine(BagPredictor):
             Each bag's share of positives, held as firmly as `GroupStatistics.confidence` says.
             Exactly 0 or 1 fixes the bag's labels.
         min_positive, min_negative
-            One number a bag, in place of those in `Constraints`.
+            One number a bag, in place of the counts in `Constraints`.
         groups
             One id a bag, such as its patient. The refits leave a group out whole.
         sample_weight
@@ -295,24 +305,25 @@ class BayesianKernelMachine(BagPredictor):
             interrupted = self._fit_several(data, several, checkpoint)
         else:
             fit = graded(data, inputs.grades) if is_graded else two_classes(data)
-            results, interrupted = (
-                fit.run(checkpoint) if draws is None else (fit.adopt(draws, checkpoint), False)
-            )
+            if draws is None:
+                results, interrupted = fit.run(checkpoint)
+            else:
+                results, interrupted = fit.adopt(draws, checkpoint), False
             if results:
-                self._keep(results[0], data, fit.training)
+                self._store_result(results[0], data, fit.training)
                 labels = np.nan_to_num(fit.sample.label, nan=0.5)[:, None]
                 if is_graded:
                     labels = np.eye(len(self.classes_))[fit.training.values.astype(int)]
-                self._keep_novelty(data, fit.training.groups, labels)
+                self._store_novelty(data, fit.training.groups, labels)
         if interrupted:
             raise KeyboardInterrupt
-        self._warn_of_direction()
-        for one in self._members():
-            one._warn_of_chains()
+        self._warn_if_swapped()
+        for member in self._members():
+            member._warn_of_chains()
         return self
 
     def calibrate(
-        self, bags: Any, instance_labels: Any = None, *, share: Any = None, bag_ids: Any = None
+        self, bags: BagsLike, instance_labels: Any = None, *, share: Any = None, bag_ids: Any = None
     ) -> Self:
         """Settle the level of the instances' probabilities, which bag labels leave in doubt.
 
@@ -322,7 +333,7 @@ class BayesianKernelMachine(BagPredictor):
         Parameters
         ----------
         bags
-            Those of training, or any others.
+            The training bags, or any other bags.
         instance_labels
             Labels for some of their instances, as `fit` takes them. `suggest_labels` chooses well.
         share
@@ -330,7 +341,8 @@ class BayesianKernelMachine(BagPredictor):
             dict by class.
         """
         check_is_fitted(self)
-        members, names = self._members(), self.classes_.tolist() if self._has_several else None
+        members = self._members()
+        names = self.classes_.tolist() if self._has_several else None
         if not isinstance(members[0]._posterior, PooledClassifier):
             raise ValueError(
                 "calibrate is for the pooled model, and this is the paper's. Give instance_labels "
@@ -338,37 +350,42 @@ class BayesianKernelMachine(BagPredictor):
             )
         if instance_labels is None and share is None:
             raise ValueError("calibrate needs instance_labels or a share. Give one, or both.")
-        checked = self._check_bags(data := from_table(bags, bag_ids), None)
+        bags = from_table(bags, bag_ids)
+        checked = self._check_bags(bags, None)
         modelled = np.flatnonzero(self._posterior.is_modelled).tolist() if names else [0]
         known = None
         if instance_labels is not None:
-            given = read_instance_labels(data, instance_labels, checked, checked.sizes >= 0)
-            each = [labels_of_class(given, names, at) if names else given for at in modelled]
-            known = np.column_stack([known_labels(checked, own) for own in each])
+            given = read_instance_labels(bags, instance_labels, checked, checked.sizes >= 0)
+            by_class = [labels_of_class(given, names, k) if names else given for k in modelled]
+            known = np.column_stack([known_labels(checked, labels) for labels in by_class])
         if not checked.num_instances or (share is None and np.all(known == UNKNOWN)):
             raise ValueError("No instance has a label. Fill in 1 or 0 for some of them.")
         share = None if share is None else read_share(share, names)[modelled]
 
-        checked, roll = checked.select(checked.sizes > 0), members[0]._bag_ids
-        in_training = dict(zip(roll.fingerprints, np.flatnonzero(roll.is_kept), strict=True))
-        numbers = [in_training.get(mark) for mark in checked.fingerprints()]
+        # Any training bags among these are recognised, so that `instance_proba_` follows the link.
+        checked = checked.select(checked.sizes > 0)
+        ids = members[0]._bag_ids
+        training_index = dict(zip(ids.fingerprints, np.flatnonzero(ids.is_kept), strict=True))
+        indices = [training_index.get(fingerprint) for fingerprint in checked.fingerprints()]
         old = [
-            None if at is None else np.column_stack([one.instance_proba_[at] for one in members])
-            for at in numbers
+            None
+            if bag is None
+            else np.column_stack([member.instance_proba_[bag] for member in members])
+            for bag in indices
         ]
-        whole = replace(members[0]._posterior, shown=None)
-        posterior, new = calibrated(whole, checked, known, share, old)
-        for output, one in enumerate(members):
-            one._posterior = replace(posterior, shown=output)
-            for at, chances in zip(numbers, new, strict=True):
-                if chances is not None:
-                    one.instance_proba_[at] = chances[:, output]
+        all_outputs = replace(members[0]._posterior, shown=None)
+        posterior, new = calibrated(all_outputs, checked, known, share, old)
+        for output, member in enumerate(members):
+            member._posterior = replace(posterior, shown=output)
+            for bag, proba in zip(indices, new, strict=True):
+                if proba is not None:
+                    member.instance_proba_[bag] = proba[:, output]
         if names:
             self._posterior = replace(self._posterior, models=(posterior,))
             self._join_instance_proba()
         return self
 
-    def make_problem(self, bags: Any, y: Any = None, **labels: Any) -> Any:
+    def make_problem(self, bags: BagsLike, y: Any = None, **labels: Any) -> Any:
         """Return the input of `init` and `step`, for a chain of your own.
 
         That is the paper's `Problem`, or a `PooledProblem` if the supervision is `Pooled()`. It
@@ -395,7 +412,8 @@ class BayesianKernelMachine(BagPredictor):
         if not self._has_several:
             return super().summary()
         named = zip(self.classes_.tolist(), self.estimators_, strict=True)
-        return diagnostics.summarize_each({name: one.summary() for name, one in named if one})
+        summaries = {name: member.summary() for name, member in named if member}
+        return diagnostics.summarize_each(summaries)
 
     def to_arviz(self) -> Any:
         """Return the draws for `az.summary`, `az.loo`, `az.compare` and predictive checks.
@@ -410,55 +428,59 @@ class BayesianKernelMachine(BagPredictor):
             raise ValueError("Each class has traces of its own. Use estimators_[k].to_arviz().")
         return export.to_arviz(self.posterior_, self._bag_draws)
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
 
-    def _keep(self, result: Result, data: BagData, training: Training) -> None:
-        super()._keep(result, data, training)
+    def _store_result(self, result: Result, data: BagData, training: Training) -> None:
+        super()._store_result(result, data, training)
         inputs = data.inputs
         self.classes_, self._positive_index = training.classes, training.positive_index
+        # Two grades keep their given order, even where it is not the sorted one.
         if inputs.grades is not None and inputs.grades.tolist() == self.classes_.tolist()[::-1]:
             self.classes_, self._positive_index = self.classes_[::-1], 1 - self._positive_index
         # Bags of weight zero keep their places, and have the probabilities of new bags.
         sizes = np.zeros(len(inputs.is_kept), int)
         sizes[inputs.is_kept], sizes[~inputs.is_kept] = inputs.bags.sizes, inputs.dropped.sizes
-        is_kept, (chance, inclusion) = np.repeat(inputs.is_kept, sizes), np.zeros((2, sizes.sum()))
-        chance[is_kept], inclusion[is_kept] = result.instance_proba, result.inclusion_proba
+        is_kept = np.repeat(inputs.is_kept, sizes)
+        proba, inclusion = np.zeros((2, sizes.sum()))
+        proba[is_kept], inclusion[is_kept] = result.instance_proba, result.inclusion_proba
         if not is_kept.all():
-            chance[~is_kept] = result.posterior.instance_mean(self._encoding(inputs.dropped))[:, 0]
-        self.instance_proba_ = np.split(chance, np.cumsum(sizes)[:-1])
+            proba[~is_kept] = result.posterior.instance_mean(self._encoding(inputs.dropped))[:, 0]
+        self.instance_proba_ = np.split(proba, np.cumsum(sizes)[:-1])
         self.inclusion_proba_ = inclusion
 
-    def _fit_several(self, data: BagData, several: SeveralLabels, checkpoint: Any) -> bool:
-        """Fit, and keep an estimator for each class. Return whether Ctrl-C came."""
+    def _fit_several(
+        self, data: BagData, several: SeveralLabels, checkpoint: FilePath | None
+    ) -> bool:
+        """Fit several classes, and keep an estimator for each. Return whether Ctrl-C came."""
         posterior, results, interrupted = fit_several(data, several, checkpoint)
         if posterior is None:
             return interrupted
-        self._keep_input(data)
-        self._keep_novelty(data, results[0][1].groups, 1.0 * several.present)
+        self._store_input(data)
+        self._store_novelty(data, results[0][1].groups, 1.0 * several.present)
         self.classes_, self._posterior = several.classes, posterior
         self.estimators_ = [None] * len(several.classes)
         for index, (result, training) in zip(
             np.flatnonzero(posterior.is_modelled), results, strict=True
         ):
             self.estimators_[index] = clone(self).set_params(class_weight=None, kernel=self.kernel)
-            self.estimators_[index]._keep(result, data, training)
+            self.estimators_[index]._store_result(result, data, training)
         self._join_instance_proba()
         return interrupted
 
     def _join_instance_proba(self) -> None:
-        like = self._members()[0].instance_proba_
+        """Give `instance_proba_` a column for each class; one not modelled has its base rate."""
+        sizes = [len(proba) for proba in self._members()[0].instance_proba_]
         columns = [
-            np.concatenate(one.instance_proba_)
-            if one
-            else np.full(sum(map(len, like)), expit(rate))
-            for one, rate in zip(self.estimators_, self._posterior.base_rates, strict=True)
+            np.concatenate(member.instance_proba_) if member else np.full(sum(sizes), expit(rate))
+            for member, rate in zip(self.estimators_, self._posterior.base_rates, strict=True)
         ]
-        self.instance_proba_ = np.split(np.column_stack(columns), np.cumsum([*map(len, like[:-1])]))
+        self.instance_proba_ = np.split(np.column_stack(columns), np.cumsum(sizes[:-1]))
 
-    def _warn_of_direction(self) -> None:
+    def _warn_if_swapped(self) -> None:
+        """Warn if the fit found that the other class would serve better as the positive one."""
         if not self._has_several and SWAPPED in self._posterior.left_out:
             other = self.classes_.tolist()[1 - self._positive_index]
             warnings.warn(

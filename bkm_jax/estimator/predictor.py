@@ -12,12 +12,20 @@ from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.memory import host_memory, require_memory
 from bkm_jax.estimator.base import BagModel
 from bkm_jax.estimator.in_parts import in_parts
+from bkm_jax.estimator.types import BagsLike
 from bkm_jax.model.checks import check_choice, check_count, check_fraction
+from bkm_jax.model.types import AnyArray
 from bkm_jax.pooled.classifier import PooledClassifier
 from bkm_jax.pooled.graded import PooledGrades
+from bkm_jax.posterior.classifier import Classifier
 from bkm_jax.posterior.novelty import Cautious
 from bkm_jax.posterior.several import Several
 from bkm_jax.posterior.suggestions import most_doubtful
+
+# Bytes that `predict_draws` allows for one draw of a bag: a float64, and its temporary copies.
+_BYTES_PER_BAG_DRAW = 32
+# Bytes for one draw of an instance, which is a float32.
+_BYTES_PER_INSTANCE_DRAW = 4
 
 
 class BagPredictor(ClassifierMixin, BagModel):
@@ -25,8 +33,8 @@ class BagPredictor(ClassifierMixin, BagModel):
 
     Each takes bags in any form that `fit` does. Results for a table with `bag_ids` come in the
     order in which the ids first appear. With several classes, every result that is not a label
-    gains an axis for them, after that of the bags or instances. With grades only the results for
-    bags do, and an instance has one probability: that of being of the kind that raises a grade.
+    gains an axis for them, after the axis of the bags or instances. With grades only the results
+    for bags do, and an instance has one probability: that it is of the kind that raises a grade.
     """
 
     classes_: np.ndarray
@@ -36,6 +44,7 @@ class BagPredictor(ClassifierMixin, BagModel):
 
     @property
     def _has_several(self) -> bool:
+        """Whether there are more than two unordered classes, or several labels."""
         return isinstance(self._posterior, Several)
 
     @property
@@ -47,11 +56,11 @@ class BagPredictor(ClassifierMixin, BagModel):
         """Whether a bag has a result for each class."""
         return self._has_several or self._has_grades
 
-    def predict(self, bags: Any, *, bag_ids: Any = None) -> np.ndarray:
+    def predict(self, bags: BagsLike, *, bag_ids: Any = None) -> np.ndarray:
         """Return each bag's most probable class, or for several labels a row of 0 and 1.
 
-        Of grades it returns the one that serves the quadratic kappa best, which may be further from
-        the usual grade than the most probable is.
+        With grades it returns the grade that serves the quadratic kappa best. That may lie further
+        from the mean grade than the most probable grade does.
         """
         scores = self.decision_function(bags, bag_ids=bag_ids)
         if self._has_grades:
@@ -61,26 +70,26 @@ class BagPredictor(ClassifierMixin, BagModel):
         is_exclusive = self._posterior.is_exclusive
         return self.classes_[scores.argmax(axis=1)] if is_exclusive else 1 * (scores > 0)
 
-    def predict_proba(self, bags: Any, *, bag_ids: Any = None) -> np.ndarray:
+    def predict_proba(self, bags: BagsLike, *, bag_ids: Any = None) -> np.ndarray:
         """Return each bag's probability of each class in `classes_`, shaped (bags, classes)."""
         log_odds = self.decision_function(bags, bag_ids=bag_ids)
         return expit(log_odds if self._has_columns else np.column_stack([-log_odds, log_odds]))
 
     @in_parts
-    def decision_function(self, bags: Any, *, bag_ids: Any = None) -> np.ndarray:
+    def decision_function(self, bags: BagsLike, *, bag_ids: Any = None) -> np.ndarray:
         """Return each bag's log odds of `classes_[1]`, or of each of several classes."""
         checked = self._check_bags(bags, bag_ids)
-        return self._of_classes(self._model_for(checked).log_odds(checked))
+        return self._as_decision(self._posterior_for(checked).log_odds(checked))
 
     def score(
-        self, X: Any, y: Any = None, sample_weight: Any = None, *, bag_ids: Any = None
+        self, X: BagsLike, y: Any = None, sample_weight: Any = None, *, bag_ids: Any = None
     ) -> float:
         """Return the accuracy on the bags X. `y` is as in `fit`."""
         return self._score("accuracy_score", X, bag_ids, y, sample_weight)
 
     @in_parts
     def predict_instance_proba(
-        self, bags: Any, return_std: bool = False, *, context: bool = True, bag_ids: Any = None
+        self, bags: BagsLike, return_std: bool = False, *, context: bool = True, bag_ids: Any = None
     ) -> Any:
         """Return each instance's probability of being positive, as one array a bag.
 
@@ -93,15 +102,15 @@ class BagPredictor(ClassifierMixin, BagModel):
             neighbours. Under the paper's model (eq. 12) each is always judged alone.
         """
         checked = self._check_bags(bags, bag_ids)
-        model = self._model_for(checked)
+        posterior = self._posterior_for(checked)
         if not return_std:
-            return checked.split(self._squeezed(model.instance_mean(checked, context)))
-        both = self._squeezed(model.instance_moments(checked, context))
-        return tuple(map(checked.split, both))
+            return checked.split(self._drop_output_axis(posterior.instance_mean(checked, context)))
+        moments = self._drop_output_axis(posterior.instance_moments(checked, context))
+        return tuple(map(checked.split, moments))
 
     @in_parts
     def predict_interval(
-        self, bags: Any, level: float = 0.9, *, of: str = "probability", bag_ids: Any = None
+        self, bags: BagsLike, level: float = 0.9, *, of: str = "probability", bag_ids: Any = None
     ) -> np.ndarray:
         """Return a central credible interval for each bag, shaped (bags, 2).
 
@@ -115,16 +124,17 @@ class BagPredictor(ClassifierMixin, BagModel):
         """
         check_fraction("level", level)
         check_choice("of", of, ("probability", "share"))
-        checked, tails = self._check_bags(bags, bag_ids), [(1 - level) / 2, (1 + level) / 2]
+        checked = self._check_bags(bags, bag_ids)
+        tails = [(1 - level) / 2, (1 + level) / 2]
         if of == "share":
-            counts = self._model_for(checked).count_interval(checked, tails).mT
-            ends = self._squeezed(counts / np.maximum(checked.sizes, 1)[:, None, None])
+            counts = self._posterior_for(checked).count_interval(checked, tails).mT
+            ends = self._drop_output_axis(counts / np.maximum(checked.sizes, 1)[:, None, None])
         else:
-            log_odds = self._model_for(checked).log_odds_interval(checked, tails).mT
-            ends = np.sort(expit(self._of_classes(log_odds)), axis=1)
+            log_odds = self._posterior_for(checked).log_odds_interval(checked, tails).mT
+            ends = np.sort(expit(self._as_decision(log_odds)), axis=1)
         return ends.mT if ends.ndim == 3 else ends
 
-    def predict_draws(self, bags: Any, of: str = "bag", *, bag_ids: Any = None) -> np.ndarray:
+    def predict_draws(self, bags: BagsLike, of: str = "bag", *, bag_ids: Any = None) -> np.ndarray:
         """Return the probabilities under each draw, shaped (chain, draw, bag or instance).
 
         Their means are `predict_proba` and `predict_instance_proba`. Several classes of the paper's
@@ -138,23 +148,26 @@ class BagPredictor(ClassifierMixin, BagModel):
         """
         check_choice("of", of, ("bag", "instance"))
         checked = self._check_bags(bags, bag_ids)
-        shapes = np.array([one.posterior_["intercept"].shape for one in self._members()])
-        width, total = len(checked) if of == "bag" else checked.num_instances, shapes.prod(1).sum()
+        # (members, 2): the chains and draws of each.
+        shapes = np.array([member.posterior_["intercept"].shape for member in self._members()])
+        total = shapes.prod(1).sum()
+        width = len(checked) if of == "bag" else checked.num_instances
         require_memory(
-            (32 if of == "bag" else 4) * width * total,
+            (_BYTES_PER_BAG_DRAW if of == "bag" else _BYTES_PER_INSTANCE_DRAW) * width * total,
             f"Keeping {total:,} draws for each of {width:,} {of}s",
             "Pass fewer bags at a time.",
             host_memory(),
         )
         if of == "bag":
-            draws = expit(self._of_classes(self._model_for(checked).log_odds_draws(checked)))
+            draws = expit(self._as_decision(self._posterior_for(checked).log_odds_draws(checked)))
         else:
-            blocks = self._model_for(checked).instance_draws(checked)
-            draws = self._squeezed(np.hstack([block for _, block in blocks]))
-        return draws.reshape(chains := shapes[:, 0].min(), len(draws) // chains, *draws.shape[1:])
+            blocks = self._posterior_for(checked).instance_draws(checked)
+            draws = self._drop_output_axis(np.hstack([block for _, block in blocks]))
+        num_chains = shapes[:, 0].min()
+        return draws.reshape(num_chains, len(draws) // num_chains, *draws.shape[1:])
 
     @in_parts
-    def explain(self, bags: Any, *, label: Any = None, bag_ids: Any = None) -> pd.DataFrame:
+    def explain(self, bags: BagsLike, *, label: Any = None, bag_ids: Any = None) -> pd.DataFrame:
         """Return a row for each instance, bag after bag, that says what it adds to its bag.
 
         Parameters
@@ -169,19 +182,19 @@ class BagPredictor(ClassifierMixin, BagModel):
             coordinates follow as `x` and `y`, and then any columns that the `Bags` kept.
             `probability` and `std` are as from `predict_instance_proba`. `log_odds_drop` is how
             far the bag's log odds of being positive would fall without the instance.
-            `prototype_bag` and `prototype_position` name the nearest training instance among
-            those that stand for the kernel's centres. With several classes, `class` names the one
-            explained, whose log odds are those against the rest.
+            `prototype_bag` and `prototype_position` name the nearest of the training instances
+            that stand for the kernel's centres. With several classes, `class` names the class
+            explained, and the log odds are of that class against the rest.
         """
         checked = self._check_bags(bags, bag_ids)
         if not self._has_several:
             if label is not None:
                 raise ValueError("label is for several classes. With two, drop it.")
-            return self._with_own_columns(self._explain(checked, 0), bags)
+            return self._with_kept_columns(self._explain(checked, 0), bags)
         names = self.classes_.tolist()
-        modelled = [index for index, one in enumerate(self.estimators_) if one is not None]
+        modelled = [index for index, member in enumerate(self.estimators_) if member is not None]
         if label is None:
-            log_odds = self._model_for(checked).log_odds(checked)
+            log_odds = self._posterior_for(checked).log_odds(checked)
             chosen = np.array(modelled)[log_odds[:, modelled].argmax(axis=1)]
         else:
             check_choice("label", label, [names[index] for index in modelled])
@@ -191,7 +204,7 @@ class BagPredictor(ClassifierMixin, BagModel):
             part = self._explain(checked.select(chosen == index), index)
             part.insert(2, "class", names[index])
             parts.append(part.set_axis(np.flatnonzero((chosen == index)[checked.owners()])))
-        return self._with_own_columns(pd.concat(parts).sort_index().reset_index(drop=True), bags)
+        return self._with_kept_columns(pd.concat(parts).sort_index().reset_index(drop=True), bags)
 
     def suggest_labels(self, n: int = 20) -> pd.DataFrame:
         """Name up to `n` training instances whose labels would teach the model much.
@@ -205,28 +218,33 @@ class BagPredictor(ClassifierMixin, BagModel):
         """
         check_is_fitted(self)
         check_count("n", n, 1)
-        sizes = np.array([len(one) for one in self.instance_proba_])
-        chance = np.concatenate(self.instance_proba_).reshape(sizes.sum(), -1)
-        roll, owners = self._members()[0]._bag_ids, np.repeat(np.arange(len(sizes)), sizes)
-        is_open = np.array([one is not None for one in getattr(self, "estimators_", [self])])
-        is_pooled = isinstance(self._members()[0]._posterior, PooledClassifier)
-        open_chance = chance * np.outer(roll.is_kept[owners], is_open)
-        rows, columns = most_doubtful(open_chance, owners, n, at_random=is_pooled)
+        sizes = np.array([len(bag) for bag in self.instance_proba_])
+        proba = np.concatenate(self.instance_proba_).reshape(sizes.sum(), -1)
+        owners = np.repeat(np.arange(len(sizes)), sizes)
+        first = self._members()[0]
+        is_modelled = [member is not None for member in getattr(self, "estimators_", [self])]
+        is_pooled = isinstance(first._posterior, PooledClassifier)
+        # A probability of zero leaves no doubt, which rules out dropped bags and classes.
+        eligible = proba * np.outer(first._bag_ids.is_kept[owners], is_modelled)
+        rows, columns = most_doubtful(eligible, owners, n, at_random=is_pooled)
         position = rows - (np.cumsum(sizes) - sizes)[owners[rows]]
-        table = {"bag": roll.ids[owners[rows]], "position": position}
-        table |= {"class": self.classes_[columns]} if self._has_several else {}
-        table |= {"probability": chance[rows, columns], "label": np.full(len(rows), np.nan)}
+        table = {"bag": first._bag_ids.ids[owners[rows]], "position": position}
+        if self._has_several:
+            table["class"] = self.classes_[columns]
+        table |= {"probability": proba[rows, columns], "label": np.full(len(rows), np.nan)}
         return pd.DataFrame(table).infer_objects()
 
     def _members(self) -> list[Any]:
-        return [one for one in self.estimators_ if one is not None] if self._has_several else [self]
+        if self._has_several:
+            return [member for member in self.estimators_ if member is not None]
+        return [self]
 
-    def _squeezed(self, values: np.ndarray) -> np.ndarray:
-        """Drop the last axis, which is over the outputs, if there are only two classes."""
+    def _drop_output_axis(self, values: np.ndarray) -> np.ndarray:
+        """Drop the last axis, which is over the outputs, unless there are several classes."""
         return values if self._has_several else values[..., 0]
 
-    def _of_classes(self, log_odds: np.ndarray) -> np.ndarray:
-        """Do the same, and turn the log odds of the positive class into those of `classes_[1]`."""
+    def _as_decision(self, log_odds: AnyArray) -> Any:
+        """Turn (..., outputs) log odds into decisions: with two classes, those of `classes_[1]`."""
         if self._has_columns:
             return log_odds
         return log_odds[..., 0] if self._positive_index else -log_odds[..., 0]
@@ -238,17 +256,24 @@ class BagPredictor(ClassifierMixin, BagModel):
             )
         return self._posterior.log_odds_draws(bags)
 
-    def _model_for(self, bags: BagArray, output: int | None = None) -> Any:
-        """Return the posterior, or one class's, made to fall back for any bags that are far out."""
-        own = self.estimators_[output] if self._has_several and output is not None else self
-        if not (self._novelty and self._has_far_bags(bags)):
-            return own._posterior
-        rates = np.atleast_1d(np.concatenate(own.instance_proba_).mean(axis=0))
+    def _posterior_for(self, bags: BagArray, output: int | None = None) -> Classifier:
+        """Return the posterior, or that of one class.
+
+        If any bags lie far outside the training data, this warns, and wraps the posterior so that
+        their probabilities fall back towards the base rate.
+        """
+        member = self.estimators_[output] if self._has_several and output is not None else self
+        if not (self._novelty and self._warn_of_far_bags(bags)):
+            return member._posterior
+        rates = np.atleast_1d(np.concatenate(member.instance_proba_).mean(axis=0))
         labels = self._novelty.labels[:, slice(None) if output is None else [output]]
         novelty = self._novelty._replace(labels=labels)
-        return Cautious(own._posterior, novelty, rates)
+        return Cautious(member._posterior, novelty, rates)
 
     def _explain(self, bags: BagArray, output: int) -> pd.DataFrame:
-        model, own = self._model_for(bags, output), getattr(self, "estimators_", [self])[output]
-        (mean, spread), drop = model.instance_moments(bags)[..., 0], model.log_odds_drop(bags)[:, 0]
-        return own._explanation(bags, probability=mean, std=spread, log_odds_drop=drop)
+        """Return the table of `explain` for one class."""
+        posterior = self._posterior_for(bags, output)
+        member = getattr(self, "estimators_", [self])[output]
+        mean, std = posterior.instance_moments(bags)[..., 0]
+        drop = posterior.log_odds_drop(bags)[:, 0]
+        return member._explanation(bags, probability=mean, std=std, log_odds_drop=drop)

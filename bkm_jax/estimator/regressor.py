@@ -1,18 +1,19 @@
 """The estimator for bags that have a number."""
 
-import os
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import RegressorMixin
 
 from bkm_jax.estimator.in_parts import in_parts
+from bkm_jax.estimator.types import BagsLike
 from bkm_jax.estimator.valued import ValueModel
 from bkm_jax.fit.bag_data import BagData
 from bkm_jax.fit.numbers import fit_numbers
 from bkm_jax.model.checks import check_fraction
 from bkm_jax.model.kernels import PairFunction
 from bkm_jax.model.prior import Prior
+from bkm_jax.model.types import FilePath
 
 
 class BayesianKernelRegressor(RegressorMixin, ValueModel):
@@ -24,12 +25,12 @@ class BayesianKernelRegressor(RegressorMixin, ValueModel):
     Parameters
     ----------
     pooling
-        "mean", "sum", "max" or "min". With "auto" the evidence picks one of those, and the
+        "mean", "sum", "max" or "min". With "auto" the evidence picks one of the four, and the
         sharpness of a maximum or a minimum is sampled.
     noise
         The noise's standard deviation, if you know it. By default it is learned.
     inference
-        "auto" runs Hamiltonian chains, and "gibbs" is taken for that. "laplace" runs none.
+        "auto" runs Hamiltonian chains, and so does "gibbs". "laplace" runs none.
     fit_intercept
         With False, a typical bag's number is held at the mean of the training numbers.
     prior, pool_size
@@ -37,7 +38,7 @@ class BayesianKernelRegressor(RegressorMixin, ValueModel):
     kernel, kernel_width, num_active, standardize
         As for `BayesianKernelMachine`, but with no `kernel_width="per_feature"`.
     num_chains, num_warmup, num_samples, thinning, max_memory, random_state, progress_bar
-        Likewise.
+        As for `BayesianKernelMachine`.
 
     Attributes
     ----------
@@ -50,8 +51,18 @@ class BayesianKernelRegressor(RegressorMixin, ValueModel):
 
     Examples
     --------
-    >>> BayesianKernelRegressor(pooling="max").get_params()["pooling"]
-    'max'
+    Each bag's number is the mean of a value that is never seen: here, an instance's first feature.
+
+    >>> bags = np.random.default_rng(0).uniform(size=(60, 5, 2))  # 60 bags of 5 instances
+    >>> y = bags[:, :, 0].mean(axis=1)
+    >>> model = BayesianKernelRegressor("mean", inference="laplace", progress_bar=False)
+    >>> model.fit(bags[:50], y[:50]).score(bags[50:], y[50:]) > 0.9  # R² on new bags
+    True
+    >>> new_bag = [[0.2, 0.5], [0.8, 0.5]]
+    >>> model.predict([new_bag]).round(1).tolist()
+    [0.5]
+    >>> model.predict_instances([new_bag])[0].round(1).tolist()
+    [0.2, 0.8]
     """
 
     _covariate_measure = "effect"
@@ -101,43 +112,52 @@ class BayesianKernelRegressor(RegressorMixin, ValueModel):
 
     def fit(
         self,
-        bags: Any,
+        bags: BagsLike,
         y: Any = None,
         sample_weight: Any = None,
         *,
         groups: Any = None,
         bag_ids: Any = None,
-        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint: FilePath | None = None,
     ) -> Self:
         """Draw from the posterior. `y` has a number for each bag, and no bag may be empty.
 
-        The other arguments are those of `BayesianKernelMachine.fit`.
+        The other arguments are as in `BayesianKernelMachine.fit`.
         """
-        others = {"bag_ids": bag_ids, "groups": groups, "sample_weight": sample_weight}
-        data = BagData(self.get_params(deep=False), bags, y, checkpoint, **others)
-        return self._fitted(data, *fit_numbers(data, checkpoint))
+        data = BagData(
+            self.get_params(deep=False),
+            bags,
+            y,
+            checkpoint,
+            bag_ids=bag_ids,
+            groups=groups,
+            sample_weight=sample_weight,
+        )
+        return self._finish_fit(data, *fit_numbers(data, checkpoint))
 
     @in_parts
-    def predict(self, bags: Any, return_std: bool = False, *, bag_ids: Any = None) -> Any:
+    def predict(self, bags: BagsLike, return_std: bool = False, *, bag_ids: Any = None) -> Any:
         """Return each bag's expected number.
 
         With `return_std`, also return the standard deviation of a new measurement of it, which
-        counts the model's doubt and the noise.
+        includes both the posterior's uncertainty and the noise.
         """
         checked = self._check_bags(bags, bag_ids)
         mean, spread = self._posterior.bag_moments(checked)
         return (mean, spread) if return_std else mean
 
     @in_parts
-    def predict_interval(self, bags: Any, level: float = 0.9, *, bag_ids: Any = None) -> np.ndarray:
-        """Return (bags, 2): a central interval that holds a new measurement with that chance."""
+    def predict_interval(
+        self, bags: BagsLike, level: float = 0.9, *, bag_ids: Any = None
+    ) -> np.ndarray:
+        """Return (bags, 2): a central interval for a new measurement, of probability `level`."""
         check_fraction("level", level)
         tails = [(1 - level) / 2, (1 + level) / 2]
         checked = self._check_bags(bags, bag_ids)
         return self._posterior.interval(checked, tails)
 
     def score(
-        self, X: Any, y: Any = None, sample_weight: Any = None, *, bag_ids: Any = None
+        self, X: BagsLike, y: Any = None, sample_weight: Any = None, *, bag_ids: Any = None
     ) -> float:
         """Return R² on the bags X. `y` is as in `fit`."""
         return self._score("r2_score", X, bag_ids, y, sample_weight)

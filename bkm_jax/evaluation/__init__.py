@@ -1,4 +1,4 @@
-"""An honest account of how well a model predicts, beside simpler ones."""
+"""Scores of a model on held-out bags, with intervals, beside simple baselines."""
 
 from bkm_jax.evaluation.result import Evaluation
 from bkm_jax.evaluation.validation import evaluate

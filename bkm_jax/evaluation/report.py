@@ -3,7 +3,7 @@
 import base64
 import io
 from importlib.resources import files
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -19,30 +19,39 @@ from bkm_jax.evaluation import tasks
 if TYPE_CHECKING:
     from bkm_jax.evaluation.result import Evaluation
 
-# The page lists so many bags of each kind, and draws curves for so many classes.
-_LISTED, _MOST_CURVES = 5, 8
+# Bags in each of the page's lists, which are for a glance.
+_NUM_LISTED = 5
+# Classes that get curves, the commonest first. More would crowd the plot.
+_MAX_CURVES = 8
+# Bags in a bin of the calibration curve. Fewer would give more points, each noisier.
+_BAGS_PER_BIN = 30
+# Bins of that curve, however many bags there are.
+_MAX_BINS = 10
 
 
 def render(evaluation: "Evaluation", is_whole: bool) -> str:
-    """Return the page, or only its body. Its curves and lists are those of the first repeat."""
+    """Return the page, or only its body. Its curves and lists show the first repeat."""
     first = evaluation.predictions.query("repeat == 0").drop(columns="repeat")
     task, figure = evaluation._task, Figure((9, 3.9), layout="constrained")
     if isinstance(task, tasks.Survival):
-        caption, lists = _survival(first, figure), _ends(first, first["risk"], "risk")
+        caption = _draw_survival(first, figure)
+        lists = _extremes(first, "risk")
     elif isinstance(task, tasks.Numbers):
-        caption, lists = _numbers(first, figure), _ends(first, first["prediction"], "prediction")
+        caption = _draw_numbers(first, figure)
+        lists = _extremes(first, "prediction")
     else:
-        truth, chances = _by_class(task, first)
-        caption = _classes(truth, chances, figure)
-        of_truth = chances.where(truth, 1 - chances).min(axis=1)
+        truth, proba = _by_class(task, first)
+        caption = _draw_classes(truth, proba, figure)
+        # Each bag's lowest probability of the right answer, over its classes or labels.
+        worst = proba.where(truth, 1 - proba).min(axis=1)
+        right, wrong = worst[worst > 0.5], worst[worst < 0.5]
         lists = {
-            "The surest of the right answers": first.loc[
-                of_truth[of_truth > 0.5].nlargest(_LISTED).index
-            ],
-            "The worst mistakes": first.loc[of_truth[of_truth < 0.5].nsmallest(_LISTED).index],
+            "The surest of the right answers": first.loc[right.nlargest(_NUM_LISTED).index],
+            "The worst mistakes": first.loc[wrong.nsmallest(_NUM_LISTED).index],
         }
-    lists["The strangest bags"] = first.dropna(subset="novelty").nlargest(_LISTED, "novelty")
-    figure.savefig(picture := io.BytesIO(), format="png", dpi=130)
+    lists["The strangest bags"] = first.dropna(subset="novelty").nlargest(_NUM_LISTED, "novelty")
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=130)
     template = files(__package__).joinpath("report.html").read_text("utf-8")
     return Template(template, autoescape=True, trim_blocks=True).render(
         evaluation=evaluation,
@@ -54,33 +63,36 @@ def render(evaluation: "Evaluation", is_whole: bool) -> str:
     )
 
 
-def _ends(table: pd.DataFrame, values: pd.Series, name: str) -> dict[str, pd.DataFrame]:
+def _extremes(table: pd.DataFrame, name: str) -> dict[str, pd.DataFrame]:
+    """Return the lists of the bags at each end of the column `name`, by their titles."""
+    values = table[name]
     return {
-        f"The bags with the highest {name}": table.loc[values.nlargest(_LISTED).index],
-        f"The bags with the lowest {name}": table.loc[values.nsmallest(_LISTED).index],
+        f"The bags with the highest {name}": table.loc[values.nlargest(_NUM_LISTED).index],
+        f"The bags with the lowest {name}": table.loc[values.nsmallest(_NUM_LISTED).index],
     }
 
 
-def _by_class(task: Any, table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _by_class(task: tasks.Task, table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the truth and the probabilities, with a column for each class or label."""
     if isinstance(task, tasks.TwoClasses):
         name = task.names[1]
-        return pd.DataFrame({name: table["label"] == name}), table[["probability"]].set_axis(
-            [name], axis=1
-        )
-    is_exclusive = isinstance(task, tasks.Classes)
-    names = task.names if is_exclusive else task.labels.columns
-    truth = {n: table["label"] == n if is_exclusive else table[f"label_{n}"] == 1 for n in names}
-    return pd.DataFrame(truth), pd.DataFrame({n: table[f"probability_{n}"] for n in names})
+        proba = pd.DataFrame({name: table["probability"]})
+        return pd.DataFrame({name: table["label"] == name}), proba
+    if isinstance(task, tasks.Classes):
+        truth = {name: table["label"] == name for name in task.names}
+    else:
+        truth = {name: table[f"label_{name}"] == 1 for name in task.labels.columns}
+    return pd.DataFrame(truth), pd.DataFrame({name: table[f"probability_{name}"] for name in truth})
 
 
-def _classes(truth: pd.DataFrame, chances: pd.DataFrame, figure: Figure) -> str:
+def _draw_classes(truth: pd.DataFrame, proba: pd.DataFrame, figure: Figure) -> str:
+    """Draw ROC and calibration curves, and return the caption."""
     left, right = figure.subplots(1, 2)
-    for name in truth.sum()[truth.nunique() > 1].nlargest(_MOST_CURVES).index:
-        left.plot(*roc_curve(truth[name], chances[name])[:2], label=f" {name}")
-        bins = int(np.clip(len(truth) // 30, 2, 10))
+    for name in truth.sum()[truth.nunique() > 1].nlargest(_MAX_CURVES).index:
+        left.plot(*roc_curve(truth[name], proba[name])[:2], label=f" {name}")
+        bins = int(np.clip(len(truth) // _BAGS_PER_BIN, 2, _MAX_BINS))
         observed, mean = calibration_curve(
-            truth[name], chances[name], n_bins=bins, strategy="quantile"
+            truth[name], proba[name], n_bins=bins, strategy="quantile"
         )
         right.plot(mean, observed, marker="o")
     left.set(xlabel="false positive rate", ylabel="true positive rate", title="ROC")
@@ -91,7 +103,8 @@ def _classes(truth: pd.DataFrame, chances: pd.DataFrame, figure: Figure) -> str:
     return "ROC and calibration curves of the held-out predictions."
 
 
-def _numbers(table: pd.DataFrame, figure: Figure) -> str:
+def _draw_numbers(table: pd.DataFrame, figure: Figure) -> str:
+    """Draw the predictions against the truth, and return the caption."""
     ax = figure.subplots()
     ax.vlines(table["label"], table["low"], table["high"], linewidth=0.5, alpha=0.3)
     ax.scatter(table["label"], table["prediction"], s=10)
@@ -100,13 +113,15 @@ def _numbers(table: pd.DataFrame, figure: Figure) -> str:
     return "The held-out predictions with their 90% intervals, against the true numbers."
 
 
-def _survival(table: pd.DataFrame, figure: Figure) -> str:
+def _draw_survival(table: pd.DataFrame, figure: Figure) -> str:
+    """Draw a Kaplan-Meier curve for each third of the risks, and return the caption."""
     ax = figure.subplots()
     thirds = np.ceil(3 * table["risk"].rank(pct=True)).astype(int)
-    for third, own in table.groupby(thirds):
-        data = stats.CensoredData.right_censored(own["time"], own["event"] == 0)
-        curve, name = stats.ecdf(data).sf, ("lowest", "middle", "highest")[third - 1]
-        label = f"{name} third of risk: {own['event'].sum()} events in {len(own)}"
+    for third, rows in table.groupby(thirds):
+        data = stats.CensoredData.right_censored(rows["time"], rows["event"] == 0)
+        curve = stats.ecdf(data).sf
+        name = ("lowest", "middle", "highest")[third - 1]
+        label = f"{name} third of risk: {rows['event'].sum()} events in {len(rows)}"
         ax.step(np.r_[0, curve.quantiles], np.r_[1, curve.probabilities], where="post", label=label)
     ax.set(xlabel="time", ylabel="share with no event", ylim=(0, 1.02))
     _legend(ax)
@@ -115,7 +130,6 @@ def _survival(table: pd.DataFrame, figure: Figure) -> str:
 
 def _legend(ax: Axes) -> None:
     # A label is the user's text: a leading space keeps "_x" in the legend, and "$" is no formula.
-    for text in (
-        ax.legend(fontsize="small").get_texts() if ax.get_legend_handles_labels()[0] else ()
-    ):
-        text.set_parse_math(False)
+    if ax.get_legend_handles_labels()[0]:
+        for text in ax.legend(fontsize="small").get_texts():
+            text.set_parse_math(False)

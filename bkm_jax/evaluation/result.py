@@ -1,6 +1,5 @@
 """What an evaluation found."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pandas as pd
 from bkm_jax.evaluation.scores import MODEL, comparisons
 from bkm_jax.evaluation.tasks import Task
 from bkm_jax.io.atomic import atomic_write
+from bkm_jax.model.types import FilePath
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,20 +44,21 @@ class Evaluation:
     @property
     def findings(self) -> list[str]:
         """The comparisons with baselines and across sites, and the chains' verdict, in words."""
-        found = comparisons(self.scores)
+        sentences = comparisons(self.scores)
         if self.by_site is not None:
             metric = self.scores.index[0][1]
-            usual, across = (t["score"][MODEL, metric] for t in (self.scores, self.by_site))
-            found.append(
+            usual = self.scores["score"][MODEL, metric]
+            across = self.by_site["score"][MODEL, metric]
+            sentences.append(
                 f"With whole sites held out, the {metric} {'falls' if across < usual else 'rises'} "
                 f"by {abs(usual - across):.3f}, from {usual:.3f} to {across:.3f}."
             )
-        if judged := [one for one in self.chains if one.startswith(("agree", "disagree"))]:
-            agreeing = sum(one.startswith("agree") for one in judged)
-            found.append(f"The chains agree in {agreeing} of {len(judged)} fits.")
-        return found
+        if verdicts := [text for text in self.chains if text.startswith(("agree", "disagree"))]:
+            agreeing = sum(text.startswith("agree") for text in verdicts)
+            sentences.append(f"The chains agree in {agreeing} of {len(verdicts)} fits.")
+        return sentences
 
-    def save_report(self, path: str | os.PathLike[str]) -> None:
+    def save_report(self, path: FilePath) -> None:
         """Write one HTML page that needs no other file."""
         page = self._page()
         with atomic_write(Path(path), "wb") as file:

@@ -6,71 +6,82 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from sklearn import metrics
+from sklearn.base import BaseEstimator
 
 from bkm_jax.data.alignment import per_bag
 from bkm_jax.data.classes import encode_classes
 from bkm_jax.data.follow_up import read_follow_up
 from bkm_jax.estimator.regressor import BayesianKernelRegressor
 from bkm_jax.estimator.survival import BayesianKernelSurvival
+from bkm_jax.io.bag_sequence import Bags
 from bkm_jax.outcomes.survival import concordance
 
 
 class Task(ABC):
-    """The labels of some bags. A prediction is a row of numbers, and the first metric leads."""
+    """The labels of all the bags, and the way to predict and score labels of their kind.
+
+    Predictions are (bags, columns) arrays. Each subclass says what the columns hold.
+    """
 
     truth: np.ndarray
+    """The labels as numbers, with a row for each bag."""
     labels: Any
-    """What a model is fitted to. Its rows can be taken by number."""
+    """The labels as `fit` takes them: an array, a `Categorical` or a DataFrame."""
 
     @property
     def strata(self) -> np.ndarray | None:
-        """What the folds should share out evenly."""
+        """The values by which folds are stratified, if any."""
         return None
 
     @abstractmethod
-    def predict(self, model: Any, bags: Any) -> np.ndarray: ...
+    def predict(self, model: BaseEstimator, bags: Any) -> np.ndarray:
+        """Return a fitted model's (bags, columns) predictions."""
 
     @abstractmethod
     def measure(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
-        """Return the metrics, with NaN for any that these bags leave undefined."""
+        """Return the metrics, the main one first. NaN marks any that these bags leave undefined."""
 
     @abstractmethod
     def columns(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
-        """Name the truth and the predictions, for a table."""
+        """Return the truth and the predictions as named columns of a table."""
 
     @abstractmethod
-    def describe(self) -> str: ...
+    def describe(self) -> str:
+        """Summarise the labels in a line, for the report."""
 
 
 class Classes(Task):
-    """The truth is the number of a class, and a prediction has each one's probability."""
+    """The truth is a class's index in `names`, and a prediction has a probability a class."""
 
     def __init__(self, labels: np.ndarray, names: pd.Index) -> None:
-        self.labels, self.names, self.truth = labels, names, names.get_indexer(np.asarray(labels))
+        self.labels, self.names = labels, names
+        self.truth = names.get_indexer(np.asarray(labels))
 
     @property
     def strata(self) -> np.ndarray:
         return self.truth
 
-    def predict(self, model: Any, bags: Any) -> np.ndarray:
-        own, names = pd.Index(model.classes_).astype(str), self.names.astype(str)
-        chances = pd.DataFrame(model.predict_proba(bags), columns=own)
-        return chances.reindex(columns=names, fill_value=0.0).to_numpy()
+    def predict(self, model: BaseEstimator, bags: Any) -> np.ndarray:
+        # A class that the training bags lacked gets a probability of zero.
+        fitted_classes = pd.Index(model.classes_).astype(str)
+        proba = pd.DataFrame(model.predict_proba(bags), columns=fitted_classes)
+        return proba.reindex(columns=self.names.astype(str), fill_value=0.0).to_numpy()
 
     def decide(self, predictions: np.ndarray) -> np.ndarray:
+        """Return the index of each bag's predicted class."""
         return predictions.argmax(axis=1)
 
     def measure(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
-        of_truth = predictions[np.arange(len(truth)), truth]
+        true_class_proba = predictions[np.arange(len(truth)), truth]
         return {
             "accuracy": np.mean(self.decide(predictions) == truth),
-            "log_loss": -np.log(of_truth.clip(1e-15)).mean(),
+            "log_loss": -np.log(true_class_proba.clip(1e-15)).mean(),
         }
 
     def columns(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
-        each = zip(self.names, predictions.T, strict=False)
-        found = {"label": self.names[truth], "prediction": self.names[self.decide(predictions)]}
-        return found | {f"probability_{name}": own for name, own in each}
+        by_class = zip(self.names, predictions.T, strict=False)
+        labels = {"label": self.names[truth], "prediction": self.names[self.decide(predictions)]}
+        return labels | {f"probability_{name}": proba for name, proba in by_class}
 
     def describe(self) -> str:
         counts = zip(self.names, np.bincount(self.truth, minlength=len(self.names)), strict=True)
@@ -84,16 +95,17 @@ class TwoClasses(Classes):
         return {"roc_auc": _auc(truth, predictions[:, 1])} | super().measure(truth, predictions)
 
     def columns(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
-        found = super().columns(truth, predictions[:, :2])
-        return {name: found[name] for name in ("label", "prediction")} | {
-            "probability": predictions[:, 1]
+        return {
+            "label": self.names[truth],
+            "prediction": self.names[self.decide(predictions[:, :2])],
+            "probability": predictions[:, 1],
         }
 
 
 class Grades(Classes):
-    """A prediction ends with the number of the grade that was predicted."""
+    """Ordered classes. After the probabilities, a prediction has the predicted grade's index."""
 
-    def predict(self, model: Any, bags: Any) -> np.ndarray:
+    def predict(self, model: BaseEstimator, bags: Any) -> np.ndarray:
         decided = self.names.astype(str).get_indexer(model.predict(bags).astype(str))
         return np.column_stack([super().predict(model, bags), decided])
 
@@ -112,9 +124,9 @@ class Labels(Task):
     def __init__(self, labels: pd.DataFrame) -> None:
         self.labels, self.truth = labels, labels.to_numpy(int)
 
-    def predict(self, model: Any, bags: Any) -> np.ndarray:
-        chances = pd.DataFrame(model.predict_proba(bags), columns=model.classes_.astype(str))
-        return chances[self.labels.columns.astype(str)].to_numpy()
+    def predict(self, model: BaseEstimator, bags: Any) -> np.ndarray:
+        proba = pd.DataFrame(model.predict_proba(bags), columns=model.classes_.astype(str))
+        return proba[self.labels.columns.astype(str)].to_numpy()
 
     def measure(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
         return {
@@ -126,7 +138,7 @@ class Labels(Task):
     def columns(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
         kinds = ("label", truth), ("probability", predictions)
         names = list(enumerate(self.labels.columns))
-        return {f"{kind}_{name}": values[:, at] for kind, values in kinds for at, name in names}
+        return {f"{kind}_{name}": values[:, k] for kind, values in kinds for k, name in names}
 
     def describe(self) -> str:
         return ", ".join(f"{count:,} with {name}" for name, count in self.labels.sum().items())
@@ -136,9 +148,11 @@ class Numbers(Task):
     """A prediction is a mean, and the ends of a 90% interval or NaN."""
 
     def __init__(self, labels: np.ndarray) -> None:
-        self.labels, self.truth = labels, np.asarray(pd.to_numeric(labels, errors="coerce"), float)
+        self.labels = labels
+        self.truth = np.asarray(pd.to_numeric(labels, errors="coerce"), float)
 
-    def predict(self, model: Any, bags: Any) -> np.ndarray:
+    def predict(self, model: BaseEstimator, bags: Any) -> np.ndarray:
+        # A pipeline has no `predict_interval`, so its steps are applied here.
         *before, last = steps_of(model)
         for step in before:
             bags = step.transform(bags)
@@ -146,16 +160,16 @@ class Numbers(Task):
 
     def measure(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
         mean, low, high = predictions.T
+        coverage = np.mean((low <= truth) & (truth <= high))
         return {
             "r2": metrics.r2_score(truth, mean),
             "root_mean_squared_error": metrics.root_mean_squared_error(truth, mean),
-            "coverage_of_90%_intervals": np.mean((low <= truth) & (truth <= high)) + 0 * low[0],
+            "coverage_of_90%_intervals": coverage if np.isfinite(low[0]) else np.nan,
         }
 
     def columns(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
-        return {"label": truth} | dict(
-            zip(("prediction", "low", "high"), predictions.T, strict=True)
-        )
+        mean, low, high = predictions.T
+        return {"label": truth, "prediction": mean, "low": low, "high": high}
 
     def describe(self) -> str:
         return f"numbers from {self.truth.min():g} to {self.truth.max():g}"
@@ -164,8 +178,8 @@ class Numbers(Task):
 class Shares(Numbers):
     """The truth is each bag's share of positives, and a prediction is its instances' mean."""
 
-    def predict(self, model: Any, bags: Any) -> np.ndarray:
-        means = [own.mean() for own in model.predict_instance_proba(bags)]
+    def predict(self, model: BaseEstimator, bags: Any) -> np.ndarray:
+        means = [proba.mean() for proba in model.predict_instance_proba(bags)]
         return np.column_stack([means, model.predict_interval(bags, of="share")])
 
 
@@ -179,7 +193,7 @@ class Survival(Task):
     def strata(self) -> np.ndarray:
         return self.truth[:, 1]
 
-    def predict(self, model: Any, bags: Any) -> np.ndarray:
+    def predict(self, model: BaseEstimator, bags: Any) -> np.ndarray:
         return model.predict(bags)[:, None]
 
     def measure(self, truth: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
@@ -193,8 +207,8 @@ class Survival(Task):
         return f"{events.sum():,.0f} events, and follow-up of up to {times.max():g}"
 
 
-def task_of(model: Any, bags: Any, y: Any) -> Task:
-    """Return the task that a model, or a pipeline that ends in one, makes of some labels."""
+def task_of(model: BaseEstimator, bags: Bags, y: Any) -> Task:
+    """Return the task that a model, or a pipeline that ends in one, makes of the labels `y`."""
     last = steps_of(model)[-1]
     if isinstance(last, BayesianKernelSurvival):
         return Survival(read_follow_up(bags, y))
@@ -208,6 +222,7 @@ def task_of(model: Any, bags: Any, y: Any) -> Task:
     if getattr(getattr(y, "dtype", None), "ordered", False):
         labels = pd.Categorical(values, dtype=y.dtype)
         return (Grades if len(y.dtype.categories) > 2 else TwoClasses)(labels, labels.categories)
+    # A fitted model may know classes that these bags lack.
     fitted = hasattr(last, "classes_") and set(values.astype(str)) <= set(last.classes_.astype(str))
     names = pd.Index(
         np.union1d(values, last.classes_.astype(values.dtype)) if fitted else np.unique(values)
@@ -216,13 +231,15 @@ def task_of(model: Any, bags: Any, y: Any) -> Task:
         return Classes(values, names)
     positive = last.pos_label_ if fitted else getattr(last, "pos_label", None)
     positive = next((name for name in names if str(name) == str(positive)), positive)
-    return TwoClasses(values, names[:: 1 if encode_classes(names, positive).positive_index else -1])
+    is_positive_last = encode_classes(names, positive).positive_index == 1
+    return TwoClasses(values, names if is_positive_last else names[::-1])
 
 
-def steps_of(model: Any) -> list[Any]:
+def steps_of(model: BaseEstimator) -> list[BaseEstimator]:
     """Return the steps of a pipeline, or a model alone."""
     return [step for _, step in getattr(model, "steps", [(None, model)])]
 
 
 def _auc(truth: np.ndarray, scores: np.ndarray) -> float:
+    """Return the area under the ROC curve, or NaN if the truth has only one class."""
     return metrics.auc(*metrics.roc_curve(truth, scores)[:2]) if np.ptp(truth) else np.nan

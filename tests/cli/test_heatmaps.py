@@ -59,7 +59,7 @@ def test_a_cohort_is_predicted_a_few_slides_at_a_time(bkm, model, monkeypatch):
     expected = model.explain(slides), model.predict_proba(slides)
     commands = ("predict",), ("predict", "--instances"), ("explain",)
     tables = [bkm(*command, "m", "cohort").out for command in commands]
-    monkeypatch.setattr("bkm_jax.estimator.in_parts._PART", 300)
+    monkeypatch.setattr("bkm_jax.estimator.in_parts._PART_VALUES", 300)
     for command, table in zip(commands, tables, strict=True):
         both = (
             pd.read_csv(io.StringIO(text)) for text in (table, bkm(*command, "m", "cohort").out)
