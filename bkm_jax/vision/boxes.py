@@ -6,8 +6,11 @@ from scipy import ndimage
 
 from bkm_jax.vision.checks import check_mask, check_probabilities
 
-# A part this much smaller than the largest is taken for a stray piece of the map.
-_LEAST_SHARE = 0.1
+# A part's area over the largest part's. A smaller part is taken for a stray piece of the map.
+_MIN_RELATIVE_AREA = 0.1
+# The power of that relative area in a box's score. It ranks a speck below a slightly less probable
+# object, and is small so that size does not decide alone.
+_AREA_POWER = 0.25
 
 
 def find_boxes(probabilities: ArrayLike, threshold: float = 0.5) -> NDArray[np.float64]:
@@ -26,19 +29,21 @@ def find_boxes(probabilities: ArrayLike, threshold: float = 0.5) -> NDArray[np.f
         raise ValueError(f"Expected one map of shape (height, width), got shape {values.shape}.")
     if not 0 <= threshold <= 1:
         raise ValueError(f"threshold must lie between 0 and 1, got {threshold!r}.")
-    parts, corners = _connected(values >= threshold)
-    areas, masses = (np.bincount(parts.ravel(), weights)[1:] for weights in (None, values.ravel()))
-    shares = areas / areas.max(initial=1)
-    boxes = np.column_stack([corners, masses / areas * shares**0.25])[shares >= _LEAST_SHARE]
+    parts, corners = _connected_parts(values >= threshold)
+    areas = np.bincount(parts.ravel())[1:]
+    masses = np.bincount(parts.ravel(), values.ravel())[1:]
+    relative_areas = areas / areas.max(initial=1)
+    scores = masses / areas * relative_areas**_AREA_POWER
+    boxes = np.column_stack([corners, scores])[relative_areas >= _MIN_RELATIVE_AREA]
     return boxes[np.argsort(-boxes[:, 4], kind="stable")]
 
 
 def boxes_of_mask(mask: ArrayLike) -> NDArray[np.float64]:
     """Return x0, y0, x1, y1 for each connected part of a mask that is non-zero on the objects."""
-    return _connected(check_mask(mask, "The mask"))[1]
+    return _connected_parts(check_mask(mask, "The mask"))[1]
 
 
-def _connected(mask: NDArray[np.bool_]) -> tuple[NDArray, NDArray[np.float64]]:
+def _connected_parts(mask: NDArray[np.bool_]) -> tuple[NDArray, NDArray[np.float64]]:
     """Number the parts from 1, joining pixels that share a corner, and find their boxes."""
     parts, _ = ndimage.label(mask, np.ones((3, 3)))
     corners = [(x.start, y.start, x.stop, y.stop) for y, x in ndimage.find_objects(parts)]

@@ -12,11 +12,12 @@ from pathlib import Path
 import joblib
 import numpy as np
 
+from bkm_jax.model.types import FilePath
 from bkm_jax.vision.features import FeatureExtractor, Features
 from bkm_jax.vision.images import ImageSource, image_shape, load_image
 from bkm_jax.vision.regions import Regions
 
-# Raise this whenever the same image and settings would give other features.
+# Part of every cache key. Raise it whenever the same image and settings would give other features.
 _VERSION = 2
 
 
@@ -30,9 +31,9 @@ def content_key(source: ImageSource, pixels: int | None) -> str:
 
 
 class FeatureCache:
-    """The stored features of one extractor at one working scale: a folder with a file an image."""
+    """The stored features of one extractor at one working scale: a folder, one file per image."""
 
-    def __init__(self, root: str | os.PathLike, extractor: FeatureExtractor, pixels: int | None):
+    def __init__(self, root: FilePath, extractor: FeatureExtractor, pixels: int | None):
         name = type(extractor).__name__
         self._folder = Path(root).expanduser() / f"{name}-{_settings_key(extractor, pixels)}"
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -51,7 +52,11 @@ class FeatureCache:
         partial = self._folder / f"{uuid.uuid4().hex}.partial"
         try:
             with open(partial, "wb") as file:
-                np.savez(file, regions=np.stack(regions), descriptors=_narrowed(descriptors))
+                np.savez(
+                    file,
+                    regions=np.stack(regions),
+                    descriptors=_half_precision_if_exact(descriptors),
+                )
             partial.replace(self._folder / f"{key}.npz")
         except OSError as error:
             partial.unlink(missing_ok=True)
@@ -59,7 +64,7 @@ class FeatureCache:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _narrowed(descriptors: np.ndarray) -> np.ndarray:
+def _half_precision_if_exact(descriptors: np.ndarray) -> np.ndarray:
     """Use half precision if that loses nothing, as for SIFT and DINOv2."""
     with np.errstate(over="ignore"):
         narrow = descriptors.astype(np.float16)
@@ -67,6 +72,7 @@ def _narrowed(descriptors: np.ndarray) -> np.ndarray:
 
 
 def _settings_key(extractor: FeatureExtractor, pixels: int | None) -> str:
+    """Hash the extractor's class and public attributes, and the working scale."""
     kind = type(extractor)
     names = set(getattr(extractor, "__dict__", ())) | set(getattr(extractor, "__slots__", ()))
     if dataclasses.is_dataclass(extractor):

@@ -22,7 +22,7 @@ def check_image(image: ArrayLike) -> np.ndarray:
 
 
 def check_regions(regions: Regions, probabilities: ArrayLike) -> np.ndarray:
-    """Return the probabilities of regions that are real circles."""
+    """Check that the regions are finite circles, and return their probabilities as float64."""
     if not np.isfinite([regions.x, regions.y, regions.radius]).all() or np.any(regions.radius < 0):
         raise ValueError("Regions must have finite centres and finite radii of at least 0.")
     return check_probabilities(probabilities, (regions.size,), "The regions")

@@ -1,4 +1,4 @@
-"""The extractor that a name stands for, and the model and the field that suit it."""
+"""The extractor that a name stands for, and the model and the CRF that suit it."""
 
 import copy
 from dataclasses import replace
@@ -14,6 +14,8 @@ from bkm_jax.vision.sift_features import DETECTORS, SiftFeatures
 _NETWORKS = {"dinov2": DinoV2.weights} | {
     f"dinov2-{size}": f"facebook/dinov2-{size}" for size in ("small", "base", "large")
 }
+# Kernel centres. DINOv2's descriptors need few of them, which makes the fit much quicker.
+_DINOV2_CENTRES = 128
 
 
 def default_model(
@@ -21,26 +23,25 @@ def default_model(
 ) -> BayesianKernelMachine:
     """Return the model that `ObjectRecognizer` fits to `features`, with any `changes`.
 
-    It is the pooled model, unless the changes ask for the paper's. Our own descriptors are left on
-    their own scale.
+    It is the pooled model, unless the changes ask for the paper's. SIFT and DINOv2 descriptors
+    are not standardised.
     """
     settings: dict[str, Any] = {}
     extractor = new_extractor(features)
     if isinstance(extractor, SiftFeatures | DinoV2):
         settings["standardize"] = False
     if isinstance(extractor, DinoV2):
-        # Descriptors this good need few centres, which makes the fit much quicker.
-        settings["num_active"] = 128
+        settings["num_active"] = _DINOV2_CENTRES
     return BayesianKernelMachine(**settings | changes)
 
 
 def is_combination(extractor: FeatureExtractor | None) -> bool:
-    """Return whether it is SIFT on three or more detectors, whose regions crowd an image."""
+    """Return whether the extractor is SIFT on three or more detectors, as "combo" is."""
     return isinstance(extractor, SiftFeatures) and len(extractor.detectors) > 2
 
 
 def default_crf(extractor: FeatureExtractor | None, is_grown: bool) -> CRF:
-    """Return the field for an extractor's regions, given whether they mark whole objects."""
+    """Return the CRF for an extractor. `is_grown` says that its regions mark whole objects."""
     fine = CRF(num_segments=400, superpixels="slic", eta=0.1)
     if isinstance(extractor, DinoV2):
         return replace(fine, evidence="mean")
@@ -54,9 +55,9 @@ def default_crf(extractor: FeatureExtractor | None, is_grown: bool) -> CRF:
 def new_extractor(
     features: str | FeatureExtractor, placed: bool = False
 ) -> FeatureExtractor | None:
-    """Return an extractor that is ours to fit, or None if descriptors come with the images.
+    """Return a new extractor that is safe to fit in place, or None for "precomputed".
 
-    `placed` is for a `SiftFeatures` that is given by name.
+    `placed` is passed to a `SiftFeatures` that is given by name.
     """
     if isinstance(features, FeatureExtractor) and not isinstance(features, type):
         return copy.deepcopy(features)

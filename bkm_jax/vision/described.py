@@ -1,4 +1,4 @@
-"""Regions and descriptors that come from the user, held to the interface of `Features`."""
+"""Regions and descriptors that the user computed, and the checks that make them `Features`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,12 +12,12 @@ from bkm_jax.vision.regions import Regions
 
 PRECOMPUTED = "precomputed"
 
-#: An image, its regions in its own pixels, and one row of descriptors a region.
+#: An image, its regions in that image's pixels, and one row of descriptors for each region.
 Described = tuple[ImageSource, Regions | ArrayLike, ArrayLike]
 
 
 def is_described(item: Any) -> bool:
-    """Tell such a triple from an image, even one given as three lists of pixels."""
+    """Return whether `item` is a `Described` triple, not an image (even one of three lists)."""
     return isinstance(item, tuple | list) and len(item) == 3 and not isinstance(item[0], list)
 
 
@@ -27,8 +27,8 @@ def image_of(item: Any) -> ImageSource:
 
 
 def given_features(items: Sequence[Any]) -> list[Features]:
-    """Return the regions and descriptors of each triple."""
-    found = []
+    """Return the regions and descriptors of each `Described` triple."""
+    features = []
     for index, item in enumerate(items):
         if not is_described(item):
             raise ValueError(
@@ -45,12 +45,12 @@ def given_features(items: Sequence[Any]) -> list[Features]:
                 )
             x, y, radius = circles.reshape(-1, 3).T
             regions = Regions.of(x, y, radius, 1)
-        found.append(checked_features(regions, descriptors, f"What described image {index}"))
-    return found
+        features.append(checked_features(regions, descriptors, f"What described image {index}"))
+    return features
 
 
 def checked_features(regions: Regions, descriptors: ArrayLike, name: str) -> Features:
-    """Return float32 features, or an error that begins with the `name` of their source."""
+    """Return float32 features, or raise an error that begins with the `name` of their source."""
     regions, descriptors = Regions.of(*regions), np.asarray(descriptors, np.float32)
     if descriptors.ndim != 2 or len(descriptors) != regions.size:
         raise ValueError(

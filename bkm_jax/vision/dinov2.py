@@ -18,14 +18,16 @@ from bkm_jax.vision.transformer import forward, load_network
 # The channel statistics of ImageNet, by which DINOv2's inputs are normalised.
 _MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 _STD = np.array([0.229, 0.224, 0.225], np.float32)
+# The most images from which the principal components are found. More would steady the components,
+# but all their patches are held in memory at once.
 _NUM_FIT_IMAGES = 48
 
 
 @dataclass(frozen=True)
 class Patches:
-    """The network's view of an image, before any projection.
+    """An extractor of the network's features for each patch, before any projection.
 
-    It depends on nothing fitted, so one cached copy serves every training set.
+    They depend on nothing fitted, so one cached copy serves every training set.
     """
 
     weights: str
@@ -34,7 +36,7 @@ class Patches:
     checksum: str  # Keeps the cached patches of other weights of the same name apart.
 
     def extract(self, image: NDArray[np.uint8]) -> Features:
-        """Return the cells and their tokens and keys, side by side and each of unit length."""
+        """Return the grid's cells, and for each its token and key, of unit length, side by side."""
         image = check_image(image)
         network = load_network(self.weights)
         picture = Image.fromarray(image).convert("RGB" if self.color else "L")
@@ -87,7 +89,7 @@ class DinoV2:
     mean, projection : ndarray
         The principal components. Set by `fit`.
     checksum : str or None
-        The SHA-256 of the weights that `fit` used. No others are accepted afterwards.
+        The SHA-256 of the weights that `fit` used. Other weights are refused afterwards.
     """
 
     weights: str | os.PathLike = "facebook/dinov2-small"
@@ -112,12 +114,13 @@ class DinoV2:
         return self
 
     def fit_components(self, num_images: int, patches_of: Callable[[int], Features]) -> None:
-        """Do as `fit` does, given a way to get the candidates of the image at an index."""
+        """Find the principal components. `patches_of(i)` gives image i's unprojected features."""
         sample: list[np.ndarray] = []
         # Not every k-th image, which would see only one class if the labels alternate.
         for index in np.random.default_rng(0).permutation(num_images).tolist():
             regions, tokens = patches_of(index)
-            sample += [tokens] if regions.size else []
+            if regions.size:
+                sample.append(tokens)
             if len(sample) == _NUM_FIT_IMAGES:
                 break
         if not sample:
@@ -148,18 +151,19 @@ class DinoV2:
         return self.select([source.extract(image) for source in self.candidates()])
 
     def candidates(self) -> list[Patches]:
-        """Return the costly first stage of `extract`."""
-        found = load_network(source := os.fspath(self.weights)).checksum
-        if self.checksum not in (None, found):
+        """Return the extractor for the costly first stage of `extract`, which can be cached."""
+        source = os.fspath(self.weights)
+        checksum = load_network(source).checksum
+        if self.checksum not in (None, checksum):
             raise ValueError(
                 f"The weights of {source!r} are not those that this model was fitted with: their "
-                f"SHA-256 checksum is {found}, not {self.checksum}. Set features_.weights to a "
+                f"SHA-256 checksum is {checksum}, not {self.checksum}. Set features_.weights to a "
                 "folder that holds the old ones, or fit again."
             )
-        return [Patches(source, self.num_patches, self.color, found)]
+        return [Patches(source, self.num_patches, self.color, checksum)]
 
     def select(self, candidates: Sequence[Features]) -> Features:
-        """Project one image's candidates on the principal components."""
+        """Project one image's first-stage features on the principal components."""
         if self.mean is None or self.projection is None:
             raise ValueError("DinoV2 has no principal components yet. Call fit(images) first.")
         [(regions, tokens)] = candidates

@@ -1,6 +1,5 @@
 """Run a feature extractor over many images: in parallel, with a progress bar and a disk cache."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +8,7 @@ from typing import TypeVar
 from joblib import Parallel, delayed
 from tqdm.auto import tqdm
 
+from bkm_jax.model.types import FilePath
 from bkm_jax.vision.cache import FeatureCache, content_key
 from bkm_jax.vision.described import checked_features
 from bkm_jax.vision.dinov2 import DinoV2
@@ -18,6 +18,8 @@ from bkm_jax.vision.regions import Regions
 from bkm_jax.vision.sift_features import SiftFeatures
 
 _Result = TypeVar("_Result")
+# An area in pixels. A smaller `working_pixels` is more likely a side's length, given by mistake.
+_MIN_WORKING_PIXELS = 32 * 32
 
 
 @dataclass(frozen=True)
@@ -37,12 +39,12 @@ class Extraction:
     """
 
     working_pixels: int | None = WORKING_PIXELS
-    cache_dir: str | os.PathLike | None = None
+    cache_dir: FilePath | None = None
     n_jobs: int | None = -1
     progress_bar: bool = False
 
     def __post_init__(self) -> None:
-        if self.working_pixels is not None and not self.working_pixels >= 32 * 32:
+        if self.working_pixels is not None and not self.working_pixels >= _MIN_WORKING_PIXELS:
             raise ValueError(
                 "working_pixels is an area, such as 320 * 240, and must be at least 1024; "
                 f"got {self.working_pixels}."
@@ -53,13 +55,13 @@ class Extraction:
     ) -> list[Features]:
         """Fit the extractor in place, if it learns anything, and return each image's features."""
         if isinstance(extractor, SiftFeatures):
-            found = self._map(self._processor(extractor.candidates(), list), images)
-            extractor.fit_thresholds([[regions for regions, _ in parts] for parts in found])
-            return [extractor.select(parts) for parts in found]
+            candidates = self._map(self._processor(extractor.candidates(), list), images)
+            extractor.fit_thresholds([[regions for regions, _ in parts] for parts in candidates])
+            return [extractor.select(parts) for parts in candidates]
         if isinstance(extractor, DinoV2):
             extractor.checksum = None
-            process = self._processor(extractor.candidates(), _only)
-            extractor.fit_components(len(images), partial(_numbered, process, images))
+            process = self._processor(extractor.candidates(), _first)
+            extractor.fit_components(len(images), partial(_apply_at, process, images))
         elif hasattr(extractor, "fit"):
             extractor.fit(self._map(lambda image: load_image(image, self.working_pixels), images))
         return self.extract(extractor, images)
@@ -68,12 +70,15 @@ class Extraction:
         """Return each image's regions and descriptors."""
         if isinstance(extractor, SiftFeatures | DinoV2):
             return self._map(self._processor(extractor.candidates(), extractor.select), images)
-        return self._map(self._processor([extractor], _only), images)
+        return self._map(self._processor([extractor], _first), images)
 
     def _processor(
         self, extractors: Sequence[FeatureExtractor], finish: Callable[[list[Features]], _Result]
     ) -> Callable[[ImageSource], _Result]:
-        """Return a function that applies several extractors to an image, decoded once at most."""
+        """Return a function that runs the extractors on an image, and `finish` on their results.
+
+        The image is not decoded for an extractor whose features are in the cache.
+        """
         pixels = self.working_pixels
         caches = [
             None if self.cache_dir is None else FeatureCache(self.cache_dir, extractor, pixels)
@@ -82,7 +87,8 @@ class Extraction:
 
         def process(source: ImageSource) -> _Result:
             key = "" if self.cache_dir is None else content_key(source, pixels)
-            image, parts = None, []
+            image = None
+            parts = []
             for extractor, cache in zip(extractors, caches, strict=True):
                 features = cache.read(key) if cache else None
                 if features is None:
@@ -102,26 +108,27 @@ class Extraction:
     ) -> list[_Result]:
         # Pillow, OpenCV and JAX release the GIL, and threads need not import them all again.
         parallel = Parallel(self.n_jobs, prefer="threads", return_as="generator")
-        results = parallel(delayed(_numbered)(function, images, i) for i in range(len(images)))
+        results = parallel(delayed(_apply_at)(function, images, i) for i in range(len(images)))
         hidden = not self.progress_bar
         return list(tqdm(results, "Images", len(images), unit="image", delay=1, disable=hidden))
 
 
-def _numbered(
+def _apply_at(
     function: Callable[[ImageSource], _Result], images: Sequence[ImageSource], index: int
 ) -> _Result:
+    """Return `function(images[index])`, adding the index to the message of any ValueError."""
     try:
         return function(images[index])
     except ValueError as error:
         raise ValueError(f"Image {index}: {error}") from error
 
 
-def _only(parts: list[Features]) -> Features:
+def _first(parts: list[Features]) -> Features:
     return parts[0]
 
 
 def _checked(features: Features, extractor: FeatureExtractor) -> Features:
-    """Hold an extractor, which may be the user's own, to its interface."""
+    """Check what an extractor returned, since the user may have written it."""
     name = f"{type(extractor).__name__}.extract"
     if not (
         isinstance(features, tuple) and len(features) == 2 and isinstance(features[0], Regions)

@@ -14,16 +14,27 @@ from bkm_jax.io.images import IMAGE_SUFFIXES
 
 ImageSource = str | os.PathLike | Image.Image | np.ndarray
 
-#: The area that images are resized to by default: 320 x 240 for a 4:3 photograph.
+#: The area, in pixels, that images are resized to by default: 320 x 240 for a 4:3 photograph.
+#: A larger one shows smaller objects, and takes longer to describe.
 WORKING_PIXELS = 76_800
-#: Larger images are refused from their header, before they are decoded.
+#: An area in pixels. To bound memory, a larger image is refused from its header, before decoding.
 MAX_PIXELS = 150_000_000
-#: Enlarging adds no detail, so a thumbnail stays below the working scale.
+#: A factor on each side. Enlarging adds no detail, so a thumbnail stays below the working scale.
 MAX_ENLARGEMENT = 2.0
+# The log of the ratio by which a mask's proportions may differ from its image's, besides rounding.
+# A larger difference suggests that the mask is turned or cropped, or belongs to another image.
+_ASPECT_TOLERANCE = 0.01
+# The brightest pixel in this many, or the brightest of a smaller image, is ignored in finding the
+# white level, since it may be a sensor's hot pixel.
+_PIXELS_PER_HOT_PIXEL = 10_000
+# An area in pixels. In a smaller image every pixel matters, so none is taken to be hot.
+_MIN_PIXELS_FOR_HOT = 100
+# The share by which float values may overshoot their range, as they do after filtering.
+_FLOAT_OVERSHOOT = 0.25
 
 _Item = TypeVar("_Item")
-_BITS = ExifTags.Base.BitsPerSample
-_DEEP_MODES = ("I", "F", "I;16", "I;16B", "I;16L", "I;16N")
+_BITS_PER_SAMPLE = ExifTags.Base.BitsPerSample
+_HIGH_DEPTH_MODES = ("I", "F", "I;16", "I;16B", "I;16L", "I;16N")
 
 
 def list_images(folder: str | os.PathLike) -> list[Path]:
@@ -50,12 +61,12 @@ def list_images(folder: str | os.PathLike) -> list[Path]:
 def as_image_list(images: Iterable[_Item]) -> list[_Item]:
     """Return several images as a list, refusing one image that would be mistaken for many."""
     # A stack of grey images has three axes too, but is wider than a pixel has channels.
-    one_array = (
+    is_single_array = (
         isinstance(images, np.ndarray)
         and images.dtype.kind in "buif"
         and (images.ndim < 3 or (images.ndim == 3 and images.shape[2] <= 4))
     )
-    if one_array or isinstance(images, str | os.PathLike | Image.Image):
+    if is_single_array or isinstance(images, str | os.PathLike | Image.Image):
         raise ValueError(
             "Expected several images. Write [image] for a single one, and list_images(folder) "
             "for a folder."
@@ -81,17 +92,17 @@ def load_image(source: ImageSource, pixels: int | None = None) -> NDArray[np.uin
         By default the image keeps its own size.
     """
     with _opened(source) as image:
-        deep = _deep_pixels(image, source)
+        pixels_16_bit = _read_16_bit(image, source)
         height, width = _working_shape(_upright_shape(image), pixels)
         if pixels is not None and image is not source:
             # JPEG decodes at 1/2, 1/4 or 1/8 scale for a fraction of the cost. Staying above twice
             # the target leaves the last step, and so the sharpness, the same for every format.
             image.draft(None, _working_shape((image.width, image.height), 4 * pixels))
-        if deep is not None:
-            opacity = (deep[..., 3:4] >> 8).astype(np.uint8)
-            image = _from_array(np.dstack([_to_bytes(deep[..., :3]), opacity]))
-        plain = _grey_or_rgb(ImageOps.exif_transpose(image))
-        resized = plain.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3.0)
+        if pixels_16_bit is not None:
+            opacity = (pixels_16_bit[..., 3:4] >> 8).astype(np.uint8)
+            image = _from_array(np.dstack([_to_bytes(pixels_16_bit[..., :3]), opacity]))
+        upright = _grey_or_rgb(ImageOps.exif_transpose(image))
+        resized = upright.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3.0)
         return np.array(resized.convert("RGB"))
 
 
@@ -104,17 +115,18 @@ def image_shape(source: ImageSource) -> tuple[int, int]:
 def load_mask(source: ImageSource, shape: tuple[int, ...] | None = None) -> NDArray[np.bool_]:
     """Read a mask: black, zero or transparent is background, and anything else is the object.
 
-    In a palette image with none of those, index 0 is background. With `shape`, the mask is
-    resized to that (height, width), whose proportions it must share.
+    In a palette image with no black or transparent pixel, index 0 is background. With `shape`, the
+    mask is resized to that (height, width), whose proportions it must share.
     """
     with _opened(source) as image:
-        deep, upright = _deep_pixels(image, source), ImageOps.exif_transpose(image)
-        if deep is None and upright.mode in _DEEP_MODES:
+        pixels_16_bit = _read_16_bit(image, source)
+        upright = ImageOps.exif_transpose(image)
+        if pixels_16_bit is None and upright.mode in _HIGH_DEPTH_MODES:
             values = np.abs(np.asarray(upright))
         else:
-            pixels = np.asarray(upright.convert("RGBA")) if deep is None else deep
-            is_clear = pixels.shape[2] == 4 and np.ptp(pixels[..., 3]) > 0
-            values = pixels[..., 3] if is_clear else pixels[..., :3].max(axis=2)
+            pixels = np.asarray(upright.convert("RGBA")) if pixels_16_bit is None else pixels_16_bit
+            has_transparency = pixels.shape[2] == 4 and np.ptp(pixels[..., 3]) > 0
+            values = pixels[..., 3] if has_transparency else pixels[..., :3].max(axis=2)
             # Where no colour is black, a palette's colours only show its indices.
             if upright.mode == "P" and values.all():
                 values = np.asarray(upright)
@@ -125,7 +137,7 @@ def load_mask(source: ImageSource, shape: tuple[int, ...] | None = None) -> NDAr
         return mask
     height, width = shape[:2]
     rounding = 1 / min(height, width) + 1 / min(mask.shape)
-    if abs(np.log(mask.shape[0] * width / (mask.shape[1] * height))) > 0.01 + rounding:
+    if abs(np.log(mask.shape[0] * width / (mask.shape[1] * height))) > _ASPECT_TOLERANCE + rounding:
         raise ValueError(
             f"{_name(source)} is a mask of {mask.shape[1]} x {mask.shape[0]} pixels, but its image "
             f"has the proportions {width} x {height}. Give it the image's size and orientation."
@@ -170,14 +182,14 @@ def _opened(source: ImageSource) -> Iterator[Image.Image]:
             ) from error
 
 
-def _deep_pixels(image: Any, source: ImageSource) -> NDArray | None:
+def _read_16_bit(image: Any, source: ImageSource) -> NDArray | None:
     """Read a 16-bit TIFF or colour PNG as upright (height, width, channels), or return None.
 
     Pillow keeps only the high bytes of colours, and misreads some kinds of such TIFF.
     """
     if not isinstance(source, str | os.PathLike):
         return None
-    if image.format == "TIFF" and np.max(image.tag_v2.get(_BITS, 8)) == 16:
+    if image.format == "TIFF" and np.max(image.tag_v2.get(_BITS_PER_SAMPLE, 8)) == 16:
         import tifffile
 
         with tifffile.TiffFile(source) as file:
@@ -232,13 +244,14 @@ def _to_bytes(array: NDArray) -> NDArray[np.uint8]:
     low, high = float(array.min()), float(array.max())
     if not np.isfinite([low, high]).all():
         raise ValueError("The image holds NaN or inf. Replace those pixels.")
-    # One pixel in 10,000, or one of a small image, may be hot.
-    if (count := array.shape[0] * array.shape[1]) >= 100 and array.dtype.kind != "b":
-        brightest, rank = array.reshape(count, -1).max(axis=1), count - 1 - max(count // 10_000, 1)
+    count = array.shape[0] * array.shape[1]
+    if count >= _MIN_PIXELS_FOR_HOT and array.dtype.kind != "b":
+        brightest = array.reshape(count, -1).max(axis=1)
+        rank = count - 1 - max(count // _PIXELS_PER_HOT_PIXEL, 1)
         high = float(np.partition(brightest, rank)[rank]) or high
-    # Cameras store 12 bits in 16, and filters overshoot their range a little.
+    # 4095 is for cameras that store 12 bits in 16.
     whites = {"b": [1], "f": [1, 255, 4095, 65535]}.get(array.dtype.kind, [255, 4095, 65535])
-    slack = 0.25 if array.dtype.kind == "f" else 0.0
+    slack = _FLOAT_OVERSHOOT if array.dtype.kind == "f" else 0.0
     for white in whites:
         if low >= -slack * max(high, 1) and high <= (1 + slack) * white:
             return np.rint(array.astype(np.float32) * (255 / white)).clip(0, 255).astype(np.uint8)
@@ -248,7 +261,8 @@ def _to_bytes(array: NDArray) -> NDArray[np.uint8]:
 
 
 def _grey_or_rgb(image: Image.Image) -> Image.Image:
-    if image.mode in _DEEP_MODES:
+    """Convert an image to 8-bit grey or RGB, laying any transparency over white."""
+    if image.mode in _HIGH_DEPTH_MODES:
         # Pillow's own conversion would clip at 255 rather than scale.
         return Image.fromarray(_to_bytes(np.asarray(image)))
     if image.has_transparency_data:
@@ -260,11 +274,12 @@ def _grey_or_rgb(image: Image.Image) -> Image.Image:
 def _upright_shape(image: Image.Image) -> tuple[int, int]:
     # Pillow turns a TIFF by itself, and reports the turned size.
     orientation = None if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation)
-    turned = orientation in range(5, 9)
+    turned = orientation in range(5, 9)  # These EXIF codes swap the two axes.
     return (image.width, image.height) if turned else (image.height, image.width)
 
 
 def _working_shape(shape: tuple[int, int], pixels: int | None) -> tuple[int, int]:
+    """Scale `shape` to an area of about `pixels`, enlarging by at most `MAX_ENLARGEMENT`."""
     if pixels is None:
         return shape
     factor = min((pixels / (shape[0] * shape[1])) ** 0.5, MAX_ENLARGEMENT)

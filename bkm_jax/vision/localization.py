@@ -14,9 +14,13 @@ from bkm_jax.vision.crf.tree_sampler import marginals
 from bkm_jax.vision.regions import Regions
 from bkm_jax.vision.superpixels import normalized_cuts, segment_graph, slic, to_lab
 
-# Superpixels are found on a copy this small: the regions are far coarser still.
+# Pixels for each superpixel in the reduced copy that is segmented. More would follow edges more
+# finely and take longer, though the regions are far coarser still.
 _PIXELS_PER_SEGMENT = 256
+# The least area of that copy, in pixels, so that a few large segments still follow the edges.
 _MIN_PIXELS = 240 * 180
+# In pixels: half a pixel's diagonal, the least radius that is sure to cover a pixel's centre.
+_MIN_RADIUS = 0.71
 _DEFAULT_CRF = CRF()
 
 
@@ -40,12 +44,14 @@ def localize(
     -------
     ndarray of shape (height, width) or (height, width, classes)
     """
-    image, given = check_image(image), np.asarray(probabilities)
-    columns = [check_regions(regions, one) for one in (given.T if given.ndim == 2 else [given])]
+    image = check_image(image)
+    given = np.asarray(probabilities)
+    by_class = given.T if given.ndim == 2 else [given]
+    columns = [check_regions(regions, column) for column in by_class]
     if crf is not None and not isinstance(crf, CRF):
         raise TypeError(f"crf must be a CRF, such as CRF(), or None; got {crf!r}.")
     if crf is None or not regions.size:
-        maps = [_paint_regions(image.shape, regions, one) for one in columns]
+        maps = [_paint_regions(image.shape, regions, column) for column in columns]
     else:
         segments, fields = _build_fields(image, regions, columns, crf)
         maps = [_enlarge(_marginals(field, crf)[segments], image.shape) for field in fields]
@@ -81,7 +87,7 @@ def fit_crf(
             )
         columns = [check_regions(regions, probabilities)]
         segments, [field] = _build_fields(image, regions, columns, crf)
-        cells = 2 * _enlarge(segments, mask.shape) + mask
+        cells = 2 * _enlarge(segments, mask.shape) + mask  # flat indices into (segments, 2)
         fields.append(field)
         pixel_counts.append(
             np.bincount(cells.ravel(), minlength=field.evidence.size).reshape(-1, 2)
@@ -101,16 +107,21 @@ def _marginals(field: Field, crf: CRF) -> np.ndarray:
 def _build_fields(
     image: np.ndarray, regions: Regions, columns: list[np.ndarray], crf: CRF
 ) -> tuple[np.ndarray, list[Field]]:
-    """Return the superpixels of a reduced copy of the image, and a field over them a class."""
+    """Return the superpixels of a reduced copy of the image, and a field over them per class."""
     small = _reduce(image, max(_MIN_PIXELS, _PIXELS_PER_SEGMENT * crf.num_segments))
-    segments = (slic if crf.superpixels == "slic" else normalized_cuts)(small, crf.num_segments)
+    segmenter = slic if crf.superpixels == "slic" else normalized_cuts
+    segments = segmenter(small, crf.num_segments)
     graph = segment_graph(segments, to_lab(small))
-    gather = _GATHER[crf.evidence]
+    evidence_of = _EVIDENCE_FUNCTIONS[crf.evidence]
     regions = regions.rescale(image.shape, small.shape)
-    evidence = np.stack([gather(segments, regions, one) for one in columns])
+    evidence = np.stack([evidence_of(segments, regions, column) for column in columns])
+    # Only "overlap" can leave a segment with no evidence for either label.
     evidence[~evidence.any(axis=2)] = 1, crf.untouched
     shared_border = graph.border / 2 * (1 / graph.contour[graph.edges]).sum(axis=1)
-    return segments, [Field(one, graph.edges, shared_border, graph.contrast) for one in evidence]
+    return segments, [
+        Field(class_evidence, graph.edges, shared_border, graph.contrast)
+        for class_evidence in evidence
+    ]
 
 
 def _max_evidence(segments: np.ndarray, regions: Regions, probabilities: np.ndarray) -> np.ndarray:
@@ -119,25 +130,27 @@ def _max_evidence(segments: np.ndarray, regions: Regions, probabilities: np.ndar
 
 
 def _blended_evidence(
-    segments: np.ndarray, regions: Regions, probabilities: np.ndarray, blank: float
+    segments: np.ndarray, regions: Regions, probabilities: np.ndarray, background_weight: float
 ) -> np.ndarray:
-    """Average over each segment a blend of the regions with so many `blank` ones.
+    """Average over each segment the blend Σ w p / (Σ w + `background_weight`) of the regions.
 
-    A region counts most at its centre, and the smaller it is, the more.
+    At a distance d from its centre, inside its radius r, a region of probability p has the weight
+    w = (median radius / r) · exp(-2 (d / r)²).
     """
-    total, weight = np.zeros((2, *segments.shape))
+    total, total_weight = np.zeros((2, *segments.shape))
     rows, columns = np.mgrid[: segments.shape[0], : segments.shape[1]]
     radii = np.maximum(regions.radius, 1)
     peaks = np.median(radii) / radii if regions.size else radii
     for index, (window, inside) in enumerate(_discs(segments.shape, regions)):
-        apart = np.hypot(columns[window] - regions.x[index], rows[window] - regions.y[index])
-        own = inside * peaks[index] * np.exp(-2 * (apart / radii[index]) ** 2)
-        total[window] += own * probabilities[index]
-        weight[window] += own
-    return _by_segment(segments, total / np.maximum(weight + blank, 1e-9))
+        distance = np.hypot(columns[window] - regions.x[index], rows[window] - regions.y[index])
+        region_weight = inside * peaks[index] * np.exp(-2 * (distance / radii[index]) ** 2)
+        total[window] += region_weight * probabilities[index]
+        total_weight[window] += region_weight
+    return _by_segment(segments, total / np.maximum(total_weight + background_weight, 1e-9))
 
 
 def _by_segment(segments: np.ndarray, painted: np.ndarray) -> np.ndarray:
+    """Return (segments, 2): one minus each segment's mean of the map `painted`, and that mean."""
     mean = np.bincount(segments.ravel(), painted.ravel()) / np.bincount(segments.ravel())
     return np.stack([1 - mean, mean], axis=1)
 
@@ -155,10 +168,10 @@ def _overlap_evidence(
     return evidence
 
 
-_GATHER: dict[str, Callable[[np.ndarray, Regions, np.ndarray], np.ndarray]] = {
+_EVIDENCE_FUNCTIONS: dict[str, Callable[[np.ndarray, Regions, np.ndarray], np.ndarray]] = {
     "max": _max_evidence,
-    "mean": partial(_blended_evidence, blank=0),
-    "density": partial(_blended_evidence, blank=1),
+    "mean": partial(_blended_evidence, background_weight=0),
+    "density": partial(_blended_evidence, background_weight=1),
     "overlap": _overlap_evidence,
 }
 
@@ -166,6 +179,7 @@ _GATHER: dict[str, Callable[[np.ndarray, Regions, np.ndarray], np.ndarray]] = {
 def _paint_regions(
     shape: tuple[int, ...], regions: Regions, probabilities: np.ndarray
 ) -> NDArray[np.float32]:
+    """Give each pixel the highest probability of the regions that cover it, or 0 if none does."""
     painted = np.zeros(shape[:2], np.float32)
     order = np.argsort(probabilities)
     discs = _discs(shape, regions.select(order))
@@ -179,8 +193,7 @@ def _discs(
 ) -> Iterator[tuple[tuple[slice, slice], np.ndarray]]:
     """Yield each region's bounding window in an image, and which of its pixels are inside."""
     rows, columns = np.arange(shape[0]), np.arange(shape[1])
-    # Half a pixel's diagonal is the least radius that is sure to cover a pixel.
-    radii = np.maximum(regions.radius, 0.71)
+    radii = np.maximum(regions.radius, _MIN_RADIUS)
     for x, y, radius in zip(regions.x.tolist(), regions.y.tolist(), radii.tolist(), strict=True):
         down = slice(max(int(y - radius), 0), max(int(y + radius) + 1, 0))
         across = slice(max(int(x - radius), 0), max(int(x + radius) + 1, 0))
@@ -188,6 +201,7 @@ def _discs(
 
 
 def _reduce(image: np.ndarray, num_pixels: int) -> np.ndarray:
+    """Shrink an image to an area of about `num_pixels`, unless it is smaller already."""
     height, width, _ = image.shape
     scale = (num_pixels / (height * width)) ** 0.5
     if scale >= 1:

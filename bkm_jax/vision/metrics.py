@@ -11,7 +11,9 @@ from bkm_jax.vision.checks import check_corners, check_mask, check_probabilities
 from bkm_jax.vision.regions import Regions
 
 # Pixels are counted in bins of log-odds, which resolve 1e-9 from 1e-8 as well as 0.4 from 0.6.
+# The bins reach this far to either side of 0, and more extreme pixels count as tied.
 _MAX_LOG_ODDS = 64
+# Bins for each unit of log-odds. More leave fewer ties, and take more memory.
 _BINS_PER_UNIT = 1024
 
 
@@ -93,8 +95,8 @@ def region_precision_recall(
     if not sum(map(len, scores)):
         raise ValueError("There are no regions to score: pass at least one image that has some.")
     _, rank = np.unique(-np.concatenate(scores), return_inverse=True)
-    found = np.bincount(rank, weights=np.concatenate(truths)).cumsum()
-    return found / np.bincount(rank).cumsum(), found / len(scores)
+    true_positives = np.bincount(rank, weights=np.concatenate(truths)).cumsum()
+    return true_positives / np.bincount(rank).cumsum(), true_positives / len(scores)
 
 
 def pixel_roc(maps: Iterable[ArrayLike], masks: Iterable[ArrayLike]) -> PixelROC:
@@ -121,10 +123,12 @@ def pixel_roc(maps: Iterable[ArrayLike], masks: Iterable[ArrayLike]) -> PixelROC
     if not counts.sum(axis=0).all():
         raise ValueError("The masks must hold both object (non-zero) and background (0) pixels.")
 
-    false, true = np.vstack([[0, 0], counts[counts.any(axis=1)]]).cumsum(axis=0).T
-    false_rate, true_rate = false / false[-1], true / true[-1]
+    cumulative = np.vstack([[0, 0], counts[counts.any(axis=1)]]).cumsum(axis=0)
+    false_positives, true_positives = cumulative.T
+    false_rate = false_positives / false_positives[-1]
+    true_rate = true_positives / true_positives[-1]
     # Precision equals recall when as many pixels are chosen as belong to the object.
-    precision = np.interp(true[-1], true + false, true_rate)
+    precision = np.interp(true_positives[-1], true_positives + false_positives, true_rate)
     auc = np.trapezoid(true_rate, false_rate)
     return PixelROC(false_rate, true_rate, float(auc), float(precision))
 
@@ -145,17 +149,19 @@ def corloc(
         The least area of intersection over area of union.
     """
     hits = []
-    for index, (found, true) in enumerate(zip(detections, boxes, strict=True)):
-        best = check_corners(found, f"Image {index}'s detections")[:1]
-        if len(true := check_corners(true, f"Image {index}'s boxes")):
-            hits.append(len(best) > 0 and _overlaps(best, true).max() >= min_overlap)
+    for index, (detected, true_boxes) in enumerate(zip(detections, boxes, strict=True)):
+        best = check_corners(detected, f"Image {index}'s detections")[:1]
+        true_boxes = check_corners(true_boxes, f"Image {index}'s boxes")
+        if len(true_boxes):
+            hits.append(len(best) > 0 and _iou(best, true_boxes).max() >= min_overlap)
     if not hits:
         raise ValueError("There are no true boxes to score. Pass images that show the object.")
     return float(np.mean(hits))
 
 
-def _overlaps(box: np.ndarray, others: np.ndarray) -> np.ndarray:
-    sides = np.minimum(box, others)[:, 2:] - np.maximum(box, others)[:, :2]
-    shared = sides.clip(min=0).prod(axis=1)
-    own, theirs = ((rows[:, 2:] - rows[:, :2]).prod(axis=1) for rows in (box, others))
-    return shared / (own + theirs - shared)
+def _iou(box: np.ndarray, true_boxes: np.ndarray) -> np.ndarray:
+    """Return the intersection over union of a (1, 4) box with each of (m, 4) true boxes."""
+    sides = np.minimum(box, true_boxes)[:, 2:] - np.maximum(box, true_boxes)[:, :2]
+    intersection = sides.clip(min=0).prod(axis=1)
+    area, true_areas = ((rows[:, 2:] - rows[:, :2]).prod(axis=1) for rows in (box, true_boxes))
+    return intersection / (area + true_areas - intersection)

@@ -7,15 +7,15 @@ from PIL import Image
 
 from bkm_jax.vision.images import ImageSource, load_image
 
+# The tint's alpha, from 0 to 1. A higher one shows the map more clearly, and the image less.
 _OPACITY = 0.5
 _LEVELS = np.linspace(0, 1, 256)
 
 
 def tint(threshold: float) -> Colormap:
     """Return colours for probabilities: clear under `threshold`, and rising to yellow at 1."""
-    return ListedColormap(
-        matplotlib.colormaps["plasma"](_LEVELS, _OPACITY * (threshold <= _LEVELS))
-    )
+    alpha = np.where(threshold <= _LEVELS, _OPACITY, 0.0)
+    return ListedColormap(matplotlib.colormaps["plasma"](_LEVELS, alpha))
 
 
 def overlay(image: ImageSource, probabilities: np.ndarray, threshold: float) -> Image.Image:

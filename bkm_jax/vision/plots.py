@@ -1,5 +1,6 @@
 """Pictures of what was found in an image. Each draws on `ax`, or on new axes, and returns them."""
 
+import math
 from collections.abc import Sequence
 
 import matplotlib.pyplot as plt
@@ -18,9 +19,12 @@ from bkm_jax.vision.overlay import tint
 from bkm_jax.vision.regions import Regions
 
 _COLORMAP = "viridis"
-_TILE = 64
-_GAP = 4
-_CONTEXT = 2.0  # A tile reaches this many radii from its centre: descriptors see that far too.
+# The side of a prototype's tile, in pixels: large enough to make out, with eight in a row.
+_TILE_SIDE = 64
+# Pixels of white between tiles, to keep them apart.
+_TILE_GAP = 4
+# How far a tile reaches from its region's centre, in radii. SIFT's default grid reaches as far.
+_TILE_REACH = 2.0
 
 
 def plot_regions(
@@ -103,9 +107,9 @@ def plot_prototypes(
     Parameters
     ----------
     images : sequence of paths, PIL images or arrays
-        Only those that hold a chosen patch are read.
+        Only the images that hold a chosen patch are read.
     regions : sequence of Regions
-        Those of each image, in its own pixels.
+        Each image's regions, in that image's pixels.
     scores : one array an image, or those arrays joined
         The model's `inclusion_proba_` shows its prototypes: the regions that serve as kernel
         centres, for the object or against it.
@@ -124,16 +128,17 @@ def plot_prototypes(
         raise ValueError(f"count and columns must be at least 1, got {count} and {columns}.")
     best = np.argsort(-values, kind="stable")[:count]
     best = best[values[best] > 0]
-    owners = np.repeat(np.arange(len(sizes)), sizes)[best]
+    image_indices = np.repeat(np.arange(len(sizes)), sizes)[best]
     chosen = Regions.concatenate(regions).select(best)
 
-    columns, step = max(min(columns, len(best)), 1), _TILE + _GAP
-    rows = max(-(-len(best) // columns), 1)
+    columns = max(min(columns, len(best)), 1)
+    rows = max(math.ceil(len(best) / columns), 1)
+    step = _TILE_SIDE + _TILE_GAP
     corners = [(slot % columns * step, slot // columns * step) for slot in range(len(best))]
-    sheet = Image.new("RGB", (columns * step - _GAP, rows * step - _GAP), "white")
-    for owner in np.unique(owners):
-        picture = Image.fromarray(load_image(images[owner]))
-        for slot in np.flatnonzero(owners == owner):
+    sheet = Image.new("RGB", (columns * step - _TILE_GAP, rows * step - _TILE_GAP), "white")
+    for image_index in np.unique(image_indices):
+        picture = Image.fromarray(load_image(images[image_index]))
+        for slot in np.flatnonzero(image_indices == image_index):
             tile = _cut_tile(picture, chosen.x[slot], chosen.y[slot], chosen.radius[slot])
             sheet.paste(tile, corners[slot])
 
@@ -145,10 +150,10 @@ def plot_prototypes(
 
 
 def _cut_tile(picture: Image.Image, x: float, y: float, radius: float) -> Image.Image:
-    reach = max(round(_CONTEXT * radius), 1)
+    reach = max(round(_TILE_REACH * radius), 1)
     left, top = round(x) - reach, round(y) - reach
     patch = picture.crop((left, top, left + 2 * reach + 1, top + 2 * reach + 1))
-    return patch.resize((_TILE, _TILE), Image.Resampling.BICUBIC)
+    return patch.resize((_TILE_SIDE, _TILE_SIDE), Image.Resampling.BICUBIC)
 
 
 def _grey(image: ImageSource) -> np.ndarray:

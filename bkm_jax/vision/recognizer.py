@@ -1,9 +1,8 @@
 """The front door for photographs: from images with labels to a classifier and pixel maps."""
 
-import os
 from collections.abc import Iterable
 from types import NoneType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,6 +17,7 @@ from bkm_jax.fit.parameters import PAPER, which_model
 from bkm_jax.io import Bags
 from bkm_jax.model.checks import check_choice
 from bkm_jax.model.supervision import Pooled
+from bkm_jax.model.types import FilePath
 from bkm_jax.posterior.diagnostics import Summary
 from bkm_jax.storage.archive import Outside, own_kernels, write_archive
 from bkm_jax.storage.old_checkpoints import recognizer_settings
@@ -39,24 +39,35 @@ from bkm_jax.vision.images import (
     load_image,
     load_mask,
 )
-from bkm_jax.vision.localizer import Lesson, Localizer, needs_growing
-from bkm_jax.vision.material import Material, as_bags
+from bkm_jax.vision.localizer import Localizer, TrainingImage, needs_growing
 from bkm_jax.vision.overview import REGION_CENTRES, Overview
 from bkm_jax.vision.regions import Regions
 from bkm_jax.vision.sift import Sift
 from bkm_jax.vision.sift_features import SiftFeatures
+from bkm_jax.vision.training_set import TrainingSet, as_bags
 
 _Item = ImageSource | Described
+
+
+class _ScoredImage(NamedTuple):
+    """An image at the working scale, with its regions at that scale and their probabilities."""
+
+    image: NDArray
+    regions: Regions
+    probabilities: NDArray
+    shows_object: bool
+    """Whether the image is classed as showing the object."""
 
 
 class ObjectRecognizer(ClassifierMixin, BaseEstimator):
     """Learn what an object looks like, and where it is, from labels on whole images.
 
     Each image becomes a bag of regions, which a `BayesianKernelMachine` classifies, and a
-    conditional random field spreads the regions' probabilities over the pixels. With SIFT, a model
-    of whole images has an equal say in their labels. Where the model's own probabilities cannot
-    show the object's extent, it is grown from its most telling regions, and a second model learns
-    that. With more than two classes, each has its own probabilities and map, on a last axis.
+    conditional random field spreads the regions' probabilities over the pixels. With SIFT, an
+    image's log odds are averaged with a second opinion from a model of whole images. Where the
+    regions' probabilities cannot show the object's extent, the object is grown from its most
+    telling regions, and a second model of regions learns the result. With more than two classes,
+    probabilities and maps gain a last axis over the classes.
 
     Parameters
     ----------
@@ -68,9 +79,9 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
     model : BayesianKernelMachine, optional
         A configured model, which is cloned. By default `default_model(features)`.
     inference : {"auto", "gibbs", "laplace"}, optional
-        In place of the model's own. "laplace" runs no chains.
+        Overrides the model's `inference`. "laplace" runs no chains.
     crf : CRF, optional
-        The settings of `localize`, in place of those that suit the features.
+        The settings of `localize`. By default they are chosen to suit the features.
     working_pixels : int, None or "auto"
         The area that every image is resized to. None leaves images at their own sizes. "auto" is
         the area of 320 × 240; or, for features given by name, four times that if the object
@@ -82,16 +93,16 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
     n_jobs : int or None
         The number of threads that extract features; -1 is one a core.
     random_state : int, optional
-        The sampler's seed, in place of the model's own.
+        Overrides the model's seed.
     progress_bar : bool
         Whether to show the progress of extraction, and of the default model.
 
     Attributes
     ----------
     classes_, pos_label_
-        The labels, sorted; and of two, that of the images with the object.
+        The sorted labels and, with two classes, the label of the images that show the object.
     model_, features_, crf_
-        The fitted model, the fitted extractor, and the field that `localize` uses.
+        The fitted model, the fitted extractor, and the CRF that `localize` uses.
     working_pixels_
         The area that was given or chosen.
     localizer_
@@ -100,9 +111,9 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
     regions_ : list of Regions
         The regions of each training image, in its own pixels.
     instance_proba_ : list of ndarray
-        The probability that each of those regions lies on the object, given the labels.
+        The probability that each training region lies on the object, given the labels.
     inclusion_proba_ : list of ndarray
-        How much each of them serves as a prototype.
+        How much each training region serves as a prototype.
     """
 
     _overview: Overview | None = None
@@ -116,7 +127,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         crf: CRF | None = None,
         working_pixels: int | str | None = "auto",
         pos_label: Any = None,
-        cache_dir: str | os.PathLike | None = None,
+        cache_dir: FilePath | None = None,
         n_jobs: int | None = -1,
         random_state: int | None = None,
         progress_bar: bool = True,
@@ -141,7 +152,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         groups: ArrayLike | None = None,
         *,
         boxes: Iterable[ArrayLike | None] | None = None,
-        checkpoint: str | os.PathLike | None = None,
+        checkpoint: FilePath | None = None,
     ) -> Self:
         """Learn from images that do and do not show the object.
 
@@ -167,10 +178,9 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         items = as_image_list(images)
         labels = np.asarray(annotations.check_per_image("labels", labels, len(items)))
         model = self._new_model()
-        resumed, placed = recognizer_settings(stored_arguments(checkpoint), model)
-        model_name = which_model(
-            model.set_params(**resumed).get_params(), {}, stored_model(checkpoint)
-        )
+        resumed_settings, placed = recognizer_settings(stored_arguments(checkpoint), model)
+        model.set_params(**resumed_settings)
+        model_name = which_model(model.get_params(), {}, stored_model(checkpoint))
         extractor = new_extractor(self.features, placed)
         wants_overview = model.supervision == "auto" and isinstance(extractor, SiftFeatures)
         if wants_overview and model_name == PAPER and not (model.num_active or model.prior):
@@ -181,54 +191,76 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         positive = shown.sum(axis=1) > 0
         mask_list = annotations.check_masks(masks, len(items))
         box_list = annotations.check_boxes(boxes, positive)
-        flags = annotations.check_all_object(all_object, positive)
+        is_all_object = annotations.check_all_object(all_object, positive)
         if groups is not None:
             groups = np.asarray(annotations.check_per_image("groups", groups, len(items)))
 
-        def prepare(extractor: FeatureExtractor | None, pixels: int | None) -> Material:
+        def prepare(extractor: FeatureExtractor | None, pixels: int | None) -> TrainingSet:
+            """Fit the extractor, and describe and label the images' regions at one working size."""
             regions, bags = zip(*self._describe(extractor, pixels, items, fit=True), strict=True)
             sources = list(map(image_of, items))
-            known = annotations.region_labels(sources, regions, positive, mask_list, flags)
+            known = annotations.region_labels(sources, regions, positive, mask_list, is_all_object)
             known, boxed = annotations.with_boxes(known, regions, box_list)
             used = annotations.images_with_regions(regions, labels, positive)
-            lessons = [Lesson(regions[i], bags[i], shown[i], known[i], boxed[i]) for i in used]
-            own_groups = None if groups is None else np.asarray(groups)[used]
-            return Material(extractor, pixels, list(regions), lessons, labels[used], own_groups)
+            kept = [TrainingImage(regions[i], bags[i], shown[i], known[i], boxed[i]) for i in used]
+            kept_groups = None if groups is None else np.asarray(groups)[used]
+            return TrainingSet(extractor, pixels, list(regions), kept, labels[used], kept_groups)
 
         pixels: Any = WORKING_PIXELS if self.working_pixels == "auto" else self.working_pixels
-        material, trial = prepare(extractor, pixels), None
+        training = prepare(extractor, pixels)
+        trial = localizer = overview = None
         is_named = isinstance(self.features, str) and extractor is not None
         if self.working_pixels == "auto" and is_named and model_name != PAPER:
-            material, trial = working_size.choose(material, prepare, model)
-        lessons, localizer, overview = material.lessons, None, None
+            training, trial = working_size.choose(training, prepare, model)
         try:
             if trial is not None and model.inference == "laplace":
+                # The trial that chose the working size is already the fit that was asked for.
                 model = trial.set_params(**model.get_params())
             else:
-                material.teach(model, checkpoint)
-            is_open = model.supervision == "auto" and any(np.isnan(a.known).any() for a in lessons)
-            if is_open and (
+                training.fit_model(model, checkpoint)
+            may_grow = model.supervision == "auto" and any(
+                np.isnan(image.known).any() for image in training.images
+            )
+            if may_grow and (
                 model_name == PAPER or any(map(len, box_list)) or needs_growing(model, extractor)
             ):
-                localizer = Localizer.fit(model, lessons, material.extractor)
+                localizer = Localizer.fit(model, training.images, training.extractor)
             if wants_overview:
-                bags = [one.descriptors for one in lessons]
-                overview = Overview.fit(model, bags, material.labels, material.groups)
+                bags = [image.descriptors for image in training.images]
+                overview = Overview.fit(model, bags, training.labels, training.groups)
         finally:
-            # After Ctrl-C the model has the draws so far, and so should we.
+            # After Ctrl-C the model keeps the draws so far, so the recognizer is usable too.
             if hasattr(model, "instance_proba_"):
-                self.model_, self.localizer_, self.features_ = model, localizer, material.extractor
-                self._overview, self.crf_ = overview, self._first_crf()
-                self.classes_, self.regions_ = model.classes_, material.regions
-                self.working_pixels_ = material.pixels
-                chances = localizer.given_labels(lessons) if localizer else model.instance_proba_
-                ends = np.cumsum([found.size for found in self.regions_])[:-1]
-                self.instance_proba_ = np.split(np.concatenate(chances), ends)
-                self.inclusion_proba_ = np.split(_inclusion(model), ends)
+                self._set_fitted(model, training, localizer, overview)
         return self
+
+    def _set_fitted(
+        self,
+        model: BayesianKernelMachine,
+        training: TrainingSet,
+        localizer: Localizer | None,
+        overview: Overview | None,
+    ) -> None:
+        self.model_ = model
+        self.localizer_ = localizer
+        self.features_ = training.extractor
+        self._overview = overview
+        self.crf_ = self._initial_crf()
+        self.classes_ = model.classes_
+        self.regions_ = training.regions
+        self.working_pixels_ = training.pixels
+        if localizer is None:
+            probabilities = model.instance_proba_
+        else:
+            probabilities = localizer.training_probabilities(training.images)
+        # Splitting anew gives an empty array to each image that was left out for having no regions.
+        ends = np.cumsum([regions.size for regions in self.regions_])[:-1]
+        self.instance_proba_ = np.split(np.concatenate(probabilities), ends)
+        self.inclusion_proba_ = np.split(_inclusion_proba(model), ends)
 
     @property
     def pos_label_(self) -> Any:
+        """The label of the images that show the object, if there are two classes."""
         return self.model_.pos_label_
 
     def summary(self) -> Summary:
@@ -236,7 +268,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         return self.model_.summary()
 
-    def save(self, path: str | os.PathLike) -> None:
+    def save(self, path: FilePath) -> None:
         """Write the fitted recognizer to one file, for `bkm_jax.load`."""
         check_is_fitted(self)
         outside = own_kernels(self.model_.kernel, getattr(self.model, "kernel", None))
@@ -249,42 +281,47 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
     def fit_crf(self, images: Iterable[_Item], masks: Iterable[ImageSource | None]) -> Self:
         """Learn the weights of `crf_` from a few masks, after `fit`; None skips an image.
 
-        Use masks that `fit` was not given, or the field will trust the regions too much. With
-        several classes, a mask is taken to show its image's most probable one.
+        Use masks that `fit` was not given, or the CRF will trust the regions too much. With
+        several classes, a mask is taken to show its image's most probable class.
         """
         check_is_fitted(self)
-        items, examples = as_image_list(images), []
+        items = as_image_list(images)
+        examples = []
         for source, mask in zip(items, annotations.check_masks(masks, len(items)), strict=True):
             if mask is not None:
-                image, regions, probabilities, _ = self._evidence(source, None, of_one=True)
+                image, regions, probabilities, _ = self._score_image(source, None, one_class=True)
                 examples.append((image, regions, probabilities, load_mask(mask, image.shape)))
-        self.crf_ = localization.fit_crf(examples, self._first_crf())
+        self.crf_ = localization.fit_crf(examples, self._initial_crf())
         return self
 
     def predict(self, images: Iterable[_Item]) -> NDArray:
         """Return each image's label."""
-        chances = self.predict_proba(images)
-        return self.classes_[chances.argmax(axis=1)]
+        probabilities = self.predict_proba(images)
+        return self.classes_[probabilities.argmax(axis=1)]
 
     def predict_proba(self, images: Iterable[_Item]) -> NDArray:
         """Return the probability of each class, (images, classes), in the order of `classes_`."""
-        return self._chances(self._extract(images))
+        return self._image_proba(self._extract(images))
 
     def decision_function(self, images: Iterable[_Item]) -> NDArray:
-        """Return one score an image, higher for ``classes_[1]``; or one for each of several."""
+        """Return each image's log odds of ``classes_[1]``, or of each class if there are more."""
         return self._log_odds(self._extract(images))
 
     def predict_interval(self, images: Iterable[_Item], level: float = 0.9) -> NDArray:
-        """Return a credible interval for each image's probability, as the model's own method does.
+        """Return a credible interval for each image's probability, from the model of regions.
 
-        Any overview moves the interval with the probability, and adds no doubt of its own.
+        With SIFT, the model of whole images shifts the interval along with the probability, but
+        adds no uncertainty to it.
         """
         bags = self._extract(images)
         ends = self.model_.predict_interval(bags, level)
         if self._overview is None:
             return ends
-        own, shown = self.model_.decision_function(bags), self._chances(bags)
-        shift = logit((shown[:, 1] if own.ndim == 1 else shown).clip(1e-15, 1 - 1e-15)) - own
+        model_log_odds = self.model_.decision_function(bags)
+        probabilities = self._image_proba(bags)
+        if model_log_odds.ndim == 1:
+            probabilities = probabilities[:, 1]
+        shift = logit(probabilities.clip(1e-15, 1 - 1e-15)) - model_log_odds
         return expit(logit(ends) + shift[..., None])
 
     def novelty(self, images: Iterable[_Item]) -> NDArray:
@@ -295,7 +332,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
     def predict_regions(self, images: Iterable[_Item]) -> list[tuple[Regions, NDArray]]:
         """Return each image's regions, in its own pixels, and the probability of the object."""
         regions, bags = self._regions_and_bags(images)
-        return list(zip(regions, self._of_regions(bags), strict=True))
+        return list(zip(regions, self._region_proba(bags), strict=True))
 
     def localize(
         self, image: _Item, crf: bool | CRF = True, *, label: Any = None
@@ -304,39 +341,42 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
 
         With ``crf=False`` a pixel takes the highest probability of the regions that cover it,
         or 0 if none does. A `CRF` is used in place of `crf_`. Several classes give maps of
-        shape (height, width, classes), or the one of `label`.
+        shape (height, width, classes), or only the map of the class `label`.
         """
-        return self._map(image, crf, self._evidence(image, label, of_one=label is not None)[:3])
+        scored = self._score_image(image, label, one_class=label is not None)
+        return self._pixel_map(image, crf, scored)
 
     def detect(
         self, image: _Item, threshold: float = 0.5, *, crf: bool | CRF = True, label: Any = None
     ) -> NDArray[np.float64]:
         """Return a row of x0, y0, x1, y1 and score for each object found, best first.
 
-        They are the parts of `localize`'s map that reach `threshold`: see `find_boxes`. Of
-        several classes they are those of `label`, by default the image's most probable. An image
-        that `predict` puts in another class has none.
+        The objects are the parts of `localize`'s map that reach `threshold`: see `find_boxes`. With
+        several classes the map is that of `label`, by default the image's most probable class. An
+        image that `predict` puts in another class has no boxes.
         """
-        found = self._evidence(image, label, of_one=True)
-        boxes = find_boxes(self._map(image, crf, found[:3]), threshold)
-        return boxes if found[3] else boxes[:0]
+        scored = self._score_image(image, label, one_class=True)
+        boxes = find_boxes(self._pixel_map(image, crf, scored), threshold)
+        return boxes if scored.shows_object else boxes[:0]
 
-    def _first_crf(self) -> CRF:
+    def _initial_crf(self) -> CRF:
+        """Return the user's CRF or the default for the features, before any `fit_crf`."""
         is_whole = self.localizer_ is not None or isinstance(self.model_.supervision_, Pooled)
         return self.crf or default_crf(self.features_, is_whole)
 
-    def _map(
-        self, item: _Item, crf: bool | CRF, evidence: tuple[NDArray, Regions, NDArray]
-    ) -> NDArray[np.float32]:
-        field = crf if isinstance(crf, CRF) else self.crf_ if crf else None
-        small, shape = localization.localize(*evidence, crf=field), image_shape(image_of(item))
-        layers = map(Image.fromarray, np.moveaxis(np.atleast_3d(small), 2, 0))
-        enlarged = [one.resize(shape[::-1], Image.Resampling.BILINEAR) for one in layers]
-        return (
-            np.dstack(list(map(np.asarray, enlarged))).reshape(shape + small.shape[2:]).clip(0, 1)
-        )
+    def _pixel_map(self, item: _Item, crf: bool | CRF, scored: _ScoredImage) -> NDArray[np.float32]:
+        """Localise at the working scale, and resize the map to the size of the image `item`."""
+        settings = crf if isinstance(crf, CRF) else (self.crf_ if crf else None)
+        small = localization.localize(scored.image, scored.regions, scored.probabilities, settings)
+        shape = image_shape(image_of(item))
+        layers = [
+            np.asarray(Image.fromarray(layer).resize(shape[::-1], Image.Resampling.BILINEAR))
+            for layer in np.moveaxis(np.atleast_3d(small), 2, 0)
+        ]
+        return np.dstack(layers).reshape(shape + small.shape[2:]).clip(0, 1)
 
     def _new_model(self) -> BayesianKernelMachine:
+        """Return an unfitted model, with the recognizer's overrides applied."""
         if self.model is None:
             model = default_model(self.features, progress_bar=self.progress_bar)
         elif isinstance(self.model, BayesianKernelMachine):
@@ -354,6 +394,7 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
         items: list[Any],
         fit: bool = False,
     ) -> list[Features]:
+        """Return each image's regions and descriptors. With `fit`, fit the extractor first."""
         if extractor is None:
             return given_features(items)
         if any(map(is_described, items)):
@@ -366,49 +407,51 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
 
     def _regions_and_bags(self, images: Iterable[_Item]) -> tuple[list[Regions], Bags]:
         check_is_fitted(self)
-        found = self._describe(self.features_, self.working_pixels_, as_image_list(images))
-        return [regions for regions, _ in found], as_bags(found)
+        features = self._describe(self.features_, self.working_pixels_, as_image_list(images))
+        return [regions for regions, _ in features], as_bags(features)
 
     def _extract(self, images: Iterable[_Item]) -> Bags:
+        """Return the images as bags of descriptors."""
         return self._regions_and_bags(images)[1]
 
-    def _log_odds(self, bags: Any) -> NDArray:
-        own = self.model_.decision_function(bags)
-        return own if self._overview is None else self._overview.averaged_with(own, bags)
+    def _log_odds(self, bags: Bags) -> NDArray:
+        log_odds = self.model_.decision_function(bags)
+        return log_odds if self._overview is None else self._overview.averaged_with(log_odds, bags)
 
-    def _chances(self, bags: Any) -> NDArray:
+    def _image_proba(self, bags: Bags) -> NDArray:
         scores = self._log_odds(bags)
-        chances = expit(np.column_stack([-scores, scores]) if scores.ndim == 1 else scores)
-        return chances / chances.sum(axis=1, keepdims=True)
+        probabilities = expit(np.column_stack([-scores, scores]) if scores.ndim == 1 else scores)
+        return probabilities / probabilities.sum(axis=1, keepdims=True)
 
-    def _of_regions(self, bags: Any) -> list[NDArray]:
+    def _region_proba(self, bags: Bags) -> list[NDArray]:
         if self.localizer_ is None:
             return self.model_.predict_instance_proba(bags)
-        chances = self._chances(bags)
+        image_proba = self._image_proba(bags)
         if len(self.localizer_.models) == 1:
-            chances = chances[:, self.classes_ == self.pos_label_]
-        return self.localizer_.probabilities(bags, chances)
+            image_proba = image_proba[:, self.classes_ == self.pos_label_]
+        return self.localizer_.probabilities(bags, image_proba)
 
-    def _evidence(
-        self, item: _Item, label: Any, of_one: bool
-    ) -> tuple[NDArray, Regions, NDArray, bool]:
-        """Return the image at the working scale, its regions there, and their probabilities.
+    def _score_image(self, item: _Item, label: Any, one_class: bool) -> _ScoredImage:
+        """Describe and classify one image and its regions.
 
-        Last comes whether it is classed as showing the object.
+        With several classes, `one_class` keeps only the probabilities of `label`, or of the most
+        probable class if that is None.
         """
         [regions], bags = self._regions_and_bags([item])
         classes = self.classes_.tolist()
-        likeliest = classes[self._chances(bags).argmax()]
-        [probabilities] = self._of_regions(bags)
+        likeliest = classes[self._image_proba(bags).argmax()]
+        [probabilities] = self._region_proba(bags)
         if probabilities.ndim == 1 and label not in (None, self.pos_label_):
             raise ValueError(f"Of two classes only {self.pos_label_!r} has a map. Drop label.")
-        if probabilities.ndim == 2 and of_one:
+        if probabilities.ndim == 2 and one_class:
             label = likeliest if label is None else label
             check_choice("label", label, classes)
             probabilities = probabilities[:, classes.index(label)]
         is_shown = likeliest == (label if len(classes) > 2 else self.pos_label_)
-        image = load_image(source := image_of(item), self.working_pixels_)
-        return image, regions.rescale(image_shape(source), image.shape), probabilities, is_shown
+        source = image_of(item)
+        image = load_image(source, self.working_pixels_)
+        regions = regions.rescale(image_shape(source), image.shape)
+        return _ScoredImage(image, regions, probabilities, is_shown)
 
 
 RECOGNIZER_TYPES = MODEL_TYPES | {
@@ -426,7 +469,8 @@ RECOGNIZER_TYPES = MODEL_TYPES | {
 }
 
 
-def _inclusion(model: BayesianKernelMachine) -> NDArray:
+def _inclusion_proba(model: BayesianKernelMachine) -> NDArray:
+    """Return the model's `inclusion_proba_`, with a column per class if each has an estimator."""
     if not hasattr(model, "estimators_"):
         return model.inclusion_proba_
-    return np.column_stack([one.inclusion_proba_ for one in model.estimators_])
+    return np.column_stack([estimator.inclusion_proba_ for estimator in model.estimators_])

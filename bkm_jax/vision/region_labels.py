@@ -25,7 +25,7 @@ def check_per_image(name: str, values: object, count: int) -> list:
 
 
 def classes_shown(labels: NDArray, pos_label: Any) -> NDArray[np.bool_]:
-    """Return (images, classes): one column for the positive of two classes, or one for each."""
+    """Return which classes each image shows: (images, classes), or (images, 1) for two classes."""
     if labels.ndim != 1:
         raise ValueError(
             f"Expected one label an image, got shape {labels.shape}. For objects that can appear "
@@ -50,16 +50,16 @@ def check_boxes(boxes: object, positive: NDArray[np.bool_]) -> list[NDArray]:
     """Return rows of x0, y0, x1, y1 for each image, and none for one that is not annotated."""
     count = len(positive)
     given = [None] * count if boxes is None else check_per_image("boxes", boxes, count)
-    found = [
-        check_corners([] if own is None else own, f"Image {index}'s boxes")
-        for index, own in enumerate(given)
+    by_image = [
+        check_corners([] if entry is None else entry, f"Image {index}'s boxes")
+        for index, entry in enumerate(given)
     ]
-    for index, own in enumerate(found):
-        if len(own) and not positive[index]:
+    for index, corners in enumerate(by_image):
+        if len(corners) and not positive[index]:
             raise ValueError(
                 f"Image {index} is labelled negative but has a box. Correct one of the two."
             )
-    return found
+    return by_image
 
 
 def check_all_object(all_object: ArrayLike | None, positive: NDArray[np.bool_]) -> NDArray:
@@ -90,8 +90,8 @@ def region_labels(
     With a mask, a region is on the object if its centre is.
     """
     labels = []
-    for index, (found, source) in enumerate(zip(regions, masks, strict=True)):
-        known = np.full(found.size, np.nan if positive[index] else 0.0)
+    for index, (circles, source) in enumerate(zip(regions, masks, strict=True)):
+        known = np.full(circles.size, np.nan if positive[index] else 0.0)
         if all_object[index]:
             known[:] = 1
         elif source is not None:
@@ -107,8 +107,8 @@ def region_labels(
                     else f"Image {index} is labelled negative but its mask shows an object. "
                     "Correct one of the two."
                 )
-            rows = np.rint(found.y).astype(int).clip(0, mask.shape[0] - 1)
-            columns = np.rint(found.x).astype(int).clip(0, mask.shape[1] - 1)
+            rows = np.rint(circles.y).astype(int).clip(0, mask.shape[0] - 1)
+            columns = np.rint(circles.x).astype(int).clip(0, mask.shape[1] - 1)
             known[:] = mask[rows, columns]
         labels.append(known)
     return labels
@@ -122,24 +122,24 @@ def with_boxes(
     Also return those labels with 1 for the unknown regions inside.
     """
     labels, boxed = [], []
-    for index, (own, found, corners) in enumerate(zip(known, regions, boxes, strict=True)):
-        centres = np.column_stack([found.x, found.y])[:, None] + 0.5
+    for index, (given, circles, corners) in enumerate(zip(known, regions, boxes, strict=True)):
+        centres = np.column_stack([circles.x, circles.y])[:, None] + 0.5
         within = (centres >= corners[:, :2]) & (centres < corners[:, 2:])
         inside = (within[..., 0] & within[..., 1]).any(axis=1)
-        if len(corners) and found.size and not inside.any():
+        if len(corners) and circles.size and not inside.any():
             raise ValueError(
                 f"No region of image {index} lies in its boxes. Give them in the image's pixels, "
                 "or None if the object is too small to have regions."
             )
-        is_open = np.isnan(own) & inside.any()
-        labels.append(np.where(is_open & ~inside, 0, own))
-        boxed.append(np.where(is_open, inside, own))
+        is_decided_by_boxes = np.isnan(given) & inside.any()
+        labels.append(np.where(is_decided_by_boxes & ~inside, 0, given))
+        boxed.append(np.where(is_decided_by_boxes, inside, given))
     return labels, boxed
 
 
 def images_with_regions(regions: Sequence[Regions], labels: NDArray, positive: NDArray) -> NDArray:
     """Return the indices of the training images that have regions: the rest teach nothing."""
-    empty = np.array([found.size == 0 for found in regions])
+    empty = np.array([circles.size == 0 for circles in regions])
     names = labels if positive.all() else np.where(positive, "positive", "negative")
     for name in np.unique(names)[::-1]:
         if empty[names == name].all():
@@ -158,19 +158,23 @@ def images_with_regions(regions: Sequence[Regions], labels: NDArray, positive: N
 
 
 def by_class(known: list[NDArray], shown: NDArray[np.bool_]) -> list[NDArray]:
-    """Give region labels a column for each of several classes. No region shows another's."""
+    """Give region labels a column per class, with 0 for the classes that their image lacks."""
     if shown.shape[1] == 1:
         return known
-    return [np.where(row, own[:, None], 0) for own, row in zip(known, shown, strict=True)]
+    return [
+        np.where(is_shown, labels[:, None], 0)
+        for labels, is_shown in zip(known, shown, strict=True)
+    ]
 
 
 def capped_constraints(supervision: object, known: Sequence[NDArray]) -> dict[str, Any]:
-    """Return n₊ and n₋ for each image, lowered to what its regions and their labels allow."""
+    """Return `fit`'s arguments n₊ and n₋ for each image, lowered to what its regions allow."""
     if not isinstance(supervision, Constraints):
         return {}
     positives, negatives = [], []
     for labels in known:
-        size, on, off = len(labels), int(np.sum(labels == 1)), int(np.sum(labels == 0))
+        size = len(labels)
+        on, off = int(np.sum(labels == 1)), int(np.sum(labels == 0))
         # n₋ must leave room for one positive, or a small positive image would turn negative.
         negatives.append(min(supervision.min_negative, size - max(on, 1)))
         positives.append(min(supervision.required_positives(size), size - max(off, negatives[-1])))

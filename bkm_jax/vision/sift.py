@@ -11,8 +11,14 @@ from bkm_jax.vision.images import ImageSource
 from bkm_jax.vision.opencv import cv2
 from bkm_jax.vision.regions import Regions
 
+# Bins in the histogram that finds a region's dominant direction: 10° each, as in Lowe's SIFT.
 _ORIENTATION_BINS = 36
+# The σ, in bins, of the Gaussian that smooths it. More steadies the peak, but merges nearby peaks.
+_HISTOGRAM_SIGMA = 1.5
+# Samples along each side of the patch whose gradients are counted. The time grows with its square.
 _PATCH_SIDE = 17
+# How far that patch reaches, in radii: three σ of the window that weighs its gradients.
+_PATCH_REACH = 1.5
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,11 @@ class Sift:
 
 
 def _packed_octaves(sizes: NDArray, shape: tuple[int, ...]) -> NDArray:
-    """Name the pyramid level that matches each size: OpenCV does not work it out from the size."""
+    """Return each size's pyramid level as `KeyPoint.octave` holds it: octave | layer << 8.
+
+    OpenCV does not work the level out from the size. Its pyramid has 3 layers in an octave, and
+    starts at a size of 3.2 pixels (σ = 1.6).
+    """
     highest = 3 * max(int(np.log2(min(shape))) - 1, 1)
     level = np.rint(3 * np.log2(sizes / 3.2)).astype(int).clip(0, highest)
     octave = np.maximum((level - 1) // 3, 0)
@@ -63,7 +73,7 @@ def _dominant_angles(grey: NDArray, regions: Regions) -> NDArray:
     """Return the peak of each region's histogram of gradient directions, in degrees clockwise."""
     patches = _patches(grey, regions)
     dy, dx = np.gradient(patches, axis=(1, 2))
-    offsets = np.linspace(-1.5, 1.5, _PATCH_SIDE)
+    offsets = np.linspace(-_PATCH_REACH, _PATCH_REACH, _PATCH_SIDE)
     window = np.exp(-2 * (offsets[:, None] ** 2 + offsets[None, :] ** 2))
     bins = np.rint(np.arctan2(dy, dx) * (_ORIENTATION_BINS / (2 * np.pi))).astype(int)
     rows = np.arange(regions.size)
@@ -72,24 +82,24 @@ def _dominant_angles(grey: NDArray, regions: Regions) -> NDArray:
         (np.hypot(dx, dy) * window).ravel(),
         regions.size * _ORIENTATION_BINS,
     ).reshape(regions.size, -1)
-    histogram = gaussian_filter1d(histogram, 1.5, axis=1, mode="wrap")
+    histogram = gaussian_filter1d(histogram, _HISTOGRAM_SIGMA, axis=1, mode="wrap")
     best = histogram.argmax(axis=1)
     around = (histogram[rows, (best + step) % _ORIENTATION_BINS] for step in (-1, 0, 1))
     return (best + vertex(*around)) * (360 / _ORIENTATION_BINS) % 360
 
 
 def _patches(grey: NDArray, regions: Regions) -> NDArray:
-    """Resample 1.5 radii around each region, blurred to about a third of its radius."""
-    offsets = np.linspace(-1.5, 1.5, _PATCH_SIDE)
+    """Return (regions, side, side): each region's surroundings, blurred to suit its radius."""
+    offsets = np.linspace(-_PATCH_REACH, _PATCH_REACH, _PATCH_SIDE)
     dy, dx = np.meshgrid(offsets, offsets, indexing="ij")
     # Each level of the pyramid is blurred by about one of its own pixels.
     levels = np.log2(regions.radius / 4).clip(0).astype(int)
     patches = np.empty((regions.size, _PATCH_SIDE, _PATCH_SIDE), np.float32)
     current = blur(grey.astype(np.float32), 1.0)
     for level in range(levels.max() + 1):
-        here = levels == level
-        x, y, radius = (field[here, None, None] / 2**level for field in regions[:3])
+        at_level = levels == level
+        x, y, radius = (field[at_level, None, None] / 2**level for field in regions[:3])
         points = [y + radius * dy, x + radius * dx]
-        patches[here] = map_coordinates(current, points, order=1, mode="nearest")
+        patches[at_level] = map_coordinates(current, points, order=1, mode="nearest")
         current = cv2.pyrDown(current)
     return patches

@@ -17,15 +17,16 @@ DETECTORS: dict[str, tuple[Detector, ...]] = {
     "log": (LaplacianOfGaussian(),),
     "combo": (HarrisLaplace(), KadirBrady(), LaplacianOfGaussian()),
 }
-#: The columns of a descriptor that say how its region looks.
+#: The columns of a descriptor that hold the SIFT histograms. Any position and size follow them.
 HISTOGRAMS = slice(128)
-# What a region's x and y, as shares of the image, and its log radius count beside its histograms.
-_PLACEMENT = np.array([0.5, 0.8, 0.25], np.float32)
+# Factors on a region's x and y, as shares of the image, and on its log radius. The histograms have
+# unit length, so larger factors let position and size count for more against appearance.
+_POSITION_WEIGHTS = np.array([0.5, 0.8, 0.25], np.float32)
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """One detector's strongest regions, described.
+    """An extractor of one detector's strongest regions and their descriptors.
 
     They depend on no fitted threshold, so one cached copy serves every training set.
     """
@@ -35,7 +36,7 @@ class Candidates:
     limit: int
 
     def extract(self, image: NDArray[np.uint8]) -> Features:
-        """Return at most `limit` regions, strongest first; their histograms, x, y and size."""
+        """Return up to `limit` regions, strongest first, with rows of histograms, x, y and size."""
         regions = self.detector.detect(image).select(slice(self.limit))
         height, width = image.shape[:2]
         size = np.log(regions.radius / np.sqrt(height * width))
@@ -62,7 +63,7 @@ class SiftFeatures:
     root : bool
         Take square roots of the histograms (RootSIFT). Descriptors have unit length either way.
     placed : bool
-        Follow those 128 numbers with three for the region's position and size in its image.
+        Append to the 128 histogram values three for the region's position and size in its image.
 
     Attributes
     ----------
@@ -89,7 +90,9 @@ class SiftFeatures:
 
     def fit(self, images: Sequence[NDArray[np.uint8]]) -> "SiftFeatures":
         """Choose the thresholds on these images."""
-        self.fit_thresholds([[d.detect(image) for d in self.detectors] for image in images])
+        self.fit_thresholds(
+            [[detector.detect(image) for detector in self.detectors] for image in images]
+        )
         return self
 
     def extract(self, image: NDArray[np.uint8]) -> Features:
@@ -97,16 +100,21 @@ class SiftFeatures:
         return self.select([source.extract(image) for source in self.candidates()])
 
     def candidates(self) -> list[Candidates]:
-        """Return the costly first stage of `extract`, one extractor a detector."""
-        return [Candidates(detector, self.descriptor, self._most) for detector in self.detectors]
+        """Return an extractor per detector for the costly first stage, which can be cached."""
+        return [
+            Candidates(detector, self.descriptor, self._max_regions) for detector in self.detectors
+        ]
 
-    def fit_thresholds(self, found: Sequence[Sequence[Regions]]) -> None:
-        """Choose the thresholds from the candidates of each image and detector."""
+    def fit_thresholds(self, candidates: Sequence[Sequence[Regions]]) -> None:
+        """Choose the thresholds. `candidates[i][d]` holds detector d's regions in image i."""
         thresholds = []
-        for per_image in zip(*found, strict=True):
-            assured = sum(min(regions.size, self._least) for regions in per_image)
+        for per_image in zip(*candidates, strict=True):
+            # Each image keeps its strongest few whatever the threshold, which decides the rest.
+            assured = sum(min(regions.size, self._min_regions) for regions in per_image)
             wanted = round(self.regions_per_image * len(per_image)) - assured
-            rest = np.concatenate([r.strength[self._least : self._most] for r in per_image])
+            rest = np.concatenate(
+                [regions.strength[self._min_regions : self._max_regions] for regions in per_image]
+            )
             thresholds.append(float(np.sort(rest)[-wanted]) if 0 < wanted < len(rest) else 0.0)
         self.thresholds = tuple(thresholds)
 
@@ -116,21 +124,23 @@ class SiftFeatures:
             raise ValueError("These features have no thresholds yet. Call fit(images) first.")
         kept, histograms = [], []
         for (regions, descriptors), threshold in zip(candidates, self.thresholds, strict=True):
-            count = max(int(np.sum(regions.strength >= threshold)), self._least)
+            count = max(int(np.sum(regions.strength >= threshold)), self._min_regions)
             kept.append(regions.select(slice(count)))
             histograms.append(descriptors[:count])
-        vectors, places = np.hsplit(np.concatenate(histograms, dtype=np.float32), [HISTOGRAMS.stop])
+        vectors, positions = np.hsplit(
+            np.concatenate(histograms, dtype=np.float32), [HISTOGRAMS.stop]
+        )
         if self.root:
             vectors = np.sqrt(vectors)
         vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-6)
         if self.placed:
-            vectors = np.hstack([vectors, places * _PLACEMENT])
+            vectors = np.hstack([vectors, positions * _POSITION_WEIGHTS])
         return Regions.concatenate(kept), vectors
 
     @property
-    def _least(self) -> int:
+    def _min_regions(self) -> int:
         return int(self.regions_per_image / self.spread)
 
     @property
-    def _most(self) -> int:
+    def _max_regions(self) -> int:
         return round(self.regions_per_image * self.spread)

@@ -13,11 +13,22 @@ from skimage.segmentation import slic as skimage_slic
 
 from bkm_jax.vision.checks import check_image
 
-_COMPACTNESS = 15.0  # The Lab distance that SLIC trades for one segment's width.
+# The Lab distance that SLIC trades for one segment's width. A larger one gives squarer segments,
+# which follow edges less closely.
+_COMPACTNESS = 15.0
+# Rounds of SLIC's k-means. More refine the borders, and the time grows in proportion.
 _SLIC_ITERATIONS = 4
+# Pixels for each segment. With this many or fewer there is nothing to cluster, so a grid is used.
+_MIN_SLIC_PIXELS = 4
+# SLIC pieces for each segment of a normalised cut. More give finer borders, at cubic cost.
 _PIECES_PER_SEGMENT = 4
+# The least number of pieces, so that a cut into few segments still follows the edges.
 _MIN_PIECES = 400
-_MIN_AFFINITY = 0.01  # Keeps the graph connected, so that no speck becomes a segment.
+# How fast the affinity of two pieces decays per unit of contrast. More cuts at weaker edges.
+_AFFINITY_DECAY = 2
+# Affinity added for each pixel of border. It keeps the graph connected, so that no speck becomes a
+# segment.
+_MIN_AFFINITY = 0.01
 
 
 class SegmentGraph(NamedTuple):
@@ -73,7 +84,7 @@ def normalized_cuts(image: ArrayLike, num_segments: int = 200) -> np.ndarray:
         return pieces
 
     graph = segment_graph(pieces, lab)
-    affinity = graph.border * (np.exp(-2 * graph.contrast) + _MIN_AFFINITY)
+    affinity = graph.border * (np.exp(-_AFFINITY_DECAY * graph.contrast) + _MIN_AFFINITY)
     embedding = _leading_eigenvectors(graph.edges, affinity, num_segments)
     # Pivoted QR picks one typical piece a segment, and the rotation that best lines those up
     # with the axes sorts the rest (Damle, Minden and Ying, 2019). Nothing is random.
@@ -118,7 +129,7 @@ def _check_count(num_segments: int) -> None:
 
 def _slic(lab: np.ndarray, num_segments: int) -> np.ndarray:
     height, width, _ = lab.shape
-    if height * width <= 4 * num_segments:
+    if height * width <= _MIN_SLIC_PIXELS * num_segments:
         return _grid(height, width, num_segments)
     return skimage_slic(
         lab,

@@ -13,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-_CONFIG, _WEIGHTS = "config.json", "model.safetensors"
+_CONFIG = "config.json"
+_WEIGHTS = "model.safetensors"
+# The commit to ask the hub for, so that a change to its copy does not change the features.
 _REVISIONS = {"facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056"}
 _PATCH_PROJECTION = "embeddings.patch_embeddings.projection"
 
@@ -50,22 +52,24 @@ def load_network(source: str) -> Network:
     except ImportError as error:
         raise _missing_extra("safetensors") from error
 
-    with _damage_reported(source, SafetensorError):
+    with _reporting_damage(source, SafetensorError):
         config = json.loads(_locate(source, _CONFIG).read_bytes())
     if config.get("model_type") != "dinov2" or config.get("use_swiglu_ffn"):
         raise ValueError(
             f"{source!r} is not a supported checkpoint: use DINOv2 small, base or large, "
             "without registers."
         )
-    with _damage_reported(source, SafetensorError):
-        stored = load_file(weights_file := _locate(source, _WEIGHTS))
+    with _reporting_damage(source, SafetensorError):
+        weights_file = _locate(source, _WEIGHTS)
+        stored = load_file(weights_file)
         # A checkpoint with a head, such as a classifier's, keeps the network under this name.
         arrays = {name.removeprefix("dinov2."): a.astype(np.float32) for name, a in stored.items()}
-        return _network(config, arrays, weights_file)
+        return _build_network(config, arrays, weights_file)
 
 
 @contextmanager
-def _damage_reported(source: str, library_error: type[Exception]) -> Iterator[None]:
+def _reporting_damage(source: str, library_error: type[Exception]) -> Iterator[None]:
+    """Turn the errors of reading a damaged checkpoint into one ValueError that names it."""
     try:
         yield
     except (ValueError, KeyError, library_error) as error:
@@ -75,7 +79,9 @@ def _damage_reported(source: str, library_error: type[Exception]) -> Iterator[No
         ) from error
 
 
-def _network(config: dict[str, Any], arrays: dict[str, np.ndarray], weights_file: Path) -> Network:
+def _build_network(
+    config: dict[str, Any], arrays: dict[str, np.ndarray], weights_file: Path
+) -> Network:
     with open(weights_file, "rb") as file:
         checksum = hashlib.file_digest(file, "sha256").hexdigest()
     width = config["hidden_size"]
@@ -109,6 +115,7 @@ def forward(network: Network, pixels: np.ndarray, capacity: int) -> Tokens:
 
 
 def _embed(network: Network, pixels: np.ndarray, capacity: int) -> tuple[Array, np.ndarray]:
+    """Return (capacity + 1, width) tokens, the class token first, and which are not padding."""
     size = network.patch_size
     rows, columns = pixels.shape[0] // size, pixels.shape[1] // size
     patches = pixels.reshape(rows, size, columns, size, 3).swapaxes(1, 2)
@@ -140,6 +147,7 @@ def _bicubic(old: int, new: int) -> np.ndarray:
 
 @partial(jax.jit, static_argnames=("num_heads", "epsilon"))
 def _block(block: Block, tokens: Array, valid: Array, num_heads: int, epsilon: float) -> Array:
+    """Apply one transformer block: self-attention to the `valid` tokens, then a GELU network."""
     normed = _layer_norm(tokens, block["norm1"], epsilon)
     q, k, v = (
         _linear(normed, block[name]).reshape(len(tokens), num_heads, -1).swapaxes(0, 1)

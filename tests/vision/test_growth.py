@@ -7,7 +7,7 @@ import bkm_jax
 from bkm_jax import Constraints, Prior
 from bkm_jax.cli.demo import compose_scenes
 from bkm_jax.vision import ObjectRecognizer, Regions, default_model
-from bkm_jax.vision.growth import Example, grow
+from bkm_jax.vision.growth import PositiveImage, grow
 
 Y, X = np.mgrid[4:96:8, 4:96:8].reshape(2, -1)
 GRID, CANVAS = Regions.of(X, Y, 6, 1), np.full((96, 96), 128, np.uint8)
@@ -116,12 +116,14 @@ def test_each_of_several_classes_is_grown_and_saved(tmp_path):
 def test_one_clump_of_descriptors_keeps_to_the_classifiers_scores():
     rng = np.random.default_rng(0)
     scores = np.where(X < 24, 3.0, -3.0)
-    examples = [Example(GRID, rng.normal(size=(len(X), 6)), scores, UNKNOWN) for _ in range(6)]
+    examples = [
+        PositiveImage(GRID, rng.normal(size=(len(X), 6)), scores, UNKNOWN) for _ in range(6)
+    ]
     assert overlap(np.array(grow(examples)), np.tile(X < 24, (6, 1))) > 0.7
 
 
 def test_a_single_region_or_identical_ones_can_be_grown():
-    one = Example(GRID.select(slice(1)), np.ones((1, 2)), np.zeros(1), UNKNOWN[:1])
+    one = PositiveImage(GRID.select(slice(1)), np.ones((1, 2)), np.zeros(1), UNKNOWN[:1])
     assert [guess.tolist() for guess in grow([one, one])] == [[True], [True]]
 
 

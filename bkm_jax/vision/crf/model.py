@@ -1,19 +1,21 @@
 """The CRF's settings and potentials (eqs 29 to 31)."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from jax import Array
 
 _SUPERPIXELS = ("normalized_cuts", "slic")
 _EVIDENCE = ("max", "mean", "density", "overlap")
 
 
 class Field(NamedTuple):
-    """What the potentials need to know of one image."""
+    """One image's graph of segments, with the measurements that the potentials are made from."""
 
     evidence: np.ndarray  # (segments, 2) the regions' support for background and for object
     edges: np.ndarray  # (edges, 2) neighbouring segments, each pair once
@@ -25,14 +27,14 @@ class Field(NamedTuple):
 class CRF:
     """A binary random field over an image's superpixels, given its regions' probabilities.
 
-    Each segment k has a potential (eq. 29), and so has each pair of neighbours, once (eq. 30)::
+    Each segment k has a potential (eq. 29), as does each unordered pair of neighbours (eq. 30)::
 
         φ_k(y) = (floor + e_k(y)) ^ region_weight · exp(bias · y)
         μ_kl(y, y') = eta + b_kl (1/b_k + 1/b_l) / 2 · exp(-edge_sensitivity · c_kl) · [y = y']
 
     Here e_k(y) is the regions' evidence for label y, b_kl is the length of the common border, b_k
-    that of a contour, and c_kl is the squared distance between the two mean colours, relative to
-    its average over the image. `CRF.paper()` gives the paper's settings.
+    is the length of segment k's contour, and c_kl is the squared distance between the two mean
+    colours, relative to its average over the image. `CRF.paper()` gives the paper's settings.
 
     Parameters
     ----------
@@ -78,7 +80,7 @@ class CRF:
     random_state: int = 0
 
     def __post_init__(self) -> None:
-        rules: list[tuple[str, type, Any, str]] = [
+        rules: list[tuple[str, type, Callable[[Any], bool], str]] = [
             ("superpixels", str, lambda v: v in _SUPERPIXELS, f"one of {_SUPERPIXELS}"),
             ("evidence", str, lambda v: v in _EVIDENCE, f"one of {_EVIDENCE}"),
             ("num_segments", Integral, lambda v: v > 0, "a positive integer"),
@@ -108,11 +110,11 @@ class CRF:
 class Weights(NamedTuple):
     """The settings of `CRF` that enter its potentials, as numbers or as traced arrays."""
 
-    eta: Any
-    edge_sensitivity: Any
-    region_weight: Any
-    bias: Any
-    floor: Any
+    eta: float | Array
+    edge_sensitivity: float | Array
+    region_weight: float | Array
+    bias: float | Array
+    floor: float | Array
 
     @classmethod
     def of(cls, crf: CRF) -> "Weights":
@@ -124,7 +126,7 @@ def log_potentials(weights: Weights, field: Field, xp: ModuleType = np) -> tuple
 
     `xp` is `jax.numpy` for learning. Inference uses NumPy, which compiles nothing for a new shape.
     """
-    against, for_object = xp.log(weights.floor + field.evidence).T
-    log_odds = weights.region_weight * (for_object - against) + weights.bias
+    for_background, for_object = xp.log(weights.floor + field.evidence).T
+    log_odds = weights.region_weight * (for_object - for_background) + weights.bias
     agreement = field.shared_border * xp.exp(-weights.edge_sensitivity * field.contrast)
     return log_odds, xp.log1p(agreement / weights.eta)

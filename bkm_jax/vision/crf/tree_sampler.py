@@ -5,6 +5,7 @@ marginals are exact after one pass to its roots and one back, and the same pass 
 jointly. Averaging those marginals, not the drawn labels, is the Rao-Blackwellised estimate.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -13,8 +14,14 @@ import numpy as np
 from jax import Array
 from scipy.cluster.hierarchy import DisjointSet
 
+# Chains, run as one vectorised batch. More lower the Monte Carlo error, and cost more time.
 _NUM_CHAINS = 16
+# Nodes. Smaller graphs are padded to this size, so that they share one compiled sampler.
 _MIN_CAPACITY = 64
+# Directed edges to allow for each node: a planar graph has under 3 a node, each listed both ways.
+_EDGES_PER_NODE = 6
+# In log-odds. Beyond this neighbours always agree, and float32 would soon underflow.
+_MAX_COUPLING = 30
 
 
 class _Schedule(NamedTuple):
@@ -23,7 +30,7 @@ class _Schedule(NamedTuple):
     log_odds: np.ndarray  # (nodes,)
     parent: np.ndarray  # (nodes,) a root is its own parent
     parent_coupling: np.ndarray  # (nodes,) 0 for a root
-    cut_edges: np.ndarray  # (edges, 2) those between forests, in both directions
+    cut_edges: np.ndarray  # (edges, 2) the edges between forests, in both directions
     cut_coupling: np.ndarray  # (edges,) 0 for padding
     bounds: np.ndarray  # (nodes + 1,) forest f is nodes bounds[f] to bounds[f + 1]
     num_forests: int
@@ -43,7 +50,7 @@ def marginals(
 
 
 def partition_into_forests(num_nodes: int, edges: np.ndarray) -> np.ndarray:
-    """Return a forest number for each node, such that no forest's own edges close a cycle."""
+    """Return a forest number for each node, such that the edges within a forest form no cycle."""
     neighbours = _neighbours(num_nodes, edges)
     forest = [-1] * num_nodes
     trees = DisjointSet(range(num_nodes))
@@ -59,11 +66,13 @@ def partition_into_forests(num_nodes: int, edges: np.ndarray) -> np.ndarray:
 
 
 def message(log_odds: Array, coupling: Array) -> Array:
-    """Return the log-odds that a node with these log-odds lends to a neighbour."""
-    small = jnp.exp(-jnp.abs(log_odds))
-    loose = jnp.exp(-coupling)
-    # This is log (e^(h + J) + 1) / (e^h + e^J), arranged so that nothing overflows.
-    return jnp.where(log_odds < 0, -1, 1) * jnp.log((1 + small * loose) / (small + loose))
+    """Return the message from a node with log-odds h to a neighbour, over an edge of coupling J.
+
+    It is the log-odds log((e^(h + J) + 1) / (e^h + e^J)), arranged so that nothing overflows.
+    """
+    odds = jnp.exp(-jnp.abs(log_odds))  # of the less likely label
+    mismatch = jnp.exp(-coupling)
+    return jnp.where(log_odds < 0, -1, 1) * jnp.log((1 + odds * mismatch) / (odds + mismatch))
 
 
 def _neighbours(num_nodes: int, edges: np.ndarray) -> list[dict[int, int]]:
@@ -79,28 +88,29 @@ def _schedule(
 ) -> tuple[np.ndarray, _Schedule]:
     """Return the original number of each node in the schedule, and the schedule."""
     size = len(log_odds)
-    # Beyond e^30 neighbours always agree, and float32 would soon underflow.
-    coupling = coupling.clip(-30, 30)
+    coupling = coupling.clip(-_MAX_COUPLING, _MAX_COUPLING)
     forest = partition_into_forests(size, edges)
     cut = forest[edges[:, 0]] != forest[edges[:, 1]]
-    neighbours, tree_coupling = _neighbours(size, edges[~cut]), coupling[~cut]
+    neighbours = _neighbours(size, edges[~cut])
+    tree_coupling = coupling[~cut]
 
     visited: dict[int, tuple[int, float]] = {}  # node: (its parent, their coupling), in order
     for root in np.argsort(forest, kind="stable").tolist():
         stack = [(root, root, 0.0)]
         while stack:
-            node, above, strength = stack.pop()
+            node, parent, strength = stack.pop()
             if node not in visited:
-                visited[node] = above, strength
+                visited[node] = parent, strength
                 stack += [(other, node, tree_coupling[e]) for other, e in neighbours[node].items()]
     order = np.array(list(visited))
     position = np.argsort(order).astype(np.int32)
     parents, parent_coupling = zip(*visited.values(), strict=True)
     cut_edges = position[np.concatenate([edges[cut], edges[cut, ::-1]])]
 
-    # A planar graph has under 3 edges a node, so one capacity serves every image of a size.
+    # Sizes are rounded up, so that images with similar numbers of segments share compiled code.
     capacity = max(_MIN_CAPACITY, 1 << (size - 1).bit_length())
-    edge_capacity = 6 * capacity * max(1, -(-len(cut_edges) // (6 * capacity)))
+    edge_block = _EDGES_PER_NODE * capacity
+    edge_capacity = edge_block * max(1, math.ceil(len(cut_edges) / edge_block))
     return order, _Schedule(
         log_odds=_pad(log_odds[order].astype(np.float32), capacity),
         parent=_pad(position[list(parents)], capacity),
@@ -118,7 +128,10 @@ def _pad(array: np.ndarray, length: int) -> np.ndarray:
 
 @jax.jit
 def _sample(seed: Array, schedule: _Schedule, num_sweeps: Array) -> Array:
-    """Run the chains side by side; spins are ±1, of shape (nodes, chains)."""
+    """Return each node's marginal, averaged over the chains and the sweeps after warm-up.
+
+    `spins` holds the labels as ±1, of shape (nodes, chains).
+    """
     key = jax.random.key(seed)
     shape = (len(schedule.parent), _NUM_CHAINS)
     num_warmup = num_sweeps // 4
@@ -151,18 +164,21 @@ def _step_forest(
 
     def collect(step: Array, log_odds: Array) -> Array:
         node = stop - 1 - step
-        lent = message(log_odds[node], schedule.parent_coupling[node])
-        return log_odds.at[schedule.parent[node]].add(lent)
+        to_parent = message(log_odds[node], schedule.parent_coupling[node])
+        return log_odds.at[schedule.parent[node]].add(to_parent)
 
-    # Each node's log-odds now take in its whole subtree, which leaves only its parent.
+    # After this pass a node's log-odds take in its whole subtree, and lack only its parent's term.
     log_odds = jax.lax.fori_loop(0, stop - start, collect, log_odds)
 
     def distribute(node: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         spins, probability = state
         parent, coupling = schedule.parent[node], schedule.parent_coupling[node]
-        own = log_odds[node]
-        drawn = jnp.where(own + coupling * spins[parent] > noise[node], 1, -1).astype(spins.dtype)
-        given_off, given_on = jax.nn.sigmoid(own - coupling), jax.nn.sigmoid(own + coupling)
+        subtree = log_odds[node]
+        drawn = jnp.where(subtree + coupling * spins[parent] > noise[node], 1, -1).astype(
+            spins.dtype
+        )
+        given_off = jax.nn.sigmoid(subtree - coupling)
+        given_on = jax.nn.sigmoid(subtree + coupling)
         marginal = given_off + probability[parent] * (given_on - given_off)
         return spins.at[node].set(drawn), probability.at[node].set(marginal)
 

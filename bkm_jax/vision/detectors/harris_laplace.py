@@ -12,6 +12,12 @@ from bkm_jax.vision.images import ImageSource
 from bkm_jax.vision.opencv import cv2
 from bkm_jax.vision.regions import Regions
 
+# A share of the radius. Centres this close may be one corner found at two levels; a larger limit
+# would also merge corners that are distinct.
+_DUPLICATE_DISTANCE = 0.25
+# The ratio of radii below which such a pair is a duplicate. Adjacent levels differ by 1.19.
+_DUPLICATE_RADIUS_RATIO = 1.3
+
 
 @dataclass(frozen=True)
 class HarrisLaplace:
@@ -44,7 +50,7 @@ class HarrisLaplace:
         """Return the image's corners, strongest first."""
         # σ/√2 lies half an octave down: start the pyramid there and let it serve both scales.
         lag = scale_space.LEVELS // 2
-        found = []
+        by_level = []
         for octave in scale_space.octaves(image, self.min_radius, extra_levels=lag - 1):
             for level in range(lag, lag + scale_space.LEVELS):
                 measure = self._cornerness(octave.blurred[level - lag], octave.sigmas[level])
@@ -55,14 +61,17 @@ class HarrisLaplace:
                     for laplacian in octave.laplacian[level - 1 : level + 2]
                 )
                 # A corner drifts with scale, so its peak can fall between two levels and be the
-                # highest at neither. Accept a peak up to a level away, and drop the repeats.
+                # highest at neither. Accept a peak up to a level away, and drop the duplicates.
                 offset = scale_space.vertex(below, here, above)
                 keep = (np.abs(offset) < 1) & (here > self.threshold)
                 strength = measure[rows, columns] ** 0.25
-                found.append(octave.regions(x[keep], y[keep], level + offset[keep], strength[keep]))
-        return _without_repeats(scale_space.strongest_first(Regions.concatenate(found)))
+                by_level.append(
+                    octave.regions(x[keep], y[keep], level + offset[keep], strength[keep])
+                )
+        return _without_duplicates(scale_space.strongest_first(Regions.concatenate(by_level)))
 
     def _cornerness(self, blurred: NDArray, sigma: float) -> NDArray:
+        """Return the Harris measure at each pixel, at integration scale `sigma`."""
         # Sobel's weights sum to 8; the factor σ/√2 makes derivatives comparable across scales.
         gain = sigma / np.sqrt(2) / 8
         dx = cv2.Sobel(blurred, -1, 1, 0, scale=gain)
@@ -71,13 +80,15 @@ class HarrisLaplace:
         return xx * yy - xy * xy - self.alpha * (xx + yy) ** 2
 
 
-def _without_repeats(regions: Regions) -> Regions:
+def _without_duplicates(regions: Regions) -> Regions:
     """Drop each region that has nearly the place and size of an earlier one."""
     centres = np.column_stack([regions.x, regions.y])
-    distance, other = KDTree(centres).query(centres, k=[1, 2, 3, 4])
+    distance, neighbour = KDTree(centres).query(centres, k=[1, 2, 3, 4])
     # With too few regions, the missing neighbours are at an infinite distance.
-    other = other.clip(max=regions.size - 1)
+    neighbour = neighbour.clip(max=regions.size - 1)
     radius = regions.radius[:, None]
-    alike = (distance < radius / 4) & (np.abs(np.log(regions.radius[other] / radius)) < np.log(1.3))
-    earlier = other < np.arange(regions.size)[:, None]
+    is_close = distance < _DUPLICATE_DISTANCE * radius
+    log_ratio = np.abs(np.log(regions.radius[neighbour] / radius))
+    alike = is_close & (log_ratio < np.log(_DUPLICATE_RADIUS_RATIO))
+    earlier = neighbour < np.arange(regions.size)[:, None]
     return regions.select(~(alike & earlier).any(axis=1))

@@ -14,12 +14,18 @@ from bkm_jax.vision.images import ImageSource
 from bkm_jax.vision.opencv import cv2
 from bkm_jax.vision.regions import Regions
 
-# Windows are centred on a grid of cells, and the smallest of an octave is this many in radius.
+# The radius of an octave's smallest window, in cells of the grid on which windows are centred.
+# A finer grid places regions more exactly, and takes longer.
 _CELLS_PER_RADIUS = 3.0
-# A cluster spans this share of its radius in position, and this factor in scale.
+# How far a cluster reaches, as a share of its seed's radius. A longer reach leaves fewer
+# near-duplicates, but merges features that are distinct.
 _CLUSTER_REACH = 0.6
+# The ratio of radii within which peaks join a cluster, with the same trade-off.
 _CLUSTER_SCALE = 1.5
-# Only the most salient peaks are clustered, as in the original; this many for each cell.
+# The power of saliency that weighs a cluster's peaks. A higher one keeps nearer the strongest peak.
+_SALIENCY_POWER = 4
+# Peaks kept for each cell of the finest grid. As in the original, only the most salient are
+# clustered, which bounds the time.
 _PEAKS_PER_CELL = 0.5
 
 
@@ -82,14 +88,15 @@ class KadirBrady:
                 ]
             )
             yield cells
-            planes, radius = (plane for plane in cells), 2 * radius
+            planes = (plane for plane in cells)
+            radius = 2 * radius
 
     def _peaks(self, cells: NDArray) -> Regions:
         """Return every window at which entropy peaks over scale, in units of cells."""
         radii = _CELLS_PER_RADIUS * 2 ** (np.arange(-1, LEVELS + 1) / LEVELS)
         histograms = [_window_histograms(cells, radius) for radius in radii]
         entropy = np.stack([-np.einsum("bhw,bhw->hw", p, np.log(p + 1e-12)) for p in histograms])
-        found = []
+        by_level = []
         for level in range(1, LEVELS + 1):
             below, peak, above = entropy[level - 1 : level + 2]
             # s·∂p/∂s is the derivative in log s, taken here by a central difference.
@@ -102,14 +109,15 @@ class KadirBrady:
             rows, columns = np.nonzero(keep)
             offset = scale_space.vertex(below[keep], peak[keep], above[keep])
             radius = radii[level] * 2 ** (offset / LEVELS)
-            found.append(Regions.of(columns, rows, radius, saliency[keep]))
-        return Regions.concatenate(found)
+            by_level.append(Regions.of(columns, rows, radius, saliency[keep]))
+        return Regions.concatenate(by_level)
 
 
 @cache
 def _disc(radius: float) -> NDArray:
     """Return the share of a disc that falls in each cell."""
-    side, samples = 2 * int(radius + 0.5) + 1, 16
+    side = 2 * int(radius + 0.5) + 1
+    samples = 16  # along each side of a cell
     offsets = (np.arange(side * samples) + 0.5) / samples - side / 2
     inside = np.hypot(offsets[:, None], offsets[None, :]) <= radius
     areas = inside.reshape(side, samples, side, samples).sum(axis=(1, 3))
@@ -117,6 +125,7 @@ def _disc(radius: float) -> NDArray:
 
 
 def _window_histograms(cells: NDArray, radius: float) -> NDArray:
+    """Return the histogram of the disc around each cell, (bins, height, width)."""
     histograms = np.stack([cv2.filter2D(plane, -1, _disc(radius)) for plane in cells])
     # Large filters go through the FFT, whose rounding can leave a share just below zero.
     return np.maximum(histograms, 0, out=histograms)
@@ -132,13 +141,13 @@ def _cluster(peaks: Regions) -> Regions:
         if free[seed]:
             reach = _CLUSTER_REACH * peaks.radius[seed]
             near = np.array(tree.query_ball_point(points[seed, :2], reach))
-            near = near[
-                free[near] & (abs(points[near, 2] - points[seed, 2]) < np.log(_CLUSTER_SCALE))
-            ]
-            free[near], owner[near] = False, seed
+            is_same_scale = abs(points[near, 2] - points[seed, 2]) < np.log(_CLUSTER_SCALE)
+            near = near[free[near] & is_same_scale]
+            free[near] = False
+            owner[near] = seed
     seeds, cluster = np.unique(owner, return_inverse=True)
     # Saliency is flat around a feature, so a mean places it better than the highest peak does.
-    weight = (peaks.strength / peaks.strength[owner]) ** 4
+    weight = (peaks.strength / peaks.strength[owner]) ** _SALIENCY_POWER
     x, y, log_radius = (
         np.bincount(cluster, weight * values) / np.bincount(cluster, weight) for values in points.T
     )

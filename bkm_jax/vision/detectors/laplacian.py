@@ -36,22 +36,24 @@ class LaplacianOfGaussian:
 
     def detect(self, image: ImageSource) -> Regions:
         """Return the image's blobs, strongest first."""
-        found = []
+        by_level = []
         for octave in scale_space.octaves(image, self.min_radius):
-            ceilings = [scale_space.neighbourhood_max(level) for level in octave.laplacian]
+            local_maxima = [scale_space.neighbourhood_max(level) for level in octave.laplacian]
             for level in range(1, scale_space.LEVELS + 1):
                 response = octave.laplacian[level]
-                floor = np.maximum(ceilings[level - 1], ceilings[level + 1])
+                floor = np.maximum(local_maxima[level - 1], local_maxima[level + 1])
                 rows, columns = scale_space.interior_peaks(response, floor.clip(self.threshold))
                 is_round = self._is_round(response, rows, columns)
                 rows, columns = rows[is_round], columns[is_round]
                 below, peak, above = octave.laplacian[level - 1 : level + 2, rows, columns]
                 x, y = scale_space.refine(response, rows, columns)
                 offset = scale_space.vertex(below, peak, above)
-                found.append(octave.regions(x, y, level + offset, peak))
-        return scale_space.strongest_first(Regions.concatenate(found))
+                by_level.append(octave.regions(x, y, level + offset, peak))
+        return scale_space.strongest_first(Regions.concatenate(by_level))
 
     def _is_round(self, response: NDArray, rows: NDArray, columns: NDArray) -> NDArray:
+        """Return which peaks have curvatures within a factor `max_elongation` of each other."""
+
         def at(down: int, right: int) -> NDArray:
             return response[rows + down, columns + right]
 

@@ -10,12 +10,14 @@ from bkm_jax.vision.images import ImageSource, load_image
 from bkm_jax.vision.opencv import cv2
 from bkm_jax.vision.regions import Regions
 
-#: Scales searched between one size and its double.
+#: Scales searched in each octave. More find a region's size more exactly, and take longer.
 LEVELS = 4
 #: A region found at Gaussian scale σ has radius 3σ, which holds nearly all of the filter's weight.
 RADIUS_PER_SIGMA = 3.0
-#: An image with a shorter side than this has no regions.
+#: In pixels. An image with a shorter side is mostly border, and is given no regions.
 MIN_SIDE = 24
+# The blur that a camera's pixels are assumed to come with, as a Gaussian's σ in pixels.
+_CAMERA_SIGMA = 0.5
 
 _NEIGHBOURHOOD = np.ones((3, 3), np.uint8)
 # This nine-point Laplacian depends less on direction than the five-point one.
@@ -58,19 +60,24 @@ def octaves(image: ImageSource, min_radius: float, extra_levels: int = 0) -> Ite
     """
     levels = np.arange(-1 - extra_levels, LEVELS + 1)
     sigmas = min_radius / RADIUS_PER_SIGMA * 2 ** (levels / LEVELS)
-    # A camera's pixels come with a blur of about half their width.
-    current, sigma, step = to_grey(image).astype(np.float32) / 255, 0.5, 1
+    current = to_grey(image).astype(np.float32) / 255
+    sigma = _CAMERA_SIGMA
+    step = 1
     while min(current.shape) >= max(MIN_SIDE, 2 * min_radius):
         blurred = []
         for target in sigmas:
             if target > sigma:
-                current, sigma = blur(current, np.sqrt(target**2 - sigma**2)), target
+                current = blur(current, np.sqrt(target**2 - sigma**2))
+                sigma = target
             blurred.append(current)
         laplacian: NDArray = np.stack([cv2.filter2D(level, -1, _LAPLACIAN) for level in blurred])
         np.abs(laplacian, out=laplacian)
         laplacian *= (sigmas**2).astype(np.float32)[:, None, None]
         yield Octave(step, sigmas, blurred, laplacian)
-        current, sigma, step = blurred[LEVELS][::2, ::2].copy(), sigmas[0], 2 * step
+        # This level has twice the first one's blur, so at half the size it starts the next octave.
+        current = blurred[LEVELS][::2, ::2].copy()
+        sigma = sigmas[0]
+        step = 2 * step
 
 
 def neighbourhood_max(values: NDArray) -> NDArray:
