@@ -1,10 +1,10 @@
-"""A slide's patches with their probabilities, as a heat map is made of them."""
+"""The heat map of a slide: its patches' positions and predictions, as a figure or as GeoJSON."""
 
 import json
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,45 +21,60 @@ from bkm_jax.io.atomic import atomic_write
 from bkm_jax.io.cohort import read_slide
 from bkm_jax.io.placement import Placement, stride
 from bkm_jax.io.source import MAX_BYTES
+from bkm_jax.model.types import FilePath
 from bkm_jax.thumbnails import Thumbnail
 
-_COLOURS = "inferno"
+if TYPE_CHECKING:
+    from bkm_jax.vision.images import ImageSource
+
+_COLORMAP = "inferno"
 _TITLES = {
     "probability": "P(patch is positive)",
     "value": "the patch's value",
     "risk": "the patch's part in the log hazard ratio",
 }
-# A picture's proportions may differ from its slide's by this share, besides its rounding.
-_SLACK = 0.02
-_CORNERS = np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]])
+# The relative difference allowed between a thumbnail's size or proportions and its slide's, besides
+# rounding. A larger one suggests margins or another slide, which would misplace the patches.
+_SHAPE_TOLERANCE = 0.02
+# The least range of the colour scale to either side of 0, in log hazard ratios. It keeps a slide
+# whose patches all matter little from being drawn in strong colours.
+_MIN_RISK_RANGE = 0.5
+# The least top of the colour scale for standard deviations, in the mapped quantity's unit. It keeps
+# a slide whose patches are all certain from looking uncertain.
+_MIN_STD_RANGE = 0.1
+_UNIT_SQUARE = np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]])
 
 
 class PatchMap(NamedTuple):
-    """Positions have y downwards. They are in the slide's pixels, unless `placement` says not."""
+    """A model's prediction for each patch of one slide, and where each patch lies."""
 
     coords: np.ndarray
+    """(patches, 2) top-left corners, y downwards. In pixels, unless `placement` says otherwise."""
     placement: Placement
     probability: np.ndarray
-    """Or under a model of numbers or of survival, each patch's value."""
-    spread: np.ndarray
+    """(patches,) the posterior mean of `quantity`, which is a probability only for a classifier."""
+    std: np.ndarray
+    """(patches,) its posterior standard deviation."""
     thumbnail: Thumbnail | None
     quantity: str = "probability"
+    """What is mapped: "probability", a regressor's "value" or a survival model's "risk"."""
 
     @classmethod
     def of(
         cls,
-        model: Any,
-        slide: Any,
+        model: BagModel,
+        slide: FilePath | Bags,
         smooth: bool = True,
         label: Any = None,
-        thumbnail: Any = None,
+        thumbnail: "ImageSource | None" = None,
         pixel_size: float | None = None,
         slide_size: tuple[float, float] | None = None,
         needs_pixels: bool = False,
     ) -> "PatchMap":
         """Predict for a slide's file, or for `Bags` of one slide. See `plot_heatmap`.
 
-        GeoJSON `needs_pixels`, as a thumbnail does. A plain figure can be in micrometres.
+        `needs_pixels` refuses coordinates that cannot be converted from micrometres, as GeoJSON
+        requires. A thumbnail implies it.
         """
         if isinstance(slide, str | os.PathLike):
             slide = read_slide(Path(slide), MAX_BYTES)
@@ -81,56 +96,63 @@ class PatchMap(NamedTuple):
                 "of its pixels is not known. Set pixel_size, in micrometres, or give the "
                 "whole-slide file as `thumbnail`."
             )
-        picture = picture and _placed(picture, coords, placement, f"slide {slide.ids[0]!r}")
+        if picture is not None:
+            picture = _with_bounds(picture, coords, placement, f"slide {slide.ids[0]!r}")
         slide = slide if smooth else replace(slide, coords=None)
         if model._encoding.covariates and slide.covariates is None:
-            # They then count as average, which moves all of a slide's patches alike.
-            names = [*dict.fromkeys(one.name for one in model._encoding.covariates)]
+            # Missing covariates count as average, which moves all of a slide's patches alike.
+            names = list(dict.fromkeys(covariate.name for covariate in model._encoding.covariates))
             slide = replace(slide, covariates=pd.DataFrame(np.nan, slide.ids, names))
         if isinstance(model, ValueModel):
             if label is not None:
                 raise ValueError("This model has no classes. Give no label.")
-            [mean], [spread] = model.predict_instances(slide, return_std=True)
+            [mean], [std] = model.predict_instances(slide, return_std=True)
             quantity = "risk" if hasattr(model, "predict_survival") else "value"
-            return cls(coords, placement, mean, spread, picture, quantity)
-        [mean], [spread] = model.predict_instance_proba(slide, return_std=True)
+            return cls(coords, placement, mean, std, picture, quantity)
+        [mean], [std] = model.predict_instance_proba(slide, return_std=True)
         names = [str(name) for name in model.classes_]
         if mean.ndim == 2:
             if str(label) not in names:
                 raise ValueError(f"The model has several classes. Give the label to map: {names}.")
-            mean, spread = (one[:, names.index(str(label))] for one in (mean, spread))
+            column = names.index(str(label))
+            mean, std = mean[:, column], std[:, column]
         elif label is not None and str(label) != str(model.pos_label_):
             raise ValueError(f"This model maps only {model.pos_label_!r}. Give no label.")
-        return cls(coords, placement, mean, spread, picture)
+        return cls(coords, placement, mean, std, picture)
 
     def outlines(self, side: float | None = None) -> np.ndarray:
-        """Return (patches, 5, 2): each square, closed, or its middle part with a shorter `side`."""
+        """Return each patch's closed outline, (patches, 5, 2). A shorter `side` shrinks it."""
         size = self.placement.patch_size or 1.0
         side = min(side or size, size)
-        return self.coords[:, None] + (size - side) / 2 + side * _CORNERS
+        return self.coords[:, None] + (size - side) / 2 + side * _UNIT_SQUARE
 
-    def shading(self) -> ScalarMappable:
-        """Return the colours of the patches' probabilities, values or parts in the risk."""
+    def color_scale(self) -> ScalarMappable:
+        """Return the mapping from the patches' predictions to colours."""
         if self.quantity == "probability":
-            return ScalarMappable(Normalize(0, 1), _COLOURS)
+            return ScalarMappable(Normalize(0, 1), _COLORMAP)
         if self.quantity == "value":
             return ScalarMappable(
-                Normalize(self.probability.min(), self.probability.max()), _COLOURS
+                Normalize(self.probability.min(), self.probability.max()), _COLORMAP
             )
-        return ScalarMappable(CenteredNorm(0, max(np.abs(self.probability).max(), 0.5)), "coolwarm")
+        half_range = max(np.abs(self.probability).max(), _MIN_RISK_RANGE)
+        return ScalarMappable(CenteredNorm(0, half_range), "coolwarm")
 
     def draw(self, ax: Axes, uncertainty: bool) -> Axes:
-        """Shade the patches by probability or by spread, over any picture of the slide."""
+        """Shade the patches by prediction or by standard deviation, over any thumbnail."""
         low, high = self.outlines().min(axis=(0, 1)), self.outlines().max(axis=(0, 1))
         if self.thumbnail and self.thumbnail.bounds:
             low, high = np.cumsum(np.reshape(self.thumbnail.bounds, (2, 2)), axis=0)
             ax.imshow(self.thumbnail.picture, extent=(low[0], high[0], high[1], low[1]))
+        if uncertainty:
+            scale = ScalarMappable(Normalize(0, max(self.std.max(), _MIN_STD_RANGE)), "viridis")
+        else:
+            scale = self.color_scale()
         squares = PolyCollection(
-            # Overlapping patches would hide one another.
+            # Overlapping patches would hide one another, so they shrink to the step between them.
             list(self.outlines(stride(self.coords))),
-            array=self.spread if uncertainty else self.probability,
-            cmap="viridis" if uncertainty else self.shading().cmap,
-            norm=Normalize(0, max(self.spread.max(), 0.1)) if uncertainty else self.shading().norm,
+            array=self.std if uncertainty else self.probability,
+            cmap=scale.cmap,
+            norm=scale.norm,
             alpha=1 if self.thumbnail is None else 0.55,
             antialiased=False,
             linewidth=0,
@@ -143,11 +165,11 @@ class PatchMap(NamedTuple):
         return ax
 
     def write_geojson(self, path: Path) -> None:
-        """Write each patch as one of QuPath's tiles, with its colour and two measurements."""
+        """Write each patch as one of QuPath's tiles, with its colour, prediction and "std"."""
         # QuPath counts from the corner of the part that was scanned.
         origin = self.thumbnail.bounds[:2] if self.thumbnail and self.thumbnail.bounds else 0
-        colours = self.shading().to_rgba(self.probability, bytes=True)[:, :3]
-        values = np.column_stack([self.probability, self.spread]).astype(float).round(5)
+        colours = self.color_scale().to_rgba(self.probability, bytes=True)[:, :3]
+        values = np.column_stack([self.probability, self.std]).astype(float).round(5)
         tiles = [
             {
                 "type": "Feature",
@@ -155,10 +177,10 @@ class PatchMap(NamedTuple):
                 "properties": {
                     "objectType": "tile",
                     "color": colour.tolist(),
-                    "measurements": dict(zip((self.quantity, "std"), own.tolist(), strict=True)),
+                    "measurements": dict(zip((self.quantity, "std"), row.tolist(), strict=True)),
                 },
             }
-            for outline, colour, own in zip(self.outlines() - origin, colours, values, strict=True)
+            for outline, colour, row in zip(self.outlines() - origin, colours, values, strict=True)
         ]
         with atomic_write(path, "w") as file:
             json.dump({"type": "FeatureCollection", "features": tiles}, file)
@@ -171,31 +193,38 @@ def _in_pixels(
     pixel_size: float | None,
     slide_size: tuple[float, float] | None,
 ) -> tuple[np.ndarray, Placement]:
-    """Complete what a slide's file says, and convert any micrometres if a pixel's size is known."""
-    lengths = [one for one in (pixel_size, *(slide_size or ())) if one is not None]
-    if not all(0 < one < np.inf for one in lengths):
+    """Return the coordinates and their placement, in pixels unless a pixel's size is unknown."""
+    lengths = [length for length in (pixel_size, *(slide_size or ())) if length is not None]
+    if not all(0 < length < np.inf for length in lengths):
         raise ValueError("pixel_size and slide_size must be above zero. Correct them.")
-    own = files.slides[0].placement if (files := slide_files(slide)) else Placement()
-    size = (slide.patch_sizes or [None])[0] or stride(coords) or 1.0
+    files = slide_files(slide)
+    stored = files.slides[0].placement if files else Placement()
+    stored_size = slide.patch_sizes[0] if slide.patch_sizes else None
+    size = stored_size or stride(coords) or 1.0
     pixel_size = pixel_size or (thumbnail.pixel_size if thumbnail else None)
-    if own.in_micrometres and pixel_size:
+    if stored.in_micrometres and pixel_size:
         return coords / float(pixel_size), Placement(size / pixel_size, slide_size)
-    return coords, Placement(size, slide_size or own.extent, own.in_micrometres)
+    return coords, Placement(size, slide_size or stored.extent, stored.in_micrometres)
 
 
-def _placed(thumbnail: Thumbnail, coords: np.ndarray, placement: Placement, name: str) -> Thumbnail:
-    """Say which part of the slide a picture covers, or refuse one that may not fit it."""
+def _with_bounds(
+    thumbnail: Thumbnail, coords: np.ndarray, placement: Placement, name: str
+) -> Thumbnail:
+    """Return the thumbnail with its `bounds` set, or refuse one that may not match the slide."""
     if (extent := thumbnail.extent or placement.extent) is None:
         raise ValueError(
             f"Nothing gives the size of {name}, so the picture cannot be put in its place. Set "
             "slide_size to its width and height in pixels, give the whole-slide file as "
             "`thumbnail`, or leave that out."
         )
-    (height, width), stated = thumbnail.picture.shape[:2], placement.extent or extent
+    height, width = thumbnail.picture.shape[:2]
+    stated = placement.extent or extent
     if thumbnail.extent:
-        fits, shown = np.allclose(extent, stated, rtol=_SLACK), f"{extent[0]} x {extent[1]} pixels"
+        fits = np.allclose(extent, stated, rtol=_SHAPE_TOLERANCE)
+        shown = f"{extent[0]} x {extent[1]} pixels"
     else:
-        fits = np.isclose(width / height, extent[0] / extent[1], _SLACK + 2 / min(height, width))
+        tolerance = _SHAPE_TOLERANCE + 2 / min(height, width)
+        fits = np.isclose(width / height, extent[0] / extent[1], tolerance)
         shown = f"{width / height:.2f} times as wide as it is high"
     if not fits:
         raise ValueError(

@@ -1,7 +1,7 @@
 """Pictures of a fitted model. Each draws on `ax`, or on new axes, and returns them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -11,14 +11,25 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 from sklearn.exceptions import NotFittedError
 
+from bkm_jax.estimator.base import BagModel
+from bkm_jax.io import Bags
 from bkm_jax.model.checks import check_choice
+from bkm_jax.model.types import FilePath
 from bkm_jax.patches import PatchMap
 
+if TYPE_CHECKING:
+    from bkm_jax.estimator.machine import BayesianKernelMachine
+    from bkm_jax.vision.images import ImageSource
+
+# Grid points along each axis of a decision surface. More give smoother contours, at quadratic cost.
 _GRID_SIZE = 80
+# How far the surface reaches past the data, as a share of their range, to keep points off the edge.
 _MARGIN = 0.15
+# Chains. With more, a legend would hide the traces.
+_MAX_LEGEND_CHAINS = 8
 
 
-def plot_trace(model: Any, name: str = "log_likelihood", *, ax: Axes | None = None) -> Axes:
+def plot_trace(model: BagModel, name: str = "log_likelihood", *, ax: Axes | None = None) -> Axes:
     """Draw one quantity against the draw number, a line for each chain.
 
     Chains that have mixed overlap and show no trend.
@@ -40,14 +51,14 @@ def plot_trace(model: Any, name: str = "log_likelihood", *, ax: Axes | None = No
     for chain, draws in enumerate(model.posterior_[name]):
         ax.plot(draws, linewidth=0.8, alpha=0.8, label=f"chain {chain}")
     ax.set(xlabel="draw", ylabel=name, yscale="log" if name == "delta2" else "linear")
-    if 1 < len(model.posterior_[name]) <= 8:
+    if 1 < len(model.posterior_[name]) <= _MAX_LEGEND_CHAINS:
         ax.legend(fontsize="small", ncols=2)
     return ax
 
 
 def plot_decision_surface(
-    model: Any,
-    bags: Sequence[ArrayLike],
+    model: "BayesianKernelMachine",
+    bags: Sequence[ArrayLike] | np.ndarray,
     y: ArrayLike | None = None,
     *,
     uncertainty: bool = False,
@@ -71,8 +82,8 @@ def plot_decision_surface(
     ax : Axes, optional
     """
     arrays = [np.asarray(bag, dtype=float) for bag in bags]
-    filled = [array for array in arrays if array.size]
-    if not filled or any(array.shape[1:] != (2,) for array in filled):
+    nonempty = [array for array in arrays if array.size]
+    if not nonempty or any(array.shape[1:] != (2,) for array in nonempty):
         raise ValueError(
             "A decision surface needs bags of shape (instances, 2). For more features, "
             "project them to two (with PCA, say) and fit a model to those."
@@ -81,24 +92,24 @@ def plot_decision_surface(
         raise ValueError(
             f"y must hold one label for each of {len(arrays)} bags: got {np.shape(y)}."
         )
-    points = np.concatenate(filled)
+    points = np.concatenate(nonempty)
     margin = _MARGIN * np.where(np.ptp(points, axis=0) > 0, np.ptp(points, axis=0), 1)
     ticks = np.linspace(points.min(axis=0) - margin, points.max(axis=0) + margin, _GRID_SIZE)
     grid = np.meshgrid(*ticks.T)
-    means, spreads = model.predict_instance_proba(
+    means, stds = model.predict_instance_proba(
         [np.stack(grid, axis=-1).reshape(-1, 2)], return_std=True, context=False
     )
-    mean, spread = means[0].reshape(grid[0].shape), spreads[0].reshape(grid[0].shape)
+    mean, std = means[0].reshape(grid[0].shape), stds[0].reshape(grid[0].shape)
 
     ax = _axes(ax)
     if uncertainty:
-        levels = MaxNLocator(10).tick_values(0, max(spread.max(), 0.01))
-        shading = ax.contourf(*grid, spread, levels=levels, cmap="Oranges", alpha=0.8)
+        levels = MaxNLocator(10).tick_values(0, max(std.max(), 0.01))
+        shading = ax.contourf(*grid, std, levels=levels, cmap="Oranges", alpha=0.8)
         ax.figure.colorbar(shading, ax=ax, label="posterior standard deviation")
     else:
         shading = ax.contourf(*grid, mean, levels=np.linspace(0, 1, 11), cmap="RdBu_r", alpha=0.8)
         ax.figure.colorbar(shading, ax=ax, label="P(instance is positive)")
-    for surface, style in [(mean, "solid"), (mean - spread, "dashed"), (mean + spread, "dashed")]:
+    for surface, style in [(mean, "solid"), (mean - std, "dashed"), (mean + std, "dashed")]:
         if surface.min() < 0.5 < surface.max():
             ax.contour(*grid, surface, [0.5], colors="black", linestyles=style, linewidths=1)
 
@@ -110,12 +121,12 @@ def plot_decision_surface(
 
 
 def plot_heatmap(
-    model: Any,
-    slide: Any,
+    model: BagModel,
+    slide: FilePath | Bags,
     *,
     uncertainty: bool = False,
     smooth: bool = True,
-    thumbnail: Any = None,
+    thumbnail: "ImageSource | None" = None,
     pixel_size: float | None = None,
     slide_size: tuple[float, float] | None = None,
     label: Any = None,
@@ -139,7 +150,7 @@ def plot_heatmap(
     slide_size : (width, height), optional
         In pixels. A plain picture needs it, unless the slide's files give it.
     label : optional
-        Of several classes, the one to show.
+        The class to show, if the model has more than two.
     ax : Axes, optional
     """
     patches = PatchMap.of(model, slide, smooth, label, thumbnail, pixel_size, slide_size)
@@ -147,7 +158,12 @@ def plot_heatmap(
 
 
 def plot_reliability(
-    model: Any, bags: Any, instance_labels: Any = None, *, label: Any = None, ax: Axes | None = None
+    model: "BayesianKernelMachine",
+    bags: Any,
+    instance_labels: Sequence[ArrayLike] | None = None,
+    *,
+    label: Any = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """Draw how often instances are positive, against the probabilities that they were given.
 
@@ -160,26 +176,31 @@ def plot_reliability(
     bags
         Bags that the model has not learned from.
     instance_labels : sequence of arrays, optional
-        One array a bag, of 1, 0 or NaN for unknown. By default those of `Bags`.
+        One array a bag, of 1, 0 or NaN for unknown. By default `bags.instance_labels`.
     label : optional
-        Of several classes, the one to which the labels refer.
+        The class to which the instance labels refer, if the model has more than two.
     ax : Axes, optional
     """
     given = getattr(bags, "instance_labels", None) if instance_labels is None else instance_labels
-    chances = model.predict_instance_proba(bags)
-    if given is None or [*map(np.shape, given)] != [own.shape[:1] for own in chances]:
+    by_bag = model.predict_instance_proba(bags)
+    if given is None or list(map(np.shape, given)) != [values.shape[:1] for values in by_bag]:
         raise ValueError(
             "Give instance_labels, with an array for each bag and a value an instance."
         )
-    truth, chance = np.concatenate(given).astype(float), np.concatenate(chances)
-    if chance.ndim == 2:
-        check_choice("label", label, classes := model.classes_.tolist())
-        chance = chance[:, classes.index(label)]
-    if not (is_known := np.isin(truth, (0, 1))).any():
+    truth = np.concatenate(given).astype(float)
+    probability = np.concatenate(by_bag)
+    if probability.ndim == 2:
+        classes = model.classes_.tolist()
+        check_choice("label", label, classes)
+        probability = probability[:, classes.index(label)]
+    is_known = np.isin(truth, (0, 1))
+    if not is_known.any():
         raise ValueError("No instance has the label 1 or 0. Fill some in.")
-    table = pd.DataFrame({"chance": chance, "truth": truth})[is_known]
-    tenths = table.groupby((10 * table["chance"]).clip(upper=9).astype(int))
-    (predicted, observed), counts = tenths.mean().to_numpy().T, tenths.size().to_numpy()
+    table = pd.DataFrame({"probability": probability, "truth": truth})[is_known]
+    tenths = table.groupby((10 * table["probability"]).clip(upper=9).astype(int))
+    predicted, observed = tenths.mean().to_numpy().T
+    counts = tenths.size().to_numpy()
+    # The added variance keeps a bar from vanishing where all of a tenth's labels agree.
     errors = 2 * np.sqrt((observed * (1 - observed) + 1 / (counts + 2)) / counts)
     ax = _axes(ax)
     ax.plot([0, 1], [0, 1], color="grey", linestyle="dashed", linewidth=1)
@@ -192,7 +213,8 @@ def plot_reliability(
 
 def _scatter_by_label(ax: Axes, points: np.ndarray, labels: np.ndarray) -> None:
     for index, label in enumerate(np.unique(labels)):
-        marker, color = "o^sD"[index % 4], ("white", "gold")[index % 2]
+        marker = "o^sD"[index % 4]
+        color = ("white", "gold")[index % 2]
         x, y = points[labels == label].T
         ax.scatter(
             x, y, s=16, c=color, marker=marker, edgecolors="black", lw=0.5, label=f" {label}"
