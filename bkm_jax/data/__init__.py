@@ -1,1 +1,1 @@
-"""What `fit` is given, checked and gathered: the bags, and all that is known of their labels."""
+"""Checks the input of `fit`, and gathers the bags and all that is known of their labels."""

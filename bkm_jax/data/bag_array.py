@@ -15,18 +15,19 @@ from bkm_jax.data.streamed import Streamed
 
 @dataclass(frozen=True)
 class BagArray:
-    """Features of equal width, with the rows of each bag together."""
+    """The instances of all bags as the rows of one matrix, bag after bag."""
 
     features: Any
-    """An ndarray, a `csr_array` or `Streamed`. It is finite once through an `Encoding`."""
+    """(instances, features): an ndarray, `csr_array` or `Streamed`. `Encoding` makes it finite."""
     sizes: np.ndarray
+    """(bags,) the number of instances in each bag."""
     feature_names: list[str] | None = None
     ids: pd.Index | None = None
     """The bags' ids, if they have any."""
     categories: dict[int, list[str]] = field(default_factory=dict)
-    """For each column that holds codes, what they stand for."""
+    """For each categorical column, the category that each code stands for."""
     coords: np.ndarray | None = None
-    """(instances, 1 or 2) places within the bags, with NaN where there is none."""
+    """(instances, 1 or 2) coordinates within the bags, with NaN where they are unknown."""
     covariates: Any = None
     """A row for each bag: a DataFrame, which an `Encoding` turns into numbers; or None."""
 
@@ -39,7 +40,7 @@ class BagArray:
 
     @property
     def stored_width(self) -> int:
-        """The numbers that the sampler keeps for an instance."""
+        """How many numbers the sampler stores for each instance."""
         if sparse.issparse(self.features):
             return 3 * int(np.diff(self.features.indptr).max())
         return self.features.shape[1]
@@ -58,7 +59,7 @@ class BagArray:
         """Name a bag for a message."""
         return f"bag {self.index.tolist()[index]!r}"
 
-    def cell(self, row: int, column: int, value: float) -> str:
+    def describe_cell(self, row: int, column: int, value: float) -> str:
         """Describe a feature's value for a message."""
         bag = self.owners()[row]
         name = repr(self.feature_names[column]) if self.feature_names else column
@@ -70,12 +71,14 @@ class BagArray:
         """Return the rows, columns and values of the features that are NaN or infinite."""
         # A row's sum is finite only if all of it is, and takes far less memory than a mask.
         with np.errstate(invalid="ignore", over="ignore"):
-            unfit = np.flatnonzero(~np.isfinite(self.features.sum(axis=1, dtype=np.float64)))
-        if sparse.issparse(some := self.features[unfit]):
-            wrong = ~np.isfinite((cells := some.tocoo()).data)
-            return unfit[cells.row[wrong]], cells.col[wrong], cells.data[wrong]
-        rows, columns = np.nonzero(~np.isfinite(some))
-        return unfit[rows], columns, some[rows, columns]
+            suspect_rows = np.flatnonzero(~np.isfinite(self.features.sum(axis=1, dtype=np.float64)))
+        suspects = self.features[suspect_rows]
+        if sparse.issparse(suspects):
+            cells = suspects.tocoo()
+            wrong = ~np.isfinite(cells.data)
+            return suspect_rows[cells.row[wrong]], cells.col[wrong], cells.data[wrong]
+        rows, columns = np.nonzero(~np.isfinite(suspects))
+        return suspect_rows[rows], columns, suspects[rows, columns]
 
     def fingerprints(self) -> np.ndarray:
         """Return a uint64 for each bag, which depends on its rows but not on their order."""
@@ -84,17 +87,17 @@ class BagArray:
             rows = np.split(cells, features.indptr[1:-1])
         else:
             rows = features
-        marks = (zlib.crc32(np.ascontiguousarray(row, np.float32)) for row in rows)  # type: ignore[arg-type]
-        found = np.zeros(len(self), np.uint64)
-        np.add.at(found, self.owners(), pd.util.hash_array(np.fromiter(marks, np.uint64)))
-        return found
+        checksums = (zlib.crc32(np.ascontiguousarray(row, np.float32)) for row in rows)  # type: ignore[arg-type]
+        totals = np.zeros(len(self), np.uint64)
+        np.add.at(totals, self.owners(), pd.util.hash_array(np.fromiter(checksums, np.uint64)))
+        return totals
 
     def split(self, values: np.ndarray) -> list[np.ndarray]:
-        """Cut one value an instance into one array a bag."""
+        """Cut an array over the instances into an array for each bag."""
         return np.split(values, self.starts[1:])
 
     def owners(self) -> np.ndarray:
-        """Return each instance's bag."""
+        """Return (instances,): the number of each instance's bag."""
         return np.repeat(np.arange(len(self)), self.sizes)
 
     def select(self, chosen: np.ndarray) -> "BagArray":
@@ -103,35 +106,40 @@ class BagArray:
             features: Any = self.features.select(chosen)
         else:
             features = self.features[np.repeat(chosen, self.sizes)]
-        sizes, ids = self.sizes[chosen], self.index[chosen]
-        coords = self._coords_of(np.repeat(chosen, self.sizes))
-        others = {"coords": coords, "covariates": self._covariates_of(chosen)}
-        return replace(self, features=features, sizes=sizes, ids=ids, **others)
+        return replace(
+            self,
+            features=features,
+            sizes=self.sizes[chosen],
+            ids=self.index[chosen],
+            coords=self._coords_of(np.repeat(chosen, self.sizes)),
+            covariates=self._covariates_of(chosen),
+        )
 
     def reordered(self, order: np.ndarray) -> "BagArray":
-        """Return the bare bags in another order. Their features must be in memory."""
+        """Return the bags in another order, with only their features and covariates."""
         rows = np.argsort(np.repeat(np.argsort(order), self.sizes), kind="stable")
         return BagArray(
             self.features[rows], self.sizes[order], covariates=self._covariates_of(order)
         )
 
-    def stretches(self, most_instances: int, most_bags: int) -> Iterator["BagArray"]:
-        """Yield consecutive bags, in memory and in parts of about the given size.
+    def stretches(self, max_instances: int, max_bags: int) -> Iterator["BagArray"]:
+        """Yield runs of consecutive bags, in memory, each of about the given size at most.
 
-        A larger bag is not cut.
+        No bag is cut, so a run may have more than `max_instances`.
         """
         starts, numbers = self.starts, np.arange(len(self))
-        is_first = np.diff(starts // most_instances + numbers // most_bags, prepend=-1) > 0
+        is_first = np.diff(starts // max_instances + numbers // max_bags, prepend=-1) > 0
         for first, end in pairwise([*numbers[is_first], len(self)]):
             sizes = self.sizes[first:end]
             rows = slice(starts[first], starts[first] + sizes.sum())
             coords, covariates = self._coords_of(rows), self._covariates_of(slice(first, end))
             yield BagArray(self.features[rows], sizes, coords=coords, covariates=covariates)
 
-    def _covariates_of(self, bags: Any) -> Any:
-        return None if (own := self.covariates) is None else getattr(own, "iloc", own)[bags]
+    def _covariates_of(self, bags: np.ndarray | slice) -> pd.DataFrame | np.ndarray | None:
+        table = self.covariates
+        return None if table is None else getattr(table, "iloc", table)[bags]
 
-    def _coords_of(self, rows: Any) -> np.ndarray | None:
+    def _coords_of(self, rows: np.ndarray | slice) -> np.ndarray | None:
         return None if self.coords is None else self.coords[rows]
 
     def loaded(self) -> "BagArray":
@@ -140,18 +148,19 @@ class BagArray:
         return replace(self, features=self.features.load()) if is_streamed else self
 
     def sum(self, values: np.ndarray) -> np.ndarray:
-        """Add up one value an instance, by bag."""
+        """Return (bags,): the sum of `values` over each bag's instances."""
         return np.bincount(self.owners(), values, minlength=len(self))
 
     def highest(self, values: np.ndarray) -> np.ndarray:
-        """Return the highest of one value an instance, by bag; -inf for an empty bag."""
+        """Return (bags,): the maximum of `values` in each bag, or -inf for an empty bag."""
         highest = np.full(len(self), -np.inf)
         np.maximum.at(highest, self.owners(), values)
         return highest
 
     def is_highest(self, values: np.ndarray) -> np.ndarray:
-        """Mark the one instance of each bag that is the first with its highest value."""
-        rows = np.flatnonzero(values == self.highest(values)[owners := self.owners()])
+        """Mark the instance with the highest value in each bag. Of tied ones, mark the first."""
+        owners = self.owners()
+        rows = np.flatnonzero(values == self.highest(values)[owners])
         return np.isin(np.arange(len(values)), rows[np.diff(owners[rows], prepend=-1) > 0])
 
     def highest_other(self, values: np.ndarray) -> np.ndarray:
@@ -163,6 +172,6 @@ class BagArray:
     def sum_of_others(self, values: np.ndarray) -> np.ndarray:
         """Return, for each instance, the sum over the rest of its bag."""
         is_top, owners = self.is_highest(values), self.owners()
-        # Taken from the whole sum, the highest value would leave only its rounding.
-        lesser = self.sum(np.where(is_top, 0, values))
-        return np.where(is_top, lesser[owners], self.sum(values)[owners] - values)
+        # Subtracting a dominant value from the whole sum would leave only rounding error.
+        without_top = self.sum(np.where(is_top, 0, values))
+        return np.where(is_top, without_top[owners], self.sum(values)[owners] - values)

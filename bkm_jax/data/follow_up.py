@@ -9,7 +9,9 @@ from bkm_jax.data.alignment import per_bag
 from bkm_jax.io.events import event_of, may_mean_censored, what_it_means
 from bkm_jax.io.table import name_key
 
-_FORMS = "Pass a DataFrame with the columns time and event, or scikit-survival's structured array."
+_FORMS_HINT = (
+    "Pass a DataFrame with the columns time and event, or scikit-survival's structured array."
+)
 
 
 def is_follow_up(y: Any) -> bool:
@@ -23,12 +25,12 @@ def is_follow_up(y: Any) -> bool:
 def as_table(y: Any) -> pd.DataFrame:
     """Return the columns `time` and `event`, with any index that the labels had."""
     if not is_follow_up(y):
-        raise ValueError(f"Survival needs a time and an event for each bag. {_FORMS}")
+        raise ValueError(f"Survival needs a time and an event for each bag. {_FORMS_HINT}")
     if isinstance(y, pd.DataFrame):
         names = {name_key(str(name)): name for name in y.columns}
         time, event = names["time"], names.get("event") or next(filter(may_mean_censored, names))
     else:
-        # scikit-survival has the event first. Where the other order is plain, it will do too.
+        # scikit-survival has the event first. A boolean second field shows the other order.
         event, time = y.dtype.names[:: -1 if y.dtype[1].kind == "b" else 1]
         y = pd.DataFrame(y)
     if may_mean_censored(event):
@@ -39,20 +41,20 @@ def as_table(y: Any) -> pd.DataFrame:
 
 
 def read_follow_up(bags: Any, y: Any) -> np.ndarray:
-    """Return (bags, 2): each one's time, and 1 for an event or 0 for censoring."""
+    """Return (bags, 2): each bag's time, and 1 for an event or 0 for censoring."""
     table, ids = as_table(y), getattr(bags, "ids", None)
-    is_own = y is getattr(bags, "labels", None)
-    given = table.to_numpy() if is_own else per_bag(bags, table, "y", columns=True)
+    is_in_bag_order = y is getattr(bags, "labels", None)
+    given = table.to_numpy() if is_in_bag_order else per_bag(bags, table, "y", columns=True)
     times = np.asarray(pd.to_numeric(given[:, 0], errors="coerce"), float)
     events = np.array([event_of(str(value)) for value in given[:, 1]])
     if set(map(str, given[:, 1])) in ({"1", "2"}, {"1.0", "2.0"}):
         raise ValueError("The events are 1 and 2. Which is the event? Write 1 for it, and else 0.")
-    for column, is_sound, remedy in (
+    for column, is_valid, remedy in (
         (0, np.isfinite(times) & (times >= 0), "a number of 0 or more"),
         (1, np.isfinite(events), "1 or True where the event was seen, and 0 or False otherwise"),
     ):
-        if not is_sound.all():
-            at = int(is_sound.argmin())
+        if not is_valid.all():
+            at = int(is_valid.argmin())
             raise ValueError(
                 f"The {('time', 'event')[column]} of bag {at if ids is None else ids[at]!r} is "
                 f"{given[at, column]}. Give {remedy}; or drop the bag."

@@ -26,24 +26,24 @@ def gather(
     sample_weight: np.ndarray | None = None,
     other_labels: np.ndarray | None = None,
 ) -> Training:
-    """Check the arguments of `fit` against the bags and each other.
+    """Return the `Training` for two classes, with its labels checked against each other.
 
     If these bags are one part of the data, `other_labels` has the values of y in all parts.
     """
     known = known_labels(bags, instance_labels)
-    shares = _numbers(bags, proportions, "proportions", whole=False)
+    shares = _counts_or_shares(bags, proportions, "proportions", whole=False)
     classes, positive_index = np.array([0, 1]), 1
     if y is not None and other_labels is None and (shares > 0).all():
         # Bags that all hold some positives have one class, and y then adds nothing.
         y = None if len(set(per_bag(bags, y, "y").tolist())) == 1 else y
     if y is not None:
-        own = per_bag(bags, y, "y")
-        every = own if other_labels is None else np.concatenate([own, other_labels])
-        classes, positive_index, is_positive = encode_classes(every, pos_label)
-        is_positive = is_positive[: len(own)]
+        local_y = per_bag(bags, y, "y")
+        whole_y = local_y if other_labels is None else np.concatenate([local_y, other_labels])
+        classes, positive_index, is_positive = encode_classes(whole_y, pos_label)
+        is_positive = is_positive[: len(local_y)]
         label = is_positive.astype(float)
-        if (clash := np.isfinite(shares) & ((shares > 0) != is_positive)).any():
-            index = int(np.argmax(clash))
+        if (contradicts := np.isfinite(shares) & ((shares > 0) != is_positive)).any():
+            index = int(np.argmax(contradicts))
             raise ValueError(
                 f"The proportion of {bags.name(index)} is {shares[index]}, against its label. "
                 "A proportion is 0 for negative bags and only for them; correct one or omit y."
@@ -51,8 +51,10 @@ def gather(
     elif proportions is None and instance_labels is None:
         raise ValueError("fit needs labels: pass y, proportions or instance_labels.")
     else:
+        # One positive instance makes a bag positive. It is negative only if all are known to be.
         by_instances = [
-            1 if (k == 1).any() else np.nan if k.any() else 0 for k in bags.split(known)
+            1 if (labels == 1).any() else np.nan if labels.any() else 0
+            for labels in bags.split(known)
         ]
         label = np.where(np.isfinite(shares), shares > 0, by_instances)
         if instance_labels is None and np.isnan(shares).any():
@@ -67,8 +69,8 @@ def gather(
         label=label,
         known=known,
         proportions=shares,
-        min_positive=_numbers(bags, min_positive, "min_positive", whole=True),
-        min_negative=_numbers(bags, min_negative, "min_negative", whole=True),
+        min_positive=_counts_or_shares(bags, min_positive, "min_positive", whole=True),
+        min_negative=_counts_or_shares(bags, min_negative, "min_negative", whole=True),
         class_counts=np.array([np.sum(label[bags.sizes > 0] == c) for c in (0, 1)]),
     )
 
@@ -76,7 +78,7 @@ def gather(
 def gather_values(
     bags: BagArray, y: Any, *, groups: Any = None, sample_weight: np.ndarray | None = None
 ) -> Training:
-    """Do as `gather` does, for a regressor."""
+    """Return the `Training` for a regressor, whose `y` has a finite number for each bag."""
     if y is None:
         raise ValueError("fit needs labels: pass y, with one number a bag.")
     given = per_bag(bags, y, "y")
@@ -95,7 +97,7 @@ def gather_values(
 def gather_follow_up(
     bags: BagArray, y: Any, *, groups: Any = None, sample_weight: np.ndarray | None = None
 ) -> Training:
-    """Do the same for the result of `read_follow_up`."""
+    """Return the `Training` for survival. `y` is the (bags, 2) result of `read_follow_up`."""
     _refuse_empty(bags)
     if y[:, 1].sum() < 2:
         raise ValueError("Survival needs two events or more. Check that `event` is 1 for those.")
@@ -108,9 +110,11 @@ def _refuse_empty(bags: BagArray) -> None:
 
 
 def _unlabelled(bags: BagArray, groups: Any, weights: np.ndarray | None) -> Training:
-    codes, unknown = np.arange(len(bags)), np.full(len(bags), np.nan)
+    """Return a `Training` with groups and weights, in which every label is unknown."""
+    unknown = np.full(len(bags), np.nan)
+    group_codes = np.arange(len(bags))
     if groups is not None:
-        codes = pd.factorize(per_bag(bags, groups, "groups"), use_na_sentinel=False)[0]
+        group_codes = pd.factorize(per_bag(bags, groups, "groups"), use_na_sentinel=False)[0]
     return Training(
         bags=bags,
         classes=np.array([0, 1]),
@@ -120,7 +124,7 @@ def _unlabelled(bags: BagArray, groups: Any, weights: np.ndarray | None) -> Trai
         proportions=unknown,
         min_positive=unknown,
         min_negative=unknown,
-        groups=codes,
+        groups=group_codes,
         weights=np.ones(len(bags)) if weights is None else weights,
         values=unknown,
         first=bags.starts,
@@ -129,13 +133,14 @@ def _unlabelled(bags: BagArray, groups: Any, weights: np.ndarray | None) -> Trai
     )
 
 
-def _numbers(bags: BagArray, values: Any, argument: str, whole: bool) -> np.ndarray:
+def _counts_or_shares(bags: BagArray, values: Any, argument: str, whole: bool) -> np.ndarray:
+    """Return (bags,) floats, NaN where none is given: counts if `whole`, or else shares."""
     if values is None:
         return np.full(len(bags), np.nan)
     given = per_bag(bags, values, argument)
     numbers = np.asarray(pd.to_numeric(given, errors="coerce"), float)
-    sound = (numbers >= 0) & ((numbers == np.floor(numbers)) if whole else numbers <= 1)
-    if (wrong := ~(sound & np.isfinite(numbers)) & ~pd.isna(given)).any():
+    is_valid = (numbers >= 0) & ((numbers == np.floor(numbers)) if whole else numbers <= 1)
+    if (wrong := ~(is_valid & np.isfinite(numbers)) & ~pd.isna(given)).any():
         index = int(np.argmax(wrong))
         kind = "a whole number, 0 or more" if whole else "a share from 0 to 1 (0.3 for 30%)"
         raise ValueError(f"{argument} is {given[index]} for {bags.name(index)}; give {kind}.")

@@ -1,4 +1,4 @@
-"""Brings the arguments of `fit`, in whichever form they came, to one entry a bag."""
+"""Converts the arguments of `fit`, in whichever form they came, to an entry for each bag."""
 
 import math
 import warnings
@@ -19,29 +19,33 @@ from bkm_jax.io.bag_sequence import Bags
 from bkm_jax.io.leaks import repeats_label
 from bkm_jax.model.thresholds import STREAM_ABOVE_VALUES
 
-# With fewer bags, a feature could match the labels by chance.
-_LEAST_TO_LEAK = 12
+# Bags. With fewer, a feature could match the labels by chance, so no leak is reported.
+_MIN_BAGS_FOR_LEAK = 12
+# Columns. At most this many are checked for each label, since each takes a pass over the features.
+_MAX_LEAK_COLUMNS = 5
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """The bags of a fit, less those of weight zero, and the other arguments for them."""
+    """The bags of a fit whose weight is above zero, and the other arguments of `fit` for them."""
 
     bags: BagArray
     y: np.ndarray | None
-    """One value a bag, or one row for several labels."""
+    """(bags,), or (bags, columns) for several labels or for survival."""
     labels: dict[str, Any]
     """The keyword arguments of `gather`."""
     label_names: np.ndarray | None
     """The columns of y, if it was a DataFrame."""
     num_classes: int
-    """How many the data is known to have, though these bags may have fewer."""
+    """How many classes the whole data is known to have, or 0. These bags may have fewer."""
     ids: pd.Index
+    """The ids of all the bags given, including the dropped ones."""
     is_kept: np.ndarray
-    """This and `ids` are for all the bags given."""
+    """For each of `ids`, whether the bag's weight is above zero."""
     dropped: BagArray
+    """The bags of weight zero."""
     codes: dict[Any, int]
-    """If y numbers the classes of the bags' own labels, as `cross_val_predict` does: by name."""
+    """Each class's code, if y is the bags' labels as `cross_val_predict` recodes them; else {}."""
     grades: pd.Index | None
     """The classes from the lowest up, if y was an ordered `Categorical`."""
 
@@ -53,26 +57,32 @@ def read_inputs(
     bag_ids: Any = None,
     instance_labels: Any = None,
     follow_up: bool = False,
-    **others: Any,
+    **bag_values: Any,
 ) -> Inputs:
-    """Read the features and labels. `Bags` supply what is not given. Survival takes `follow_up`."""
+    """Read the features and the labels. `Bags` supply any labels and groups that are not given.
+
+    With `may_stream`, large slides stay on disk. With `follow_up`, `y` holds times and events.
+    `bag_values` are the other arguments of `fit` that have a value for each bag.
+    """
     if isinstance(y, str) and bag_ids is not None and y in getattr(data, "columns", ()):
         y = data[y]
-    # What the model is to learn must not be among what it learns from.
-    taught = y, instance_labels, others.get("proportions")
-    names = [one.name for one in taught if isinstance(one, pd.Series) and isinstance(one.name, str)]
+    # Columns that hold the labels must not be used as features.
+    targets = y, instance_labels, bag_values.get("proportions")
+    names = [target.name for target in targets if isinstance(target, pd.Series)]
     if isinstance(y, pd.DataFrame):
-        names += [name for name in y.columns if isinstance(name, str)]
-    bags = as_bags(data := from_table(data, bag_ids), without=names)
+        names += list(y.columns)
+    data = from_table(data, bag_ids)
+    bags = as_bags(data, without=[name for name in names if isinstance(name, str)])
     if not (may_stream and math.prod(bags.features.shape) > STREAM_ABOVE_VALUES):
         bags = bags.loaded()
     num_classes = len(y.dtype.categories) if hasattr(getattr(y, "dtype", 0), "categories") else 0
     if isinstance(data, Bags):
-        if others.get("groups") is None:
-            others["groups"] = data.groups
-        if y is None and others.get("proportions") is None:
+        if bag_values.get("groups") is None:
+            bag_values["groups"] = data.groups
+        if y is None and bag_values.get("proportions") is None:
             y = data.labels
-            others |= {} if data.proportions is None else {"proportions": data.proportions}
+            if data.proportions is not None:
+                bag_values["proportions"] = data.proportions
         num_classes = max(num_classes, data._num_classes)
 
     label_names = y.columns.to_numpy() if isinstance(y, pd.DataFrame) else None
@@ -86,7 +96,7 @@ def read_inputs(
         y = per_bag(data, y.toarray() if sparse.issparse(y) else y, "y", columns=True)
         _warn_of_leaks(bags, y)
     labels: dict[str, Any] = {
-        name: per_bag(data, one, name) for name, one in others.items() if one is not None
+        name: per_bag(data, given, name) for name, given in bag_values.items() if given is not None
     }
     is_kept = np.ones(len(bags), bool)
     if "sample_weight" in labels:
@@ -106,30 +116,33 @@ def read_inputs(
         ids=bags.index,
         is_kept=is_kept,
         dropped=bags.select(~is_kept).loaded(),
-        codes=_codes_of_names(data.labels, y) if isinstance(data, Bags) else {},
+        codes=_class_codes(data.labels, y) if isinstance(data, Bags) else {},
         grades=grades,
     )
 
 
-def read_instance_labels(data: Any, given: Any, bags: BagArray, is_kept: np.ndarray) -> Any:
-    """Return those of the kept bags: an entry for each, or a table with each label's `row`."""
+def read_instance_labels(
+    data: Any, given: Any, bags: BagArray, is_kept: np.ndarray
+) -> list[Any] | pd.DataFrame:
+    """Return the kept bags' instance labels: an entry for each bag, or a table with `row`."""
     if isinstance(given, pd.DataFrame) and "position" in given:
         return _listed_labels(given, bags, is_kept)
     entries = per_instance(data, given, "instance_labels")
     return [entries[index] for index in np.flatnonzero(is_kept)]
 
 
-def _codes_of_names(own: Any, y: np.ndarray | None) -> dict[Any, int]:
-    if y is None or y.dtype.kind not in "iu" or np.shape(own) != y.shape or y.ndim != 1:
+def _class_codes(bag_labels: Any, y: np.ndarray | None) -> dict[Any, int]:
+    """Return each class's code if `y` numbers the sorted text labels `bag_labels`; else {}."""
+    if y is None or y.dtype.kind not in "iu" or np.shape(bag_labels) != y.shape or y.ndim != 1:
         return {}
-    codes, names = pd.factorize(np.asarray(own), sort=True)
+    codes, names = pd.factorize(np.asarray(bag_labels), sort=True)
     are_words = all(isinstance(name, str) for name in names.tolist())
     is_recoded = are_words and np.array_equal(codes, y)
     return {name: code for code, name in enumerate(names.tolist())} if is_recoded else {}
 
 
 def check_weights(given: np.ndarray, bags: BagArray) -> np.ndarray:
-    """Return one weight a bag as floats."""
+    """Return (bags,) floats. Refuse weights that are negative, not finite or all zero."""
     weights = np.asarray(pd.to_numeric(given, errors="coerce"), float)
     if (wrong := ~(np.isfinite(weights) & (weights >= 0))).any():
         raise ValueError(
@@ -142,7 +155,7 @@ def check_weights(given: np.ndarray, bags: BagArray) -> np.ndarray:
 
 
 def _listed_labels(table: pd.DataFrame, bags: BagArray, is_kept: np.ndarray) -> pd.DataFrame:
-    """Give each row of a table like that of `suggest_labels` its `row` among the kept bags."""
+    """Add to a table of instance labels the column `row`: the index among the kept instances."""
     if not {"bag", "position", "label"} <= set(table.columns):
         raise ValueError(
             "A table of instance_labels needs the columns bag, position and label, as "
@@ -151,9 +164,9 @@ def _listed_labels(table: pd.DataFrame, bags: BagArray, is_kept: np.ndarray) -> 
     numbers = {str(id): number for number, id in enumerate(bags.index)}
     bag = np.array([numbers.get(str(id), -1) for id in table["bag"]], int)
     position = pd.to_numeric(table["position"], errors="coerce").to_numpy(float)
-    is_there = (bag >= 0) & (position >= 0) & (position < bags.sizes[bag]) & (position % 1 == 0)
-    if not is_there.all():
-        id, place = (table[name].tolist()[is_there.argmin()] for name in ("bag", "position"))
+    exists = (bag >= 0) & (position >= 0) & (position < bags.sizes[bag]) & (position % 1 == 0)
+    if not exists.all():
+        id, place = (table[name].tolist()[exists.argmin()] for name in ("bag", "position"))
         raise ValueError(
             f"instance_labels names position {place!r} of bag {id!r}, which is not among the "
             "bags. Positions count from 0 within a bag."
@@ -164,15 +177,17 @@ def _listed_labels(table: pd.DataFrame, bags: BagArray, is_kept: np.ndarray) -> 
 
 
 def _warn_of_leaks(bags: BagArray, y: np.ndarray) -> None:
-    """Warn of a feature that is the same in all of a bag, and there repeats its label."""
-    if sparse.issparse(bags.features) or np.count_nonzero(bags.sizes) < _LEAST_TO_LEAK:
+    """Warn of a feature that is constant within each bag and repeats the bag's label."""
+    if sparse.issparse(bags.features) or np.count_nonzero(bags.sizes) < _MIN_BAGS_FOR_LEAK:
         return
     filled = bags.sizes > 0
-    of_bag = bags.features[bags.starts[filled]]
-    for values in y[filled].reshape(len(of_bag), -1).T:
-        for column in np.flatnonzero(repeats_label(of_bag, values))[:5].tolist():
-            own = np.concatenate([block[:, column].copy() for block in in_blocks(bags.features)])
-            if (own == np.repeat(of_bag[:, column], bags.sizes[filled])).all():
+    first_rows = bags.features[bags.starts[filled]]
+    for values in y[filled].reshape(len(first_rows), -1).T:
+        suspects = np.flatnonzero(repeats_label(first_rows, values))
+        for column in suspects[:_MAX_LEAK_COLUMNS].tolist():
+            blocks = in_blocks(bags.features)
+            feature = np.concatenate([block[:, column].copy() for block in blocks])
+            if (feature == np.repeat(first_rows[:, column], bags.sizes[filled])).all():
                 name = repr(bags.feature_names[column]) if bags.feature_names else column
                 warnings.warn(
                     f"Column {name} repeats the label, and is used as a feature. Drop it, or the "

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import psutil
 
-# A container's or a SLURM job's limit and use, in cgroups v2 and v1.
+# Where cgroups v2 and v1 keep the memory limit of a container or a SLURM job: the controller's
+# folder, the file with the limit, and the key in memory.stat for the bytes in use.
 _CGROUP_FILES = (
     ("", "memory.max", "anon"),
     ("memory", "memory.limit_in_bytes", "total_rss"),
@@ -19,8 +20,8 @@ def host_memory() -> int:
     with suppress(OSError):
         paths |= {line.split(":", 2)[2] for line in Path("/proc/self/cgroup").read_text().split()}
     for controller, limit_file, used_key in _CGROUP_FILES:
-        for own in paths:
-            for path in (Path(own), *Path(own).parents):
+        for cgroup in paths:
+            for path in (Path(cgroup), *Path(cgroup).parents):
                 folder = Path("/sys/fs/cgroup", controller, *path.parts[1:])
                 with suppress(OSError, ValueError):
                     limit = int((folder / limit_file).read_text())

@@ -1,4 +1,4 @@
-"""How much each bag counts, when the bags of one site tend to share their label."""
+"""Weights that discount the bags of a site, when they tend to share their label."""
 
 import numpy as np
 import pandas as pd
@@ -13,17 +13,15 @@ def site_weights(sites: np.ndarray, y: np.ndarray) -> np.ndarray:
     learning to recognise it.
     """
     codes = pd.factorize(np.asarray(sites), use_na_sentinel=False)[0]
-    sizes, table = np.bincount(codes), pd.DataFrame(y)
-    is_number = y.dtype.kind == "f" or y.ndim == 2
-    table = (
-        table.apply(pd.to_numeric, errors="coerce").rank()
-        if is_number
-        else pd.get_dummies(table[0])
-    )
+    sizes = np.bincount(codes)
+    if y.dtype.kind == "f" or y.ndim == 2:
+        table = pd.DataFrame(y).apply(pd.to_numeric, errors="coerce").rank()
+    else:
+        table = pd.get_dummies(pd.DataFrame(y)[0])
     scores = np.nan_to_num(((table - table.mean()) / table.std(ddof=0)).to_numpy(float))
     totals = pd.DataFrame(scores).groupby(codes).sum().to_numpy()
     squares = np.bincount(codes, np.sum(scores**2, axis=1))
     products = (np.sum(totals**2, axis=1) - squares) / np.maximum(sizes - 1, 1)
-    # Each bag's mean product with the others of its site, over its mean product with itself.
+    # ρ is the mean product of the scores of two bags of one site, over the mean squared score.
     correlation = products.sum() / max(squares[sizes > 1].sum(), 1e-30)
     return 1 / (1 + np.clip(correlation, 0, 1) * (sizes - 1))[codes]

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from bkm_jax.data.memory import require_memory
 from bkm_jax.io.errors import DataFileError
 from bkm_jax.io.slide import SlideFiles
+from bkm_jax.model.types import Matrix
 
+# Rows in a block. It bounds the temporary arrays, at the cost of a turn of Python for each block.
 _BLOCK = 8192
 
 
@@ -22,10 +23,11 @@ class Streamed:
     width: int
     dtype: np.dtype
     encode: Callable[[np.ndarray], np.ndarray] = np.asarray
+    """Applied to rows as they are read. An `Encoding` sets it, to fill in missing values."""
 
     @classmethod
     def of(cls, files: SlideFiles) -> "Streamed":
-        return cls(files, files.shapes[0][1], float_type(*(one.dtype for one in files.slides)))
+        return cls(files, files.shapes[0][1], float_type(*(slide.dtype for slide in files.slides)))
 
     @property
     def sizes(self) -> np.ndarray:
@@ -38,14 +40,15 @@ class Streamed:
     def __len__(self) -> int:
         return int(self.sizes.sum())
 
-    def __getitem__(self, key: Any) -> np.ndarray:
+    def __getitem__(self, key: np.ndarray | slice) -> np.ndarray:
         rows, starts = np.arange(len(self))[key], np.cumsum(self.sizes) - self.sizes
         owners = np.searchsorted(starts, rows, "right") - 1
-        found = np.empty((len(rows), self.width), self.dtype)
+        features = np.empty((len(rows), self.width), self.dtype)
         for index in np.unique(owners):
-            own = owners == index
-            found[own] = self._prepared(index, self.files[index][rows[own] - starts[index]])
-        return found
+            in_slide = owners == index
+            stored = self.files[index][rows[in_slide] - starts[index]]
+            features[in_slide] = self._prepared(index, stored)
+        return features
 
     def __iter__(self) -> Iterator[np.ndarray]:
         for block in self.blocks():
@@ -68,13 +71,17 @@ class Streamed:
             f"Holding all {len(self):,} patches of {len(self.files):,} slides",
             "The pooled model and inference='laplace' read them as they go. Or take fewer slides.",
         )
-        found, end = np.empty(self.shape, self.dtype), 0
+        features = np.empty(self.shape, self.dtype)
+        start = 0
         for block in self.blocks():
-            found[end : (end := end + len(block))] = block
-        return found
+            features[start : start + len(block)] = block
+            start += len(block)
+        return features
 
     def _prepared(self, index: int, rows: np.ndarray) -> np.ndarray:
-        if np.isinf(rows := rows.astype(self.dtype, copy=False)).any():
+        """Cast, check and encode some rows of the slide `index`."""
+        rows = rows.astype(self.dtype, copy=False)
+        if np.isinf(rows).any():
             problem = "some features are infinite. Make them finite, or NaN for missing."
             raise DataFileError(self.files.slides[index].path, problem)
         return self.encode(rows)
@@ -86,7 +93,7 @@ def float_type(*stored: np.dtype) -> np.dtype:
     return np.dtype(np.float32 if is_single else np.float64)
 
 
-def in_blocks(features: Any) -> Iterator[Any]:
+def in_blocks(features: Matrix | Streamed) -> Iterator[Matrix]:
     """Yield a few thousand rows at a time of dense, sparse or `Streamed` features."""
     if isinstance(features, Streamed):
         return features.blocks()

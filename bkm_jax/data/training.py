@@ -1,4 +1,4 @@
-"""The training bags with all that is known of them, and its form as evidence for the sampler."""
+"""The training bags with all their labels, and the constraints that these put on the instances."""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -21,19 +21,21 @@ from bkm_jax.model.supervision import (
     combine,
 )
 
-_LABELS = ("label", "proportions", "min_positive", "min_negative", "groups")
-_PER_BAG = (*_LABELS, "weights", "values", "first")
+_LABEL_FIELDS = ("label", "proportions", "min_positive", "min_negative", "groups")
+_PER_BAG_FIELDS = (*_LABEL_FIELDS, "weights", "values", "first")
 
 
 @dataclass(frozen=True)
 class Training:
-    """Training bags and their labels. Arrays have one value a bag, NaN where none was given.
+    """Training bags and their labels.
 
-    It may be a part of a larger whole, which the last three fields describe.
+    An array is (bags,) unless it says otherwise, with NaN where no value was given. The bags may be
+    a sample, or one process's share, of the whole data, which the last three fields describe.
     """
 
     bags: BagArray
     classes: np.ndarray
+    """The names of the classes. Of two, the one at `positive_index` is positive."""
     positive_index: int
     label: np.ndarray
     """1 for a positive bag and 0 for a negative one."""
@@ -43,15 +45,17 @@ class Training:
     min_positive: np.ndarray
     min_negative: np.ndarray
     groups: np.ndarray
+    """An integer code for each bag's group. Refits leave a group out whole."""
     weights: np.ndarray
     """How much each bag counts. The paper's sampler takes no notice of them."""
     values: np.ndarray
     """Numbers or grades to predict; or for survival, (bags, 2) times and events."""
     first: np.ndarray
-    """The number, in the whole, of each bag's first instance."""
+    """The index of each bag's first instance in the whole data."""
     num_instances: int
+    """The number of instances in the whole data."""
     class_counts: np.ndarray
-    """(2,) the negative and the positive bags in the whole, but for empty ones."""
+    """(2,) the numbers of negative and of positive bags in the whole data, without empty bags."""
 
     def select(self, chosen: np.ndarray) -> "Training":
         """Keep the bags marked in a boolean array."""
@@ -61,13 +65,15 @@ class Training:
             self,
             bags=self.bags.select(chosen),
             known=self.known[np.repeat(chosen, self.bags.sizes)],
-            **{name: getattr(self, name)[chosen] for name in _PER_BAG},
+            **{name: getattr(self, name)[chosen] for name in _PER_BAG_FIELDS},
         )
 
     def sample(self, num_instances: int, min_bags: int, seed: int) -> "Training":
-        """Return whole bags with about so many instances, and `min_bags` or more of each class.
+        """Return a stratified sample of whole bags, with about `num_instances` instances.
 
-        The classes share the instances equally, so a rare one is kept whole.
+        A stratum is the bags that have the same label and agree in having a known positive instance
+        or not. The strata share the instances equally, so a rare one is kept whole. Each gives at
+        least `min_bags` bags, if it has that many.
         """
         if len(self.known) <= num_instances:
             return self
@@ -75,25 +81,29 @@ class Training:
         order = np.random.default_rng(seed).permutation(len(kinds))
         strata = [order[kinds[order] == kind] for kind in np.unique(kinds)]
         chosen, sizes = np.zeros(len(kinds), bool), self.bags.sizes
-        for done, members in enumerate(sorted(strata, key=lambda one: sizes[one].sum())):
+        for done, members in enumerate(sorted(strata, key=lambda stratum: sizes[stratum].sum())):
             share = (num_instances - sizes[chosen].sum()) / (len(strata) - done)
             chosen[members[: max(np.sum(np.cumsum(sizes[members]) <= share), min_bags)]] = True
         return self.select(chosen)
 
     def stands_for(self) -> np.ndarray:
-        """Return how many bags of the whole each bag here stands for, by its class."""
+        """Return (bags,): how many bags of its class in the whole data each bag stands for."""
         is_filled = self.bags.sizes > 0
         counts = np.array([np.sum(self.label[is_filled] == label) for label in (0, 1)])
         ratios = np.maximum(self.class_counts, 1) / np.maximum(counts, 1)
-        return np.append(ratios, 1)[np.nan_to_num(self.label, nan=2).astype(int)]
+        return self._by_bag(ratios)
+
+    def _by_bag(self, by_class: np.ndarray) -> np.ndarray:
+        """Give each bag its class's entry of (negative, positive), or 1 if it has no label."""
+        return np.append(by_class, 1)[np.nan_to_num(self.label, nan=2).astype(int)]
 
     def numbers(self) -> np.ndarray:
-        """Return each instance's number in the whole."""
+        """Return (instances,): each instance's index in the whole data."""
         sizes = self.bags.sizes
         return np.arange(len(self.known)) + np.repeat(self.first - np.cumsum(sizes) + sizes, sizes)
 
     def count(self, label: int) -> np.ndarray:
-        """Return how many instances of each bag are known to be 1 or 0, or are UNKNOWN."""
+        """Return (bags,): how many instances have `label` in `known`: 1, 0 or UNKNOWN."""
         return self.bags.sum(self.known == label).astype(int)
 
     @property
@@ -112,28 +122,31 @@ class Training:
     def has_values(self) -> bool:
         return bool(np.isfinite(self.values).any())
 
-    def weighed(self, class_weight: Any) -> "Training":
-        """Multiply in the weights of the classes, and scale the result to a mean of 1."""
+    def weighed(self, class_weight: dict[Any, float] | str | None) -> "Training":
+        """Multiply the bags' weights by their classes' weights, and scale them to a mean near 1."""
         by_class = np.ones(2)
         if class_weight == "balanced":
             by_class = self.class_counts.sum() / np.maximum(self.class_counts, 1)
-        elif class_weight is not None:
+        elif isinstance(class_weight, dict):
             names = self.classes.tolist()[:: 1 if self.positive_index else -1]
             by_class = class_weights(class_weight, names)
-        weights = (
-            self.weights * np.append(by_class, 1)[np.nan_to_num(self.label, nan=2).astype(int)]
-        )
-        # A sample has more of the rare class than the whole, whose mean it is that counts.
+        weights = self.weights * self._by_bag(by_class)
+        # A sample over-represents the rare class, so the mean uses the whole data's class counts.
         mean = np.average(by_class, weights=self.class_counts + 1e-9) * self.weights.mean()
         return replace(self, weights=weights / mean if np.ptp(weights) else np.ones(len(weights)))
 
     def digest(self) -> str:
         """Return a hash of the features and of all that is known about them."""
         digest = hashlib.sha256(repr(self.classes.tolist()).encode())
-        labels = [getattr(self, name) for name in _LABELS]
-        labels += [self.weights] * self.has_weights + [self.values] * self.has_values
-        labels += [] if self.bags.covariates is None else [self.bags.covariates]
-        features = in_blocks(matrix := self.bags.features)
+        labels = [getattr(self, name) for name in _LABEL_FIELDS]
+        if self.has_weights:
+            labels.append(self.weights)
+        if self.has_values:
+            labels.append(self.values)
+        if self.bags.covariates is not None:
+            labels.append(self.bags.covariates)
+        matrix = self.bags.features
+        features = in_blocks(matrix)
         if sparse.issparse(matrix):
             features = iter([matrix.data, matrix.indices, matrix.indptr])
         for array in chain(features, [self.bags.sizes, self.known], labels):
@@ -148,20 +161,23 @@ class Training:
             raise ValueError("All labelled instances have the same class. Add some of the other.")
 
     def limits(self, rule: Constraints) -> tuple[np.ndarray, np.ndarray]:
-        """Return the n₊ and n₋ that each bag would have if it were positive."""
+        """Return n₊ and n₋: each bag's minimum positive and negative counts, were it positive."""
         sizes = self.bags.sizes
         room = np.maximum(sizes - self.count(0), rule.min_positive)
         defaults = np.minimum(rule.required_positives(sizes), room), rule.min_negative
-        own = np.stack([self.min_positive, self.min_negative])
-        positives, negatives = np.where(np.isnan(own), np.broadcast_arrays(*defaults), own)
+        given = np.stack([self.min_positive, self.min_negative])
+        positives, negatives = np.where(np.isnan(given), np.broadcast_arrays(*defaults), given)
         return positives.astype(int), negatives.astype(int)
 
     def shares(self, rule: GroupStatistics) -> np.ndarray:
-        """Return the m that each bag would have if it were positive."""
+        """Return m: each bag's expected share of positive instances, were it positive."""
         return np.where(np.isnan(self.proportions), rule.fraction, self.proportions)
 
     def evidence(self, supervision: Supervision) -> list[Evidence]:
-        """Apply `supervision` to each bag, and name the first that contradicts it."""
+        """Return each bag's known labels and the log weights on its count of positives.
+
+        Raise a ValueError that names the first bag that contradicts `supervision`.
+        """
         if self.has_constraints and not isinstance(supervision, Constraints):
             raise ValueError("min_positive and min_negative need supervision=Constraints(...).")
         if self.has_proportions and not isinstance(supervision, GroupStatistics):
@@ -176,18 +192,19 @@ class Training:
     def _evidence(self, index: int, rule: Supervision, known: np.ndarray) -> Evidence:
         label, size = self.label[index], len(known)
         if np.isnan(label):
-            weights = np.zeros(size + 1)
+            log_weights = np.zeros(size + 1)
         elif isinstance(rule, NoisyThreshold):
-            weights = rule.log_weights(size, label == 1)
+            log_weights = rule.log_weights(size, label == 1)
         else:
             rule = rule if label else GroupStatistics(fraction=0)
-            weights = rule.log_weights(size)
-        evidence = combine(known, weights)
+            log_weights = rule.log_weights(size)
+        evidence = combine(known, log_weights)
         if evidence is None or (label == 1 and size == 0 and not isinstance(rule, Constraints)):
             raise ValueError(self._contradiction(index, rule, known))
         return evidence
 
     def _contradiction(self, index: int, rule: Any, known: np.ndarray) -> str:
+        """Return the message for a bag whose instances cannot satisfy `rule`."""
         name, has = self.bags.name(index), f"{len(known)} instances"
         if (known != UNKNOWN).any():
             has += f", {np.sum(known == 1)} known positive and {np.sum(known == 0)} known negative"
@@ -207,10 +224,10 @@ class Training:
 
 
 def join(parts: list[Training]) -> Training:
-    """Put several sets of training bags end to end. No group spans two of them."""
+    """Concatenate the training bags of several processes. No group spans two of the parts."""
     features = np.concatenate([part.bags.features for part in parts])
     arrays: dict[str, Any] = {
-        name: np.concatenate([getattr(part, name) for part in parts]) for name in _PER_BAG
+        name: np.concatenate([getattr(part, name) for part in parts]) for name in _PER_BAG_FIELDS
     }
     source = np.repeat(np.arange(len(parts)), [len(part.bags) for part in parts])
     arrays["groups"] = arrays["groups"] * len(parts) + source
