@@ -1,4 +1,4 @@
-"""A folder from which an interrupted fit goes on exactly as it would have."""
+"""Checkpoints: a folder from which an interrupted fit goes on exactly as it would have."""
 
 import hashlib
 import os
@@ -18,30 +18,35 @@ from bkm_jax.chains.schedule import Record, Schedule
 from bkm_jax.data.training import Training
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.prior import Prior
+from bkm_jax.model.types import FilePath
 from bkm_jax.pooled.moves import PooledState
 from bkm_jax.sampler.frozen import FrozenState
 from bkm_jax.sampler.state import Pool, State
 from bkm_jax.storage.archive import read_archive, write_archive
 from bkm_jax.storage.records import POSTERIOR_TYPES
 
-# These change how a fit runs or how far, but not its draws.
-_FREE = ("num_samples", "freeze_centres", "progress_bar", "max_memory", "inference")
+# A resumed fit may change these arguments: they say how it runs or how far, not what it draws.
+_UNCHECKED_ARGUMENTS = ("num_samples", "freeze_centres", "progress_bar", "max_memory", "inference")
+# Seconds between writes, at least. It trades the work lost in a crash against time spent writing.
 _MIN_SECONDS = 1.0
-# At most about this share of the time goes to writing.
+# The largest share of a run's time that goes to writing. Slow writes are spaced out to keep to it.
 _WRITING_SHARE = 0.1
+# Instances. A user's kernel function is recognised by its values on this many, which is cheap.
+_KERNEL_PROBE_ROWS = 8
 
 
 class Plan(NamedTuple):
     """All that is decided before the chains start."""
 
     identity: dict[str, str]
-    """The data and the arguments that it was made for."""
+    """A hash of the data, and the arguments as text. A resumed fit must have the same."""
     seed: int
     num_parallel: int
+    """How many chains run at a time."""
     modes: Any
     """The model at its mode."""
     fixed: dict[str, Any] | None = None
-    """In place of that, in a plan from format 1: the settings that it chose."""
+    """The chosen settings, which a plan of format 1 has in place of `modes`."""
 
 
 _TYPES = POSTERIOR_TYPES | {
@@ -50,7 +55,7 @@ _TYPES = POSTERIOR_TYPES | {
 
 
 @contextmanager
-def claim(folder: str | os.PathLike[str] | None) -> Iterator[None]:
+def claim(folder: FilePath | None) -> Iterator[None]:
     """Make the folder, if one is named, and keep other fits out of it for the length of a block.
 
     The operating system holds the lock, so it ends with the process, however that ends.
@@ -70,31 +75,29 @@ def claim(folder: str | os.PathLike[str] | None) -> Iterator[None]:
         yield
 
 
-def stored_arguments(folder: str | os.PathLike[str] | None) -> dict[str, str]:
-    """Return, as text, the arguments that a checkpoint was made with; or none if there is none."""
-    plans = [] if folder is None else sorted(Path(folder).glob("class-*/plan.bkm"))
-    plan = None if folder is None else _read(plans[0].parent if plans else Path(folder), "plan")
+def stored_arguments(folder: FilePath | None) -> dict[str, str]:
+    """Return, as text, the arguments that a checkpoint was made with; {} if there is none."""
+    if folder is None:
+        return {}
+    class_plans = sorted(Path(folder).glob("class-*/plan.bkm"))
+    plan = _read(class_plans[0].parent if class_plans else Path(folder), "plan")
     return plan.identity if plan else {}
 
 
-def stored_model(folder: str | os.PathLike[str] | None) -> str | None:
+def stored_model(folder: FilePath | None) -> str | None:
     """Return the name of the model that a checkpoint holds. Before format 3 it was the paper's."""
     stored = stored_arguments(folder)
     return stored.get("model", "paper").strip("'") if stored else None
 
 
 class Checkpoint:
-    """The plan in `plan.bkm`, and each batch of chains in a `chains-N.bkm` of its own.
+    """A folder with the plan in `plan.bkm`, and batch N of the chains in `chains-N.bkm`.
 
-    The folder must be under a `claim`.
+    The caller must hold the folder's lock, from `claim`.
     """
 
     def __init__(
-        self,
-        folder: str | os.PathLike[str],
-        training: Training,
-        digest: str,
-        parameters: dict[str, Any],
+        self, folder: FilePath, training: Training, digest: str, parameters: dict[str, Any]
     ) -> None:
         self.folder = Path(folder)
         for unfinished in ".plan.bkm.*.tmp", ".chains-*.bkm.*.tmp":
@@ -103,18 +106,19 @@ class Checkpoint:
         self.identity = {"data": digest} | {
             name: _describe(value, training)
             for name, value in parameters.items()
-            if name not in _FREE
+            if name not in _UNCHECKED_ARGUMENTS
         }
-        self._due, self._stage = time.monotonic() + _MIN_SECONDS, "chains"
+        self._next_write = time.monotonic() + _MIN_SECONDS
+        self._file_prefix = "chains"
 
     def for_frozen_centres(self) -> "Checkpoint":
-        """Return the same folder, for the chains that follow the moving ones."""
-        other = copy(self)
-        other._stage = "chains-frozen"
-        return other
+        """Return a checkpoint in the same folder, with separate files for the frozen chains."""
+        frozen = copy(self)
+        frozen._file_prefix = "chains-frozen"
+        return frozen
 
     def read_plan(self) -> Plan | None:
-        """Return the plan of an earlier start, if it was on the same data and settings."""
+        """Return the stored plan, or None. Refuse one made for other data or other settings."""
         stored: Plan | None = _read(self.folder, "plan")
         if stored is None:
             if any(self.folder.glob("chains-*.bkm")):
@@ -133,15 +137,14 @@ class Checkpoint:
         self._write("plan", plan)
 
     def read_chains(self, batch: int, schedule: Schedule) -> Progress | None:
-        progress: Progress | None = _read(self.folder, f"{self._stage}-{batch}")
+        """Return a batch's stored progress, or None. Refuse chains longer than `schedule`."""
+        progress: Progress | None = _read(self.folder, f"{self._file_prefix}-{batch}")
         if progress is not None and progress.num_done > schedule.num_sweeps:
-            least = (
-                schedule.num_samples
-                - (schedule.num_sweeps - progress.num_done) // schedule.thinning
-            )
+            sweeps_left = schedule.num_sweeps - progress.num_done
+            min_samples = schedule.num_samples - sweeps_left // schedule.thinning
             raise ValueError(
                 f"The checkpoint in {self.folder} is past num_samples={schedule.num_samples}. "
-                f"Ask for at least {least}, or use an empty folder."
+                f"Ask for at least {min_samples}, or use an empty folder."
             )
         return progress
 
@@ -151,14 +154,14 @@ class Checkpoint:
         return progress.record if progress else {}
 
     def write_chains(self, batch: int, run: Run, force: bool) -> None:
-        """Save the chains if it is time to."""
+        """Save a batch's chains if the next write is due, or with `force` in any case."""
         start = time.monotonic()
-        if force or start >= self._due:
-            self._write(f"{self._stage}-{batch}", run.progress())
+        if force or start >= self._next_write:
+            self._write(f"{self._file_prefix}-{batch}", run.progress())
             now = time.monotonic()
-            self._due = now + max(_MIN_SECONDS, (now - start) / _WRITING_SHARE)
+            self._next_write = now + max(_MIN_SECONDS, (now - start) / _WRITING_SHARE)
 
-    def _write(self, name: str, content: Any) -> None:
+    def _write(self, name: str, content: Plan | Progress) -> None:
         write_archive(self.folder / f"{name}.bkm", "checkpoint", content, _TYPES)
 
 
@@ -172,8 +175,8 @@ def _describe(value: Any, training: Training) -> str:
     if isinstance(value, Prior) and value == Prior():
         return "None"
     if callable(value):
-        # A kernel function is known by what it does.
-        rows = training.bags.features[:8].astype(np.float32)
+        # A function's repr differs between processes, so it is described by its values.
+        rows = training.bags.features[:_KERNEL_PROBE_ROWS].astype(np.float32)
         points = jnp.asarray(rows / max(np.abs(rows).max(), 1e-30))
         value = np.asarray(Kernel(value)(points, points))
     if np.ndim(value):

@@ -11,13 +11,13 @@ from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from bkm_jax.folders import cache_settings
 
 # The settings are global, so one thread at a time sets them and puts them back.
-_TURN = threading.Lock()
+_SETTINGS_LOCK = threading.Lock()
 
 
 @contextmanager
 def code_cache() -> Iterator[None]:
     """Point JAX's cache at our folder for the length of a block, unless it has one already."""
-    if jax.config.values["jax_compilation_cache_dir"] or not _TURN.acquire(blocking=False):
+    if jax.config.values["jax_compilation_cache_dir"] or not _SETTINGS_LOCK.acquire(blocking=False):
         yield
         return
     settings = cache_settings()
@@ -32,7 +32,7 @@ def code_cache() -> Iterator[None]:
             yield
     finally:
         _apply(earlier)
-        _TURN.release()
+        _SETTINGS_LOCK.release()
 
 
 def _apply(settings: dict[str, object]) -> None:

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -12,14 +12,18 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from bkm_jax.model.shapes import pad, round_up
+from bkm_jax.model.types import AnyArray
 from bkm_jax.model.xla import has_accelerator
 
 AXIS = "devices"
+"""The name of the mesh's only axis, over which collectives such as `psum` run."""
+# Bytes. Messages are padded to a power of two and at least this, so few shapes are compiled.
+_MIN_MESSAGE_BYTES = 4096
 
 
 @dataclass(frozen=True)
 class OneDevice:
-    """JAX's default device. The base for `AllDevices`, whose methods mean the same."""
+    """Places arrays and compiles functions on JAX's default device. `AllDevices` extends it."""
 
     @property
     def num_local(self) -> int:
@@ -32,11 +36,11 @@ class OneDevice:
         return 1
 
     def put(self, trees: Sequence[Any]) -> Any:
-        """Place one tree of host arrays on each local device."""
+        """Place pytrees of host arrays on the local devices, one pytree on each."""
         return jax.device_put(trees[0])
 
     def get(self, tree: Any) -> list[Any]:
-        """Undo `put`."""
+        """Return a pytree of host arrays from each local device. This undoes `put`."""
         return [jax.device_get(tree)]
 
     def shard(self, per_chain: np.ndarray) -> Any:
@@ -70,7 +74,7 @@ class AllDevices(OneDevice):
     def put(self, trees: Sequence[Any]) -> Any:
         sharding = NamedSharding(_mesh(), PartitionSpec(AXIS))
 
-        def stack(*arrays: Any) -> jax.Array:
+        def stack(*arrays: AnyArray) -> jax.Array:
             pairs = zip(arrays, jax.local_devices(), strict=True)
             parts = [jax.device_put(np.asarray(array)[None], device) for array, device in pairs]
             shape = (jax.device_count(), *np.shape(arrays[0]))
@@ -79,15 +83,11 @@ class AllDevices(OneDevice):
         return jax.tree.map(stack, *trees)
 
     def get(self, tree: Any) -> list[Any]:
-        def on(device: Any) -> Any:
-            def part(array: jax.Array) -> np.ndarray:
-                return next(
-                    np.asarray(s.data)[0] for s in array.addressable_shards if s.device == device
-                )
+        def part_on(device: jax.Device, array: jax.Array) -> np.ndarray:
+            shard = next(shard for shard in array.addressable_shards if shard.device == device)
+            return np.asarray(shard.data)[0]
 
-            return jax.tree.map(part, tree)
-
-        return [on(device) for device in jax.local_devices()]
+        return [jax.tree.map(partial(part_on, device), tree) for device in jax.local_devices()]
 
     def shard(self, per_chain: np.ndarray) -> Any:
         if not self.split_chains:
@@ -115,7 +115,7 @@ def exchange(value: Any) -> list[Any]:
     # Pickle is safe here: the other processes are copies of this program, started by its user.
     message = np.frombuffer(pickle.dumps(value), np.uint8)
     longest = int(np.max(process_allgather(np.int32(len(message)))))
-    messages = process_allgather(pad(message, round_up(longest, minimum=4096)))
+    messages = process_allgather(pad(message, round_up(longest, minimum=_MIN_MESSAGE_BYTES)))
     return [pickle.loads(np.asarray(row).tobytes()) for row in messages]
 
 
@@ -140,6 +140,8 @@ def _jit(function: Callable[..., Any], donate: tuple[int, ...], is_cpu: bool) ->
 
 @cache
 def _on_each_device(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `function` in `shard_map`, hiding from it the leading axis over the devices."""
+
     def local(*arguments: Any) -> Any:
         result = function(*jax.tree.map(lambda array: array.squeeze(0), arguments))
         return jax.tree.map(lambda array: array[None], result)

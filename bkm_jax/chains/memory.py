@@ -19,9 +19,9 @@ class Need(NamedTuple):
     """The memory that chains take on one device, in bytes."""
 
     shared: int
-    each: int
-    """What each running chain adds."""
+    per_chain: int
     task: str
+    """With `remedy`, the text of the error if not even one chain fits."""
     remedy: str
 
 
@@ -34,8 +34,8 @@ def device_memory() -> int:
 
 
 @contextmanager
-def device_watched() -> Iterator[None]:
-    """Warn a worker process that reserves most of a GPU, and explain running out of its memory."""
+def device_memory_guard() -> Iterator[None]:
+    """Warn if a worker process reserves most of a GPU, and explain an out-of-memory error."""
     is_limited = "XLA_PYTHON_CLIENT_MEM_FRACTION" in os.environ or (
         os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() in ("false", "0")
     )
@@ -58,19 +58,23 @@ def device_watched() -> Iterator[None]:
 
 
 def gibbs_need(shape: tuple[int, ...], effort: Effort, num_draws: int) -> Need:
-    """`shape` has the instances, the numbers stored for each and, if it is another, their width."""
+    """Estimate the memory of Gibbs chains that keep `num_draws` draws in all.
+
+    `shape` is (instances, numbers stored for each, features). The last may be left out if it equals
+    the second.
+    """
     rows = padded_rows(shape[0])
-    pool = min(effort.pool_size, rows)
+    pool_size = min(effort.pool_size, rows)
     # Scaled features on the host and on the device, the layout, and the draws with a copy.
-    shared = rows * (8 * shape[1] + 150) + 32 * num_draws * pool
+    shared = rows * (8 * shape[1] + 150) + 32 * num_draws * pool_size
     # Kernel columns, the tree of counts, vectors, and P × P matrices.
-    # Outside a CPU the new columns of all rows exist at once, beside those they replace, and a
+    # On an accelerator the new columns of all rows exist at once, beside those they replace, and a
     # quarter of both in float64.
-    each = rows * ((15 if has_accelerator() else 5) * pool + 400) + 100 * pool**2
+    per_chain = rows * ((15 if has_accelerator() else 5) * pool_size + 400) + 100 * pool_size**2
     return Need(
         shared,
         # Centres are dense even if the features are sparse.
-        each + 8 * pool * shape[-1],
+        per_chain + 8 * pool_size * shape[-1],
         f"One chain on {shape[0]:,} instances of {shape[-1]:,} features, with a pool of "
         f"{effort.pool_size:,} centres and {num_draws:,} draws kept,",
         "Use inference='laplace', which needs far less; lower num_active, pool_size or "
@@ -79,7 +83,7 @@ def gibbs_need(shape: tuple[int, ...], effort: Effort, num_draws: int) -> Need:
 
 
 def pooled_need(num_instances: int, num_functions: int, num_outputs: int) -> Need:
-    """The basis functions' values, and a few float32 arrays over instances for each chain."""
+    """Estimate the memory of pooled chains: the basis, and a few float32 arrays for each chain."""
     return Need(
         num_instances * (5 * num_functions + 32),
         num_instances * 24 * num_outputs,
@@ -92,6 +96,6 @@ def pooled_need(num_instances: int, num_functions: int, num_outputs: int) -> Nee
 def chains_at_a_time(need: Need, num_chains: int, limit: float | None) -> int:
     """Return the most chains that fit side by side, among the divisors of `num_chains`."""
     free = device_memory() if limit is None else limit
-    require_memory(need.shared + need.each, need.task, need.remedy, free)
-    most = min(num_chains, int((free - need.shared) // need.each))
-    return max(count for count in range(1, most + 1) if num_chains % count == 0)
+    require_memory(need.shared + need.per_chain, need.task, need.remedy, free)
+    max_chains = min(num_chains, int((free - need.shared) // need.per_chain))
+    return max(count for count in range(1, max_chains + 1) if num_chains % count == 0)

@@ -1,4 +1,4 @@
-"""A fit that runs in one process. `split_processes.py` has those that run in several."""
+"""What a fit asks of the processes that run it. `split_processes.py` has the case of several."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -18,14 +18,14 @@ Value = TypeVar("Value")
 
 
 class Processes:
-    """All bags in this process, and the chains on one device."""
+    """A single process with all the bags, which runs the chains on one device."""
 
     splits_bags = False
     """Whether each device has its own bags, and works on every chain."""
 
     @staticmethod
     def named(distribute: str | None) -> "Processes":
-        """Return the site for a value of `distribute`. Only the others need JAX to be made."""
+        """Return the processes for a value of `distribute`. With None, JAX is not imported."""
         if distribute is None:
             return Processes()
         from bkm_jax.chains.split_processes import SplitBags, SplitChains
@@ -43,19 +43,19 @@ class Processes:
         return [compute()]
 
     def run_local(self, compute: Callable[[], Value]) -> Value:
-        """Return this process's result alone, but raise in every process if any fails."""
-        kept: list[Value] = []
-        self.all_gather(lambda: kept.append(compute()))
-        return kept[0]
+        """Return this process's result. A ValueError in any process is raised in all of them."""
+        results: list[Value] = []
+        self.all_gather(lambda: results.append(compute()))
+        return results[0]
 
     def agree(self, encoding: Encoding, inputs: Inputs) -> Encoding:
-        """Return the encoding for all processes, given this one's."""
+        """Return the encoding that all processes are to use, given this process's."""
         return encoding
 
     def load(
         self, bags: BagArray, y: Any, pos_label: Any, **labels: Any
     ) -> tuple[Training, Training]:
-        """Check the labels. Return this process's bags, and those on which all find the mode."""
+        """Check the labels. Return this process's bags, and the bags on which the mode is found."""
         training = self.run_local(lambda: gather(bags, y, pos_label, **labels))
         training.check_both_classes()
         return training, training

@@ -17,9 +17,12 @@ from bkm_jax.chains.devices import OneDevice
 from bkm_jax.chains.schedule import Record, Schedule
 from bkm_jax.model.products import one_blas_thread
 
+# How many times faster than a CPU an accelerator is assumed to be. It only sets chunks' lengths.
+ACCELERATOR_SPEEDUP = 64
+
 
 def start_key(seed: Array) -> Array:
-    """Return the key from which a chain starts. Those whose seeds begin alike start together."""
+    """Return a chain's starting key. Chains whose seeds share their first word start together."""
     return sweep_key(seed.at[1].set(0), 0)
 
 
@@ -35,6 +38,7 @@ class Progress(NamedTuple):
     carry: tuple[Any, ...]
     """The chains' states, and then what warm-up has tuned."""
     num_done: int
+    """The number of sweeps so far, including warm-up."""
     record: Record
 
 
@@ -53,7 +57,7 @@ class Run(ABC):
     seeds
         (chains, 2) uint32.
     resume
-        Where an earlier run on one device had got to.
+        The progress of an earlier run on one device, from which to go on.
     """
 
     _carry: tuple[Any, ...]
@@ -68,17 +72,17 @@ class Run(ABC):
         """Go on to the end of the schedule, yielding the number of sweeps in each chunk."""
         while self.num_done < schedule.num_sweeps:
             sweeps = self.num_done + np.arange(self._chunk_length(), dtype=np.int32)
-            is_warm = self.num_done >= schedule.num_discarded
-            end = schedule.num_sweeps if is_warm else self._next_review(schedule)
-            runs = sweeps < end
+            is_warmed_up = self.num_done >= schedule.num_discarded
+            end = schedule.num_sweeps if is_warmed_up else self._next_review(schedule)
+            is_run = sweeps < end
             with numerics():
-                record = self.devices.unshard(self._run_chunk(sweeps, runs, schedule))
-                self.num_done += int(runs.sum())
-                if (keeps := runs & schedule.keeps(sweeps)).any():
-                    self._records.append({key: value[:, keeps] for key, value in record.items()})
-                if not is_warm and self.num_done == end:
+                record = self.devices.unshard(self._run_chunk(sweeps, is_run, schedule))
+                self.num_done += int(is_run.sum())
+                if (is_kept := is_run & schedule.keeps(sweeps)).any():
+                    self._records.append({key: value[:, is_kept] for key, value in record.items()})
+                if not is_warmed_up and self.num_done == end:
                     self._review(schedule)
-            yield int(runs.sum())
+            yield int(is_run.sum())
 
     def record(self) -> Record:
         """Return the kept sweeps as (chains, draws, ...) arrays; nothing if there are none yet."""
@@ -94,16 +98,19 @@ class Run(ABC):
         return self.devices.put([tree] * self.devices.num_local)
 
     @abstractmethod
-    def _chunk_length(self) -> int: ...
+    def _chunk_length(self) -> int:
+        """Return the number of sweeps in a compiled chunk."""
 
     @abstractmethod
-    def _run_chunk(self, sweeps: np.ndarray, runs: np.ndarray, schedule: Schedule) -> Any:
-        """Run the marked ones of some numbered sweeps, and return a record of all."""
+    def _run_chunk(
+        self, sweeps: np.ndarray, is_run: np.ndarray, schedule: Schedule
+    ) -> dict[str, Array]:
+        """Run the numbered `sweeps` that are marked in `is_run`. Return a record of all of them."""
 
     @abstractmethod
     def _next_review(self, schedule: Schedule) -> int:
-        """Return the number of sweeps after which warm-up next pauses, at most all of its own."""
+        """Return the sweep count at which warm-up next pauses for `_review`, or else ends."""
 
     @abstractmethod
     def _review(self, schedule: Schedule) -> None:
-        """Change in such a pause what compiled code cannot."""
+        """Make the changes, in a pause of warm-up, that compiled code cannot make."""

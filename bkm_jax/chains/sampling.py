@@ -17,32 +17,34 @@ def run_chains(
     seeds: np.ndarray,
     stages: list[Schedule],
     is_enough: Callable[[Record], bool],
-    show: Callable[[int, int], object],
+    show_progress: Callable[[int, int], object],
     checkpoint: Checkpoint | None,
 ) -> tuple[Record | None, bool]:
     """Run chains, whose `seeds` are (batches, chains, 2), one batch after another.
 
-    The first batch stops at the first stage at which `is_enough`, and the others at the same one.
-    `show` is told the sweeps done and planned. Return the draws, if any, and whether Ctrl-C came.
+    The first batch stops at the first stage whose record `is_enough`, and later batches stop at the
+    same stage. `show_progress` is given the sweeps done and the sweeps planned. Return the draws,
+    if there are any, and whether Ctrl-C came.
     """
     records: list[Record] = []
-    num_batches, num_each = seeds.shape[:2]
+    num_batches, batch_size = seeds.shape[:2]
 
-    def go_through(run: Run, schedule: Schedule) -> None:
+    def run_stage(run: Run, schedule: Schedule) -> None:
         length, chunks = schedule.num_sweeps, run.advance(schedule)
         while not interrupted.is_set() and next(chunks, 0):
-            show((batch * length + run.num_done) * num_each, num_batches * length * num_each)
+            done = batch * length + run.num_done
+            show_progress(done * batch_size, num_batches * length * batch_size)
             if checkpoint:
                 checkpoint.write_chains(batch, run, force=run.num_done == length)
         if checkpoint and run.num_done < length:
             checkpoint.write_chains(batch, run, force=True)
 
     with _deferred_interrupt() as interrupted:
-        for batch, own_seeds in enumerate(seeds):
+        for batch, batch_seeds in enumerate(seeds):
             resume = checkpoint.read_chains(batch, stages[-1]) if checkpoint else None
-            run = new_run(own_seeds, resume)
-            for schedule in [one for one in stages if one.num_sweeps >= run.num_done]:
-                go_through(run, schedule)
+            run = new_run(batch_seeds, resume)
+            for schedule in [stage for stage in stages if stage.num_sweeps >= run.num_done]:
+                run_stage(run, schedule)
                 if interrupted.is_set() or schedule == stages[-1] or is_enough(run.record()):
                     break
             stages = [schedule]
@@ -57,10 +59,12 @@ def run_chains(
 
 
 def _merge(records: list[Record]) -> Record:
+    """Concatenate the batches' records along the axis of chains."""
+
     def joined(parts: list[np.ndarray]) -> np.ndarray:
-        """A pool that grew less than the others is filled up with inactive slots."""
-        most = np.max([part.shape for part in parts], axis=0)
-        paddings = ([(0, extra) for extra in most - part.shape] for part in parts)
+        # A pool that grew less than another batch's is padded with -1, which is an inactive slot.
+        largest = np.max([part.shape for part in parts], axis=0)
+        paddings = ([(0, extra) for extra in largest - part.shape] for part in parts)
         pairs = zip(parts, paddings, strict=True)
         return np.concatenate([np.pad(*pair, constant_values=-1) for pair in pairs])
 
@@ -76,11 +80,11 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
         yield flag
         return
 
-    def note(*_: object) -> None:
+    def on_interrupt(*_: object) -> None:
         flag.set()
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    signal.signal(signal.SIGINT, note)
+    signal.signal(signal.SIGINT, on_interrupt)
     try:
         yield flag
     finally:

@@ -18,6 +18,9 @@ from bkm_jax.data.inputs import Inputs
 from bkm_jax.data.training import Training, join
 from bkm_jax.model.thresholds import SPLIT_MODE_INSTANCES
 
+# Bags of each class that a process gives to the shared sample, even if that exceeds its quota.
+_MIN_SHARED_BAGS = 8
+
 
 class SplitChains(Processes):
     """Every process has all bags, and each device runs some of the chains."""
@@ -27,14 +30,14 @@ class SplitChains(Processes):
     def all_gather(self, compute: Callable[[], Value]) -> list[Value]:
         # A process that raised alone would leave the others waiting for it.
         try:
-            outcome: Any = compute()
+            result: Any = compute()
         except ValueError as error:
-            outcome = ValueError(f"In process {jax.process_index()}: {error}")
-        outcomes = exchange(outcome)
-        for outcome in outcomes:
-            if isinstance(outcome, ValueError):
-                raise outcome
-        return outcomes
+            result = ValueError(f"In process {jax.process_index()}: {error}")
+        results = exchange(result)
+        for result in results:
+            if isinstance(result, ValueError):
+                raise result
+        return results
 
     def load(
         self, bags: BagArray, y: Any, pos_label: Any, **labels: Any
@@ -74,14 +77,16 @@ class SplitBags(SplitChains):
                 lambda: pd.Series(per_bag(bags, y, "y")).drop_duplicates().tolist()
             )
             labels["other_labels"] = np.concatenate(values)
-        own = self.run_local(lambda: gather(bags, y, pos_label, **labels))
-        counts, classes = map(
-            np.array, zip(*exchange((own.num_instances, own.class_counts)), strict=True)
+        local = self.run_local(lambda: gather(bags, y, pos_label, **labels))
+        by_process = exchange((local.num_instances, local.class_counts))
+        instance_counts, class_counts = map(np.array, zip(*by_process, strict=True))
+        total = int(instance_counts.sum())
+        first = local.first + instance_counts[: jax.process_index()].sum()
+        training = replace(
+            local, first=first, num_instances=total, class_counts=class_counts.sum(0)
         )
-        total, first = int(counts.sum()), own.first + counts[: jax.process_index()].sum()
-        training = replace(own, first=first, num_instances=total, class_counts=classes.sum(0))
         quota = SPLIT_MODE_INSTANCES * bags.num_instances // total + 1
-        sample = join(self.all_gather(lambda: training.sample(quota, 8, seed=0)))
+        sample = join(self.all_gather(lambda: training.sample(quota, _MIN_SHARED_BAGS, seed=0)))
         sample.check_both_classes()
         return training, sample
 
@@ -90,12 +95,12 @@ class SplitBags(SplitChains):
         return np.concatenate(exchange(features[local[(local >= 0) & (local < len(features))]]))
 
     def device_masks(self, sizes: np.ndarray) -> list[np.ndarray]:
-        """Cut this process's bags into one stretch for each of its devices."""
+        """Cut this process's bags into a consecutive run for each device, of similar size."""
         count = self.devices.num_local
         if len(sizes) < count:
             raise ValueError(f"There are {len(sizes)} bags for {count} devices. Use fewer devices.")
         cuts = np.searchsorted(np.cumsum(sizes), sizes.sum() * np.arange(1, count) / count, "right")
-        # No stretch may be empty, however uneven the bags.
+        # Every device must get a bag, however uneven the bags' sizes are.
         order = np.arange(1, count)
         cuts = np.maximum.accumulate(np.clip(cuts - order, 0, len(sizes) - count)) + order
         device = np.searchsorted(cuts, np.arange(len(sizes)), "right")

@@ -1,4 +1,4 @@
-"""Makes the fit to two classes, and runs those to several classes or labels."""
+"""Sets up the fit to two classes, and runs the fits to several classes or labels."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from bkm_jax.posterior.several import OneVersusRest, Several
 
 
 def two_classes(data: BagData) -> Fit:
-    """Return the fit to the labels as they were given."""
+    """Return the fit of whichever model was asked for to two classes, ready to run."""
     inputs = data.inputs
     training, sample = data.labelled(inputs.y, inputs.labels, data.given["class_weight"])
     if data.model_name != PAPER:
@@ -39,20 +39,18 @@ def fit_several(
     present = labels.present
     if "proportions" in data.inputs.labels:
         raise ValueError("proportions are for two classes. Drop them, or fit one class at a time.")
-    if not (is_modelled := present.any(axis=0) & ~present.all(axis=0)).any():
+    is_modelled = np.asarray(present.any(axis=0) & ~present.all(axis=0))
+    if not is_modelled.any():
         raise ValueError("Every bag has the same labels. Add bags with others.")
     data.spec = replace(data.spec, doubts_direction=False)
     modelled = np.flatnonzero(is_modelled).tolist()
-    trainings = [_of_class(data, labels, index) for index in modelled]
-    shared = np.asarray(is_modelled), Several.rates_of(present), labels.is_exclusive
+    trainings = [_training_of_class(data, labels, index) for index in modelled]
+    shared = is_modelled, Several.rates_of(present), labels.is_exclusive
     if data.model_name == PAPER:
-        results, interrupted = _one_by_one(
-            data, dict(zip(modelled, trainings, strict=True)), folder
-        )
-        models, num_chains = (
-            tuple(one.posterior for one in results),
-            min(len(one.traces["intercept"]) for one in results),
-        )
+        by_class = dict(zip(modelled, trainings, strict=True))
+        results, interrupted = _fit_one_versus_rest(data, by_class, folder)
+        models = tuple(result.posterior for result in results)
+        num_chains = min(len(result.traces["intercept"]) for result in results)
         posterior: Several = OneVersusRest(models, *shared, num_chains)
     else:
         outcome = Classes() if labels.is_exclusive else Labels()
@@ -63,7 +61,7 @@ def fit_several(
     return posterior, list(zip(results, trainings, strict=True)), interrupted
 
 
-def _one_by_one(
+def _fit_one_versus_rest(
     data: BagData, trainings: dict[int, Training], folder: Folder
 ) -> tuple[list[Result], bool]:
     """Fit the paper's model to each class. After Ctrl-C, the rest stay at their modes."""
@@ -74,14 +72,16 @@ def _one_by_one(
     results, interrupted = [], False
     with claim(None if data.given["inference"] == "laplace" else folder):
         for index, fit in fits.items():
-            found: list[Result] = []
+            sampled: list[Result] = []
             if not interrupted:
-                found, interrupted = fit.run(folder and Path(folder, f"class-{index}"))
-            results += found or fit.at_mode(fit.modes())
+                subfolder = None if folder is None else Path(folder, f"class-{index}")
+                sampled, interrupted = fit.run(subfolder)
+            results += sampled or fit.at_mode(fit.modes())
     return results, interrupted
 
 
-def _of_class(data: BagData, several: SeveralLabels, index: int) -> Training:
+def _training_of_class(data: BagData, several: SeveralLabels, index: int) -> Training:
+    """Return the `Training` of the class `index` against the rest, with the classes' weights."""
     labels, class_weight = dict(data.inputs.labels), data.given["class_weight"]
     present, names = several.present, several.classes.tolist()
     if isinstance(class_weight, dict):
@@ -98,7 +98,7 @@ def _of_class(data: BagData, several: SeveralLabels, index: int) -> Training:
 
 
 def labels_of_class(instance_labels: Any, names: list[Any], index: int) -> Any:
-    """Return those of one of several classes."""
+    """Return the instance labels of the class `index`, from the labels of all classes `names`."""
     if isinstance(instance_labels, pd.DataFrame):
         listed = instance_labels.get("class")
         if listed is None or not listed.astype(str).isin(list(map(str, names))).all():
@@ -106,9 +106,9 @@ def labels_of_class(instance_labels: Any, names: list[Any], index: int) -> Any:
                 f"With several classes, instance_labels needs a column 'class' that holds {names}."
             )
         return instance_labels[listed.astype(str) == str(names[index])]
-    if any(one is not None and np.shape(one)[1:] != (len(names),) for one in instance_labels):
+    if any(entry is not None and np.shape(entry)[1:] != (len(names),) for entry in instance_labels):
         raise ValueError(
             f"With several classes, instance_labels has an (instances, {len(names)}) array for "
             "each bag, of 1, 0 and NaN: one column a class."
         )
-    return [None if one is None else np.asarray(one)[:, index] for one in instance_labels]
+    return [None if entry is None else np.asarray(entry)[:, index] for entry in instance_labels]

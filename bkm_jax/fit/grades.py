@@ -12,19 +12,20 @@ from bkm_jax.outcomes.grades import Grades
 
 
 def graded(data: BagData, names: pd.Index) -> PooledFit:
-    """Return the fit to labels that are among some ordered `names`."""
-    inputs, given, grades = data.inputs, data.given, names.get_indexer(data.inputs.y)
+    """Return the fit to ordered grades, ready to run. `names` has them from the lowest up."""
+    inputs, params = data.inputs, data.given
+    grades = names.get_indexer(inputs.y)
     if grades.min() < 0:
         raise ValueError(f"{data.bags.name(grades.argmin())} has no grade. Give it one or drop it.")
     if not np.ptp(grades):
         raise ValueError("Every bag has the same grade. Add bags of others.")
-    if given["pos_label"] is not None or given["distribute"] == "bags":
+    if params["pos_label"] is not None or params["distribute"] == "bags":
         raise ValueError("Grades take neither pos_label nor distribute='bags'. Drop it.")
     by_grade = np.ones(len(names))
-    if given["class_weight"] == "balanced":
+    if params["class_weight"] == "balanced":
         by_grade /= np.bincount(grades, minlength=len(names)).clip(1)
-    elif given["class_weight"]:
-        by_grade = class_weights(given["class_weight"], names.tolist())
+    elif params["class_weight"]:
+        by_grade = class_weights(params["class_weight"], names.tolist())
     weights = inputs.labels.get("sample_weight", 1) * by_grade[grades]
     outcome = Grades.of(grades, weights / weights.mean(), len(names))
     # Even if these bags lack the first grades or the last, some must count as positive.

@@ -11,36 +11,45 @@ from bkm_jax.fit.bag_data import BagData
 from bkm_jax.fit.parameters import PAPER
 from bkm_jax.fit.path import Folder, Result
 from bkm_jax.fit.pooled import PooledFit
+from bkm_jax.model.types import FilePath
 from bkm_jax.outcomes.numbers import Numbers
 
-# A number is wild if it lies so many of the numbers' usual spreads from what was expected of it.
-_WILD = 8.0
-# So many such bags are named.
-_MOST_NAMED = 5
+# Multiples of `Numbers.unit`, the labels' spread. A label this far from its prediction is reported
+# as an outlier. A lower limit would also report honest values in a heavy tail.
+_OUTLIER_SPREADS = 8.0
+# Bags. At most this many outliers are named, to keep the warning short.
+_MAX_NAMED = 5
 
 
 def fit_numbers(data: BagData, folder: Folder) -> tuple[list[Result], Training, bool]:
-    """Return the one result, unless Ctrl-C came too soon; the bags; and whether Ctrl-C came."""
+    """Fit a regressor. Return its results, the training bags, and whether Ctrl-C came.
+
+    There is one result, or none if Ctrl-C came before the first draw.
+    """
     training = gather_values(data.bags, data.inputs.y, **data.inputs.labels).weighed(None)
     outcome = Numbers.of(training.values, training.bags.sizes, is_sum=False)
     fit = PooledFit(data, outcome, [training], [training])
     if data.model_name == PAPER and folder is not None:
-        return [_held_in_format_2(fit, folder)], training, False
+        return [_result_from_format_2(fit, folder)], training, False
     results, interrupted = fit.run(folder)
-    return [_with_wild_bags(result, training, outcome) for result in results], training, interrupted
+    return [_with_outliers(result, training, outcome) for result in results], training, interrupted
 
 
-def _with_wild_bags(result: Result, training: Training, outcome: Numbers) -> Result:
+def _with_outliers(result: Result, training: Training, outcome: Numbers) -> Result:
     """Warn of numbers that the fit has all but ignored, and name their bags in the summary."""
     values, posterior = training.values, result.posterior
-    is_far = np.abs(values - outcome.offset) > _WILD / 2 * outcome.unit
+    is_far = np.abs(values - outcome.offset) > _OUTLIER_SPREADS / 2 * outcome.unit
     if not is_far.any():
         return result
     errors = values[is_far] - posterior.bag_moments(training.bags.select(is_far).loaded())[0]
-    if not len(wild := np.flatnonzero(is_far)[np.abs(errors) > _WILD * outcome.unit]):
+    outliers = np.flatnonzero(is_far)[np.abs(errors) > _OUTLIER_SPREADS * outcome.unit]
+    if not len(outliers):
         return result
-    named = ", ".join(f"{training.bags.name(bag)} ({values[bag]:g})" for bag in wild[:_MOST_NAMED])
-    named += f" and {len(wild) - _MOST_NAMED} more" * (len(wild) > _MOST_NAMED)
+    named = ", ".join(
+        f"{training.bags.name(bag)} ({values[bag]:g})" for bag in outliers[:_MAX_NAMED]
+    )
+    if len(outliers) > _MAX_NAMED:
+        named += f" and {len(outliers) - _MAX_NAMED} more"
     warnings.warn(
         f"The number of {named} is far from all that the other bags suggest, and has next to no "
         "weight in the fit. Correct it, or drop the bag if it stands for a missing value.",
@@ -50,11 +59,12 @@ def _with_wild_bags(result: Result, training: Training, outcome: Numbers) -> Res
     return result._replace(posterior=replace(posterior, findings=findings))
 
 
-def _held_in_format_2(fit: PooledFit, folder: Folder) -> Result:
+def _result_from_format_2(fit: PooledFit, folder: FilePath) -> Result:
+    """Return the draws that a regressor's checkpoint of format 2 holds, without running more."""
     from bkm_jax.chains.checkpoint import claim
     from bkm_jax.storage.old_checkpoints import regressor_of_format_2
 
-    assert folder is not None
+    # The checkpoint records its number of chains, and the default of format 2 was four.
     fit.default_chains = 4
     with claim(folder):
         checkpoint = fit.open_checkpoint(folder)

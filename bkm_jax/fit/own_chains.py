@@ -11,7 +11,7 @@ from bkm_jax.model.kernels import Kernel
 
 
 class Origin(NamedTuple):
-    """What a problem was made from. It and each of its draws hold this as four uint32."""
+    """A problem's seed, and 32-bit hashes of the data and the settings that it was made from."""
 
     seed: int
     data: int
@@ -19,19 +19,20 @@ class Origin(NamedTuple):
 
     @classmethod
     def of(cls, seed: int, digest: str, kernel: Kernel, settings: tuple[Any, ...]) -> "Origin":
-        """The last of the `settings` is the kernel's width."""
+        """Hash the data's `digest`, the kernel and the `settings`, which end with its width."""
         *named, width = settings
         # Rounded, since a search does not repeat to the last bit on other hardware.
         width = width if isinstance(width, str) else [f"{value:.3g}" for value in np.ravel(width)]
         named += ["own" if callable(kernel.function) else kernel.function, width]
-        return cls(seed, _mark(digest), zlib.crc32(repr(named).encode()))
+        return cls(seed, _short_digest(digest), zlib.crc32(repr(named).encode()))
 
     def packed(self) -> np.ndarray:
+        """Return the four uint32 that a problem and each of its draws carry."""
         return np.array([*divmod(self.seed % 2**64, 2**32), self.data, self.settings], np.uint32)
 
 
 def read_origin(draws: Any, model_name: str, digest: str) -> tuple[Record, Origin]:
-    """Check the `draws` given to `fit`, and return them as the chains' record."""
+    """Check the `draws` given to `fit`. Return them as the chains' record, and their origin."""
     from bkm_jax.sampler import Draw, PooledDraw
 
     if not isinstance(draws, Draw | PooledDraw):
@@ -46,14 +47,15 @@ def read_origin(draws: Any, model_name: str, digest: str) -> tuple[Record, Origi
         )
     record = {name: np.asarray(values) for name, values in draws._asdict().items()}
     shape = record["log_likelihood"].shape
-    if len(shape) != 2 or 0 in shape or any(one.shape[:2] != shape for one in record.values()):
+    if len(shape) != 2 or 0 in shape or any(field.shape[:2] != shape for field in record.values()):
         raise ValueError(
             f"Every field of draws must be stacked as (chain, draw, ...), with at least one draw; "
             f"the log-likelihoods have shape {shape}. For one chain, add an axis with "
             "jax.tree.map(lambda x: x[None], draws)."
         )
-    (high, low, data, settings), *others = np.unique(record.pop("origin").reshape(-1, 4), axis=0)
-    if others or data != _mark(digest):
+    origins = np.unique(record.pop("origin").reshape(-1, 4), axis=0)
+    high, low, data, settings = origins[0]
+    if len(origins) > 1 or data != _short_digest(digest):
         raise ValueError(
             "The draws were made for other bags or labels, or for several problems. Give fit the "
             "data that make_problem was given, in the same order."
@@ -66,5 +68,5 @@ def read_origin(draws: Any, model_name: str, digest: str) -> tuple[Record, Origi
     return record, Origin(int(high) << 32 | int(low), int(data), int(settings))
 
 
-def _mark(digest: str) -> int:
+def _short_digest(digest: str) -> int:
     return int(digest[:8], 16)

@@ -25,7 +25,7 @@ from bkm_jax.chains.schedule import (
 from bkm_jax.data.memory import host_memory, require_memory
 from bkm_jax.data.training import Training
 from bkm_jax.fit.bag_data import BagData
-from bkm_jax.fit.path import WATCHED_INSTANCES, Fit, Result
+from bkm_jax.fit.path import DIAGNOSTIC_INSTANCES, MIN_SAMPLE_BAGS, Fit, Result
 from bkm_jax.model.products import one_blas_thread
 from bkm_jax.model.thresholds import START_SAMPLE_INSTANCES
 from bkm_jax.posterior.diagnostics import (
@@ -37,7 +37,7 @@ from bkm_jax.posterior.diagnostics import (
     traces_of,
     watch,
 )
-from bkm_jax.posterior.draws import collect
+from bkm_jax.posterior.draws import Draws, collect
 from bkm_jax.posterior.mixing import superchains
 from bkm_jax.posterior.paper import Moving, PaperPosterior
 from bkm_jax.posterior.pooling import Pooling
@@ -55,31 +55,34 @@ from bkm_jax.search.likelihood import Likelihood
 from bkm_jax.storage.average import AverageOfClassifiers
 from bkm_jax.storage.old_checkpoints import spec_of_format_1
 
-# The chains' pooled values are matched to the mode's on about so many instances.
-_ENOUGH_TO_MATCH = 2**16
+# Instances on which the mean and spread of the chains' pooled values are matched to the mode's.
+# More would match them better, and take longer.
+_MATCHING_INSTANCES = 2**16
+# Bags of each class in a sample for the search, at least, so that a few large bags do not fill it.
+_MIN_SEARCH_BAGS = 24
 
 Modes = PaperPosterior | AverageOfClassifiers
-"""Only a checkpoint of format 2 holds the second kind."""
+"""The model at its mode. Only a checkpoint of format 2 holds an `AverageOfClassifiers`."""
 
 
 class PaperFit(Fit):
-    """The search picks one candidate, and Gibbs chains sample it."""
+    """The fit of the paper's model: the search picks a candidate, and Gibbs chains sample it."""
 
     def __init__(self, data: BagData, training: Training, sample: Training) -> None:
         super().__init__(data, training, sample)
         self.processes.run_local(lambda: training.evidence(first_supervision(self.spec, training)))
-        given, total = self.given, training.num_instances
-        moves = given["parameter_expansion"], given["hamiltonian"]
-        self.effort = Effort.of(self.spec.expected_active(total), given["pool_size"], *moves)
-        lengths = given["num_warmup"], given["num_samples"], given["thinning"]
-        self._may_freeze = given["freeze_centres"] and given["num_samples"] is None
+        params, total = self.params, training.num_instances
+        moves = params["parameter_expansion"], params["hamiltonian"]
+        self.effort = Effort.of(self.spec.expected_active(total), params["pool_size"], *moves)
+        lengths = params["num_warmup"], params["num_samples"], params["thinning"]
+        self._may_freeze = params["freeze_centres"] and params["num_samples"] is None
         self.stages = gibbs_stages(total, self.num_chains, *lengths, self._may_freeze)
-        self._moving: Record | None = None
-        self._watched: dict[tuple[int, ...], Rows] = {}
+        self._moving_record: Record | None = None
+        self._diagnosed: dict[tuple[int, ...], Rows] = {}
         self._stored_pooling: Pooling | None = None
 
     def modes(self) -> PaperPosterior:
-        self._searched = self._within_means()
+        self._searched = self._bags_for_search()
         return super().modes()
 
     def find_modes(self) -> PaperPosterior:
@@ -104,12 +107,13 @@ class PaperFit(Fit):
 
     def problems(self, modes: Modes) -> list[Problem]:
         processes, start = self.processes, modes.for_chains
+        supervision = start.settings.supervision
         masks = processes.run_local(lambda: processes.device_masks(self.training.bags.sizes))
-        parts, rule = [self.training.select(mask) for mask in masks], start.settings.supervision
+        parts = [self.training.select(mask) for mask in masks]
 
-        def lay_out(least: Sizes | None) -> list[Layout]:
+        def lay_out(min_sizes: Sizes | None) -> list[Layout]:
             return processes.run_local(
-                lambda: [make_layout(part.evidence(rule), least) for part in parts]
+                lambda: [make_layout(part.evidence(supervision), min_sizes) for part in parts]
             )
 
         def all_sizes(layouts: list[Layout]) -> set[Sizes]:
@@ -122,12 +126,13 @@ class PaperFit(Fit):
         self._parts = list(zip(parts, layouts, strict=True))
 
         def build(part: Training, layout: Layout) -> Problem:
-            features, whole = part.bags.features, (part.num_instances, self.sample.bags.features)
+            features = part.bags.features
+            whole = part.num_instances, self.sample.bags.features
             around = start.around_mode(features)
-            gradient = Likelihood(part, rule, by_instance=True).gradient(around[0])
-            stiffness = RowCurvature.sample(gradient, len(layout.known))
+            gradient = Likelihood(part, supervision, by_instance=True).gradient(around[0])
+            curvature = RowCurvature.sample(gradient, len(layout.known))
             problem = build_problem(
-                features, layout, around, stiffness, start.settings, self.effort, *whole
+                features, layout, around, curvature, start.settings, self.effort, *whole
             )
             split = replace(problem, first=np.int32(part.first[0]), axis_name=AXIS)
             return split if processes.splits_bags else problem
@@ -137,17 +142,18 @@ class PaperFit(Fit):
     def complete(self, modes: Modes, record: Record) -> Record:
         counts = np.sum(record["centres"] >= 0, axis=2, dtype=np.int32)
         is_full = (counts == record["centres"].shape[2]) & (counts < self.training.num_instances)
-        wide = {name: record[name].astype(float) for name in ("intercept", "log_delta2")}
-        return record | wide | {"num_active": counts, "pool_full": is_full}
+        as_float64 = {name: record[name].astype(float) for name in ("intercept", "log_delta2")}
+        return record | as_float64 | {"num_active": counts, "pool_full": is_full}
 
     def is_enough(self, modes: Modes, record: Record) -> bool:
+        """Say whether to stop: the chains have converged, or are not going to within the budget."""
         num_chains, num_draws = record["intercept"].shape
         summary = self._diagnose(modes, record)
         reached = share_of_goal(summary, self.num_chains / num_chains)
-        spent, size = num_draws / self.stages[-1].num_samples, self.training.num_instances
         if disagreeing(summary).empty:
             return reached >= 1
-        return is_hopeless(size, reached, spent, self._may_freeze)
+        spent = num_draws / self.stages[-1].num_samples
+        return is_hopeless(self.training.num_instances, reached, spent, self._may_freeze)
 
     def sample_posterior(
         self, modes: Modes, seeds: np.ndarray, checkpoint: Checkpoint | None
@@ -156,7 +162,7 @@ class PaperFit(Fit):
         problems, devices = self._on_each_device(self.problems(modes)), self.processes.devices
 
         def new_run(seeds: np.ndarray, resume: Progress | None) -> GibbsRun:
-            return GibbsRun(seeds, problems, devices, resume, self.given["pool_size"] is None)
+            return GibbsRun(seeds, problems, devices, resume, self.params["pool_size"] is None)
 
         moving, interrupted = self._run_chains(
             "Sampling", new_run, seeds, self.stages, partial(self.is_enough, modes), checkpoint
@@ -171,28 +177,30 @@ class PaperFit(Fit):
         chosen = chosen_states(moving, self.training.num_instances)
         states = self._draws(modes, moving).take(chosen)
         is_stuck = not disagreeing(self._diagnose(modes, moving)).empty
-        if not self._first_says(is_stuck and len(states.instances) > 0):
+        if not self._verdict_of_first_process(is_stuck and len(states.instances) > 0):
             return moving, False
         with one_blas_thread():
-            known = states, moving["log_delta2"].ravel()[chosen], modes.settings, self.sample
-            frozen = self.processes.all_gather(lambda: FrozenCentres.of(*known))[0]
+            arguments = states, moving["log_delta2"].ravel()[chosen], modes.settings, self.sample
+            frozen = self.processes.all_gather(lambda: FrozenCentres.of(*arguments))[0]
         record, interrupted = self._sample_frozen(modes, frozen, checkpoint)
         if record is None:
             return moving, interrupted
-        self._moving = moving
+        self._moving_record = moving
         return frozen.as_gibbs_record(record), interrupted
 
     def _sample_frozen(
         self, modes: Modes, frozen: FrozenCentres, checkpoint: Checkpoint | None
     ) -> tuple[Record | None, bool]:
+        """Run Hamiltonian chains on the frozen centres, starting from the Gibbs states."""
         # Reading the shared columns takes most of the time, so twice the chains cost little more.
-        count = self.given["num_chains"] or 2 * self.num_chains
+        num_chains = self.params["num_chains"] or 2 * self.num_chains
         axis_name = AXIS if self.processes.splits_bags else None
         problems = [
             frozen.problem(modes.for_chains.settings, part.bags.features, layout, axis_name)
             for part, layout in self._parts
         ]
-        first: Any = frozen.starts[superchains(count) % len(frozen.starts)], np.zeros(count)
+        positions = frozen.starts[superchains(num_chains) % len(frozen.starts)]
+        first: Any = positions, np.zeros(num_chains)
         starts = FrozenState(*first)
 
         def new_run(seeds: np.ndarray, resume: Progress | None) -> HamiltonianRun:
@@ -205,57 +213,53 @@ class PaperFit(Fit):
         return self._run_chains(
             "Sampling with frozen centres",
             new_run,
-            chain_seeds(count, np.random.default_rng([self.seed, 3]))[None],
-            hamiltonian_stages(count, None, None, self.given["thinning"]),
+            chain_seeds(num_chains, np.random.default_rng([self.seed, 3]))[None],
+            hamiltonian_stages(num_chains, None, None, self.params["thinning"]),
             is_enough,
             checkpoint and checkpoint.for_frozen_centres(),
         )
 
     def at_mode(self, modes: PaperPosterior) -> list[Result]:
         traces = traces_of(laplace.traces(modes, self.sample, self.num_chains))
-        labels = laplace.label_probabilities(modes, self.training)
-        return [Result(self._with_share(modes, labels), traces, labels, self._inclusion(modes))]
+        probabilities = laplace.label_probabilities(modes, self.training)
+        posterior = self._with_share(modes, probabilities)
+        return [Result(posterior, traces, probabilities, self._inclusion(modes))]
 
     def from_chains(self, modes: Modes, record: Record, interrupted: bool) -> list[Result]:
-        some = self.sample.sample(
-            WATCHED_INSTANCES if interrupted else _ENOUGH_TO_MATCH, 8, self.seed
-        )
-        posterior: Any = modes.with_chains(self._draws(modes, record), some.bags)
+        num_instances = DIAGNOSTIC_INSTANCES if interrupted else _MATCHING_INSTANCES
+        bags = self.sample.sample(num_instances, MIN_SAMPLE_BAGS, self.seed).bags
+        posterior: Any = modes.with_chains(self._draws(modes, record), bags)
         if self._stored_pooling:
             posterior = replace(posterior, pooling=self._stored_pooling)
         sampled = with_moving_centres = posterior.for_chains
-        if self._moving:
-            draws, r_hat = (
-                self._draws(modes, self._moving),
-                self._diagnose(modes, self._moving)["r_hat"],
-            )
-            shape = self._moving["intercept"].shape
-            moving = Moving(draws.without_draws(), shape[1], float(r_hat.max()))
+        if self._moving_record:
+            draws = self._draws(modes, self._moving_record)
+            r_hat = self._diagnose(modes, self._moving_record)["r_hat"]
+            num_draws = self._moving_record["intercept"].shape[1]
+            moving = Moving(draws.without_draws(), num_draws, float(r_hat.max()))
             posterior = replace(posterior, moving=moving)
             with_moving_centres = replace(sampled, draws=draws)
-        replayed = replay(sampled, len(record["intercept"]), self.training, interrupted)
-        labels = sum(
+        replayed, bag_draws = replay(sampled, len(record["intercept"]), self.training, interrupted)
+        probabilities = sum(
             weight
-            * (
-                replayed.positive
-                if model.is_sampled
-                else laplace.label_probabilities(model, self.training)
-            )
+            * (replayed if model.is_sampled else laplace.label_probabilities(model, self.training))
             for weight, model in posterior.instance_models()
         )
-        of_instances = np.clip(labels, 0, 1), self._inclusion(with_moving_centres)
-        predictions, posterior = self._watch(modes, record), self._with_share(posterior, labels)
-        return [Result(posterior, traces_of(record), *of_instances, predictions, replayed.bags)]
+        of_instances = np.clip(probabilities, 0, 1), self._inclusion(with_moving_centres)
+        predictions = self._diagnose_predictions(modes, record)
+        posterior = self._with_share(posterior, probabilities)
+        return [Result(posterior, traces_of(record), *of_instances, predictions, bag_draws)]
 
-    def _with_share(self, posterior: Any, labels: Any) -> Any:
+    def _with_share(self, posterior: Modes, probabilities: Any) -> Modes:
         """Note the share of positives among all processes' instances, given their probabilities."""
         total, count = np.sum(
-            self.processes.all_gather(lambda: (labels.sum(), len(labels))), axis=0
+            self.processes.all_gather(lambda: (probabilities.sum(), len(probabilities))), axis=0
         )
-        is_new = isinstance(posterior, PaperPosterior)
-        return replace(posterior, share=float(total / count)) if is_new else posterior
+        if isinstance(posterior, PaperPosterior):
+            return replace(posterior, share=float(total / count))
+        return posterior
 
-    def _draws(self, modes: Modes, record: Record) -> Any:
+    def _draws(self, modes: Modes, record: Record) -> Draws:
         def features_of(instances: np.ndarray) -> np.ndarray:
             return self.processes.features_of(self.training, instances)
 
@@ -265,35 +269,41 @@ class PaperFit(Fit):
         return model.draws.inclusion(self.training.num_instances)[self.training.numbers()]
 
     def _diagnose(self, modes: Modes, record: Record) -> Summary:
-        return diagnose(traces_of(record), self._watch(modes, record))
+        return diagnose(traces_of(record), self._diagnose_predictions(modes, record))
 
-    def _watch(self, modes: Modes, record: Record) -> Rows:
+    def _diagnose_predictions(self, modes: Modes, record: Record) -> Rows:
         """Diagnose the predictions for a sample of the training bags, once for each record."""
-        if (shape := (*record["centres"].shape, "acceptance" in record)) not in self._watched:
-            bags = self.watched_bags()
+        # Only the frozen chains record an acceptance, which tells their record from a Gibbs one.
+        key = (*record["centres"].shape, "acceptance" in record)
+        if key not in self._diagnosed:
+            bags = self.diagnostic_bags()
             model = modes.for_chains.with_chains(self._draws(modes, record), bags)
-            [self._watched[shape]] = watch(
+            [self._diagnosed[key]] = watch(
                 "probability",
-                lambda some: expit(model.log_odds_draws(some)),
+                lambda part: expit(model.log_odds_draws(part)),
                 model.instance_draws,
-                (shape[0], 1),
+                (len(record["centres"]), 1),
                 bags,
             )
-        return self._watched[shape]
+        return self._diagnosed[key]
 
-    def _within_means(self) -> Training:
-        """Return the bags to search on: all, or a sample if that is enough to start chains."""
+    def _bags_for_search(self) -> Training:
+        """Return the bags to search on, and refuse a search that lacks the memory or the disk.
+
+        If chains follow, a sample serves when there is nothing to choose or all bags would not fit.
+        """
         processes, sample = self.processes, self.sample
-        size, (needed, scratch) = len(sample.known), needs(sample)
-        task = f"Finding modes on {size:,} instances"
-        free = self.given["max_memory"] or min(processes.all_gather(host_memory))
+        needed, scratch = needs(sample)
+        task = f"Finding modes on {len(sample.known):,} instances"
+        free = self.params["max_memory"] or min(processes.all_gather(host_memory))
         room = min(processes.all_gather(scratch_room)) if scratch else 0
         if not self.runs_chains:
             require_memory(
                 needed, task, "Use fewer instances or features, or smaller groups.", free
             )
         elif needed > free or scratch > room or not self.spec.has_choices:
-            scratch = needs(sample := sample.sample(START_SAMPLE_INSTANCES, 24, self.seed))[1]
+            sample = sample.sample(START_SAMPLE_INSTANCES, _MIN_SEARCH_BAGS, self.seed)
+            scratch = needs(sample)[1]
         if scratch > room:
             raise ValueError(
                 f"{task} needs about {scratch / 1e9:.3g} GB of temporary files but there is room "

@@ -13,16 +13,18 @@ from bkm_jax.outcomes.survival import Survival
 
 
 def fit_survival(data: BagData, folder: Folder) -> tuple[list[Result], Training, bool]:
-    """Return the one result, unless Ctrl-C came too soon; the bags; and whether Ctrl-C came."""
+    """Fit a survival model. Return its results, the training bags, and whether Ctrl-C came.
+
+    There is one result, with its baseline hazard, or none if Ctrl-C came before the first draw.
+    """
     inputs, outcome = data.inputs, Survival()
     training = gather_follow_up(data.bags, inputs.y, **inputs.labels).weighed(None)
     results, interrupted = PooledFit(data, outcome, [training], [training]).run(folder)
-    for at, (posterior, *_) in enumerate(results):
+    for index, result in enumerate(results):
+        posterior = result.posterior
         scores = np.hstack(
             [posterior.number_draws(part) for part in posterior.parts(training.bags)]
         )
         times, hazards = outcome.baseline(scores, training.values, training.weights[:, None])
-        results[at] = results[at]._replace(
-            posterior=replace(posterior, times=times, hazards=hazards)
-        )
+        results[index] = result._replace(posterior=replace(posterior, times=times, hazards=hazards))
     return results, training, interrupted

@@ -20,19 +20,19 @@ from bkm_jax.chains.run import Run
 @pytest.fixture
 def counts(monkeypatch):
     """Take a GPU's path on the CPU, and count compilations and trips between host and device."""
-    found = Counter()
+    tally = Counter()
     monkeypatch.setenv("BKM_GPU_FORMS", "1")
     for module in "gibbs_run", "hamiltonian_run", "memory":
         monkeypatch.setattr(f"bkm_jax.chains.{module}.has_accelerator", lambda: True)
     for name in "put", "get":
         method = getattr(OneDevice, name)
-        monkeypatch.setattr(OneDevice, name, lambda *a, m=method: found.update(["trips"]) or m(*a))
+        monkeypatch.setattr(OneDevice, name, lambda *a, m=method: tally.update(["trips"]) or m(*a))
 
     def note(event, *_, **__):
-        found["compilations"] += event.endswith("jaxpr_to_mlir_module_duration")
+        tally["compilations"] += event.endswith("jaxpr_to_mlir_module_duration")
 
     jax.monitoring.register_event_duration_secs_listener(note)
-    yield found
+    yield tally
     jax.monitoring.unregister_event_duration_listener(note)
 
 
