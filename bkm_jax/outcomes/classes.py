@@ -1,11 +1,12 @@
 """Classes that exclude one another."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit, softmax
 
-from bkm_jax.outcomes.labels import LOG_ODDS_PRIOR, widening
+from bkm_jax.model.types import AnyArray
+from bkm_jax.outcomes.labels import LOG_ODDS_PRIOR, skew_correction
 from bkm_jax.outcomes.outcome import ScorePrior
 
 
@@ -19,7 +20,7 @@ class Classes(NamedTuple):
     def targets(self, truth: np.ndarray, sizes: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return truth
 
-    def log_likelihood(self, scores: Any, targets: Any, log_noise: Any) -> Any:
+    def log_likelihood(self, scores: AnyArray, targets: AnyArray, log_noise: AnyArray) -> AnyArray:
         xp = scores.__array_namespace__()
         scores = scores - xp.max(scores, axis=1, keepdims=True)
         normaliser = xp.log(xp.sum(xp.exp(scores), axis=1, keepdims=True))
@@ -32,8 +33,9 @@ class Classes(NamedTuple):
         return targets - probabilities, probabilities * (1 - probabilities)
 
     def around_mode(self, scores: np.ndarray, deviations: np.ndarray) -> np.ndarray:
+        # Log odds are a difference of two scores, so they have about twice the variance.
         variances = 2 * deviations.var(axis=0).mean(axis=1, keepdims=True)
-        return scores * widening(variances) + deviations
+        return scores * skew_correction(variances) + deviations
 
     def predict(self, scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         return against_the_rest(scores)
@@ -59,6 +61,6 @@ def against_the_rest(scores: np.ndarray) -> np.ndarray:
     """Return the log odds of each class under the softmax over the last axis."""
     scores = (scores - scores.max(axis=-1, keepdims=True)).clip(-700).astype(float)
     odds, is_top = np.exp(scores), scores.argmax(axis=-1)[..., None] == np.arange(scores.shape[-1])
-    # Taken from the whole sum, the likeliest class would leave only its rounding.
-    lesser = np.sum(odds, axis=-1, keepdims=True, where=~is_top)
-    return scores - np.log(np.where(is_top, lesser, 1 + lesser - odds))
+    # Subtracting the likeliest class from the whole sum would leave only rounding error.
+    sum_below_top = np.sum(odds, axis=-1, keepdims=True, where=~is_top)
+    return scores - np.log(np.where(is_top, sum_below_top, 1 + sum_below_top - odds))

@@ -1,10 +1,11 @@
-"""Labels of yes or no: one for two classes, or several for each bag."""
+"""Binary labels: a single label for two classes, or several independent labels for each bag."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit
 
+from bkm_jax.model.types import AnyArray
 from bkm_jax.outcomes.outcome import ScorePrior
 
 # Separable classes would drive s up without end, and the chains would follow it slowly. Past the
@@ -13,17 +14,18 @@ LOG_ODDS_PRIOR = ScorePrior(
     scale=16.0,
     scale_ceiling=20.0,
     bag_amplitude=1.0,
-    least_bag_variance=0.4,
+    min_bag_eigenvalue=0.4,
     covariate_spread=2.0,
 )
 
 
-def widening(variances: np.ndarray) -> np.ndarray:
+def skew_correction(variances: np.ndarray) -> np.ndarray:
     """Return a factor on the log odds at a mode, given the variances of draws around it.
 
-    The true posterior is skewed away from the wrong label, and a Gaussian at its mode is not, so
-    its mean probability is too near a half. With π/8 here it would be the mode's own, which is too
-    sure. Half of that is about as sure as chains are.
+    The true posterior is skewed away from the wrong label. A Gaussian at its mode is not, so its
+    mean probability is too near one half. The factor √(1 + π/8 · variance) would restore the
+    probability at the mode, which is overconfident. With π/16 it is about as confident as the
+    chains are.
     """
     return (1 + np.pi / 16 * variances) ** 0.5
 
@@ -38,7 +40,7 @@ class Labels(NamedTuple):
     def targets(self, truth: np.ndarray, sizes: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return np.nan_to_num(truth)
 
-    def log_likelihood(self, scores: Any, targets: Any, log_noise: Any) -> Any:
+    def log_likelihood(self, scores: AnyArray, targets: AnyArray, log_noise: AnyArray) -> AnyArray:
         return -scores.__array_namespace__().logaddexp(0, (1 - 2 * targets) * scores)
 
     def derivatives(
@@ -48,7 +50,7 @@ class Labels(NamedTuple):
         return targets - probabilities, probabilities * expit(-scores)
 
     def around_mode(self, scores: np.ndarray, deviations: np.ndarray) -> np.ndarray:
-        return scores * widening(deviations.var(axis=0)) + deviations
+        return scores * skew_correction(deviations.var(axis=0)) + deviations
 
     def predict(self, scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         return scores
@@ -64,8 +66,10 @@ class Labels(NamedTuple):
         from sklearn.metrics import roc_auc_score
 
         probabilities = expit(predictions).mean(axis=0)
-        of_truth = np.where(truth == 1, probabilities, 1 - probabilities)
-        loss = np.average(-np.log(of_truth.clip(1e-15)), weights=weights)
-        varied = np.flatnonzero(np.ptp(truth, axis=0))
-        aucs = [roc_auc_score(truth[:, label], probabilities[:, label]) for label in varied]
+        true_label_probabilities = np.where(truth == 1, probabilities, 1 - probabilities)
+        loss = np.average(-np.log(true_label_probabilities.clip(1e-15)), weights=weights)
+        with_both_values = np.flatnonzero(np.ptp(truth, axis=0))
+        aucs = [
+            roc_auc_score(truth[:, label], probabilities[:, label]) for label in with_both_values
+        ]
         return ({"AUC": float(np.mean(aucs))} if aucs else {}) | {"log loss": float(loss)}

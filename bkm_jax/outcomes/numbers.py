@@ -1,16 +1,17 @@
 """A number for each bag, measured with heavy-tailed noise."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from bkm_jax.model.types import AnyArray
 from bkm_jax.outcomes.outcome import ScorePrior
 
 DEGREES_OF_FREEDOM = 20
-"""The degrees of freedom of Student's t. A wild number then hardly pulls the fit. With far fewer,
-light-tailed noise, as of ratings, would be taken for the bags' kernel, which is normal."""
-SPREAD_OF_T = math.sqrt(DEGREES_OF_FREEDOM / (DEGREES_OF_FREEDOM - 2))
+"""The degrees of freedom of Student's t, under which an outlier hardly pulls the fit. With far
+fewer, light-tailed noise, as of ratings, would be attributed to the bag kernel, which is normal."""
+STD_OF_T = math.sqrt(DEGREES_OF_FREEDOM / (DEGREES_OF_FREEDOM - 2))
 """The standard deviation of that distribution at unit scale."""
 
 _LOG_NORMALISER = (
@@ -19,27 +20,36 @@ _LOG_NORMALISER = (
     - math.log(DEGREES_OF_FREEDOM * math.pi) / 2
 )
 _PRIOR = ScorePrior(
-    scale=1.5, scale_ceiling=20.0, bag_amplitude=0.2, least_bag_variance=0.02, covariate_spread=1.0
+    scale=1.5, scale_ceiling=20.0, bag_amplitude=0.2, min_bag_eigenvalue=0.02, covariate_spread=1.0
 )
+# When the units are chosen, outliers are clipped to fences around the range between these
+# quantiles.
+_CENTRAL_QUANTILES = (0.1, 0.9)
+# The distance of each fence from that range, in multiples of its length.
+_FENCE = 2
+# The smallest unit, as a share of the numbers' standard deviation. Sums that are proportional to
+# the bags' sizes would otherwise get a unit of 0.
+_MIN_UNIT = 1e-3
 
 
 class Numbers(NamedTuple):
     """A bag's number is `offset` + `unit` · score + noise. Targets are in units of the score."""
 
-    offset: Any
-    unit: Any
-    is_sum: Any
-    """Whether the numbers add up over instances, so that `offset` counts once for each."""
+    offset: float
+    unit: float
+    is_sum: bool
+    """Whether the numbers add up over instances, so that `offset` counts once per instance."""
 
     @classmethod
     def of(cls, values: np.ndarray, sizes: np.ndarray, is_sum: bool) -> "Numbers":
-        """Choose the units in which the numbers have a spread of about 1, but for wild ones."""
+        """Choose units in which the numbers, outliers aside, have a spread of about 1."""
         counts = sizes if is_sum else np.ones(len(sizes))
-        low, high = np.quantile(rates := values / counts, [0.1, 0.9], method="nearest")
+        rates = values / counts
+        low, high = np.quantile(rates, _CENTRAL_QUANTILES, method="nearest")
         if high > low:
-            rates = rates.clip(low - 2 * (high - low), high + 2 * (high - low))
+            rates = rates.clip(low - _FENCE * (high - low), high + _FENCE * (high - low))
         offset = np.average(rates, weights=counts)
-        unit = max(np.std((rates - offset) * counts), 1e-3 * np.std(rates * counts))
+        unit = max(np.std((rates - offset) * counts), _MIN_UNIT * np.std(rates * counts))
         return cls(float(offset), float(unit), is_sum)
 
     @property
@@ -51,10 +61,10 @@ class Numbers(NamedTuple):
         return (truth - self._origin(sizes)) / self.unit
 
     def noise_scale(self, deviation: float) -> float:
-        """Return the scale of the noise in scores, given its standard deviation in numbers."""
-        return deviation / (SPREAD_OF_T * self.unit)
+        """Convert the noise's standard deviation in the user's units to a t scale in scores."""
+        return deviation / (STD_OF_T * self.unit)
 
-    def log_likelihood(self, scores: Any, targets: Any, log_noise: Any) -> Any:
+    def log_likelihood(self, scores: AnyArray, targets: AnyArray, log_noise: AnyArray) -> AnyArray:
         xp = scores.__array_namespace__()
         errors = (targets - scores) * xp.exp(-log_noise)
         return (
@@ -90,4 +100,5 @@ class Numbers(NamedTuple):
         return {"R²": float(1 - error / variance)}
 
     def _origin(self, sizes: np.ndarray) -> np.ndarray:
+        """Return (bags, 1): the number that a score of 0 stands for."""
         return self.offset * np.where(self.is_sum, sizes, 1)[:, None]

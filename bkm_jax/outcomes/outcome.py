@@ -1,30 +1,32 @@
-"""What the pooled model needs to know of a kind of label."""
+"""The interface through which the pooled model sees a kind of label."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from bkm_jax.model.types import AnyArray
+
 
 class ScorePrior(NamedTuple):
-    """The sizes that an outcome expects of its scores, in their own units."""
+    """The parts of the prior that depend on the outcome, in units of its score."""
 
     scale: float
-    """The median of s, the spread of the instances' values, before its ceiling acts."""
+    """The median of s, the standard deviation of instance values, before its ceiling applies."""
     scale_ceiling: float
     """The value that s approaches and never passes."""
     bag_amplitude: float
-    """The median spread of the kernel on whole bags."""
-    least_bag_variance: float
-    """The least eigenvalue of the bags' kernel matrix whose direction such labels can detect."""
+    """The median amplitude of the bag kernel, before the same ceiling applies."""
+    min_bag_eigenvalue: float
+    """Directions of the bag kernel with a smaller eigenvalue are dropped, as too weak to detect."""
     covariate_spread: float
-    """The prior spread of the effect of a category, or of one standard deviation of a number."""
+    """The prior standard deviation of the effect of a category, or of a standardised number."""
 
 
 class Outcome(Protocol):
     """The distribution of a bag's label given its scores.
 
-    `scores` are (bags, outputs), with an output for each class or label. `log_noise` is so too,
-    and matters only to numbers and grades.
+    `scores` are (bags, outputs), with an output for each class or label. `log_noise`, the log of
+    the noise's scale, has the same shape and matters only to numbers and grades.
     """
 
     @property
@@ -33,8 +35,8 @@ class Outcome(Protocol):
     def targets(self, truth: np.ndarray, sizes: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Return a row for each bag: its label, in the form that the likelihood takes."""
 
-    def log_likelihood(self, scores: Any, targets: Any, log_noise: Any) -> Any:
-        """Return (bags, outputs) terms, or (bags, 1). It takes NumPy's arrays and JAX's."""
+    def log_likelihood(self, scores: AnyArray, targets: AnyArray, log_noise: AnyArray) -> AnyArray:
+        """Return (bags, outputs) terms, or (bags, 1) for classes, in NumPy or in JAX."""
 
     def derivatives(
         self, scores: np.ndarray, targets: np.ndarray, log_noise: np.ndarray
@@ -42,10 +44,10 @@ class Outcome(Protocol):
         """Return the log-likelihood's slope in each score, and its expected curvature."""
 
     def around_mode(self, scores: np.ndarray, deviations: np.ndarray) -> np.ndarray:
-        """Return (draws, bags, outputs) scores, from those at a mode and deviations of mean 0."""
+        """Return (draws, bags, outputs) scores, given the mode's and deviations of mean 0."""
 
     def predict(self, scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """Turn (draws, bags, outputs) scores into log odds, or into the user's numbers."""
+        """Turn (draws, bags, outputs) scores into log odds, or into the outcome's numbers."""
 
     def measure(
         self, predictions: np.ndarray, truth: np.ndarray, weights: np.ndarray

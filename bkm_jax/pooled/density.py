@@ -1,4 +1,4 @@
-"""The pooled model's log density, for one chain. Under `vmap` its products serve all at once."""
+"""The pooled model's log density for one chain. Under `vmap`, the chains share its products."""
 
 from typing import NamedTuple
 
@@ -13,18 +13,18 @@ from bkm_jax.pooled.scores import bag_scores, label_scores, log_noise
 
 
 class Evaluation(NamedTuple):
-    """What comes with the density at a position."""
+    """The by-products of evaluating the density at a position."""
 
     log_likelihood: Array
     centre: Array
-    """(outputs,) the mean pooled value of the training bags, which is taken off every bag's.
-    That frees the intercept from the scale and the sharpness."""
+    """(outputs,) the mean pooled value of the training bags. Subtracting it from every pooled value
+    frees the intercept from the scale and the sharpness."""
 
 
 def log_density(position: Array, problem: PooledProblem) -> tuple[Array, Evaluation]:
     """Return the log of the likelihood times the prior, up to a constant."""
 
-    def total(partial: Array) -> Array:
+    def sum_over_devices(partial: Array) -> Array:
         return partial if problem.axis_name is None else lax.psum(partial, problem.axis_name)
 
     hyper, coefficients = unpack(position, problem.prior)
@@ -32,7 +32,8 @@ def log_density(position: Array, problem: PooledProblem) -> tuple[Array, Evaluat
     tiles = Tiles(problem.functions, problem.is_instance, problem.tile_bags, problem.sizes)
     sharpened = log_mean_exp(tiles, coefficients.of_functions * sharpness[:, None])
     pooled = jnp.where(is_bag, sharpened / sharpness[None], 0)
-    centre = total(pooled.sum(axis=0)) / total(is_bag.sum(dtype=pooled.dtype))
+    pooled_total = sum_over_devices(pooled.sum(axis=0))
+    centre = pooled_total / sum_over_devices(is_bag.sum(dtype=pooled.dtype))
     inner = pooled - centre[None] + product(problem.bag_features, coefficients.of_bags)
     terms = problem.outcome.log_likelihood(
         bag_scores(inner, problem.linear, coefficients),
@@ -45,6 +46,6 @@ def log_density(position: Array, problem: PooledProblem) -> tuple[Array, Evaluat
         scores = label_scores(values, hyper.label_slope, coefficients)
         terms = jnp.abs(weights) * jax.nn.log_sigmoid(jnp.sign(weights) * scores)
         log_likelihood += jnp.sum(terms, dtype=float)
-    log_likelihood = total(log_likelihood)
+    log_likelihood = sum_over_devices(log_likelihood)
     log_prior = -jnp.sum(position**2, dtype=float) / 2
     return log_likelihood + log_prior, Evaluation(log_likelihood, centre)

@@ -3,7 +3,7 @@
 import mmap
 import tempfile
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -19,16 +19,27 @@ from bkm_jax.outcomes.outcome import ScorePrior
 from bkm_jax.pooled.bag_terms import BagKernel, BagTerms, Shift, Summaries, sample_rows
 from bkm_jax.pooled.basis import Basis, Spectrum, make_basis
 
-# Each thread reads about so many instances at a time.
-_STRETCH = 2048
-# Tiles are as long as they can be while their padding adds no more than this share to the rows.
-_PADDING, _TILE_LENGTHS = 0.08, (1, 2, 4, 8, 16, 32)
-# The most directions of the bags' kernel: over all outputs, and times the number of bags. A
-# leapfrog step takes time in proportion to the square of the first, and to the second.
-_MOST_DIRECTIONS, _MOST_CELLS = 2048, 2**23
-# A direction of the shift is kept at this share of the bag kernel's least variance, since its
+# About this many instances make one task for a thread, which bounds the memory that it needs.
+_BATCH_INSTANCES = 2048
+# The lengths that a tile may have, in rows. Longer tiles need fewer scatters, but more padding.
+_TILE_LENGTHS = (1, 2, 4, 8, 16, 32)
+# The longest tile is chosen whose padding adds no more than this share to the rows.
+_MAX_PADDING = 0.08
+# With fewer instances, the rows are rounded up coarsely: padding is then cheaper than compiling.
+_COARSE_BELOW_INSTANCES = 2048
+# The most directions of the bag kernel, over all outputs. A leapfrog step takes time in proportion
+# to their square.
+_MAX_DIRECTIONS = 2048
+# The most directions times bags. A leapfrog step takes time in proportion to this product too.
+_MAX_BAG_CELLS = 2**23
+# Neither limit cuts the bag kernel below this number of directions.
+_MIN_DIRECTIONS = 32
+# The shift keeps directions down to this share of the bag kernel's smallest eigenvalue, since its
 # amplitude is often several times as large.
 _SHIFT_MARGIN = 0.2
+# `sum_by_bag` skips an instance whose weight is below this share of 1 / (its bag's size). Under a
+# sharp pooling, that spares most instances of a large bag.
+_MIN_RELATIVE_WEIGHT = 1e-3
 
 
 class Tiling(NamedTuple):
@@ -41,32 +52,36 @@ class Tiling(NamedTuple):
     def of(cls, sizes: np.ndarray, length: int | None = None) -> "Tiling":
         """Choose the length, unless it is given. The count is rounded, to share compiled code."""
         tiles = {length: int(np.sum(-(-sizes // length))) for length in _TILE_LENGTHS}
-        most = (1 + _PADDING) * sizes.sum()
-        longest = max(one for one, count in tiles.items() if one * count <= most)
+        max_rows = (1 + _MAX_PADDING) * sizes.sum()
+        longest = max(
+            candidate for candidate, count in tiles.items() if candidate * count <= max_rows
+        )
         length = length or shared_choice("tile length", longest)
-        rows = shared_size("rows", length * tiles[length], 256, 2 if sizes.sum() < 2048 else 16)
+        steps = 2 if sizes.sum() < _COARSE_BELOW_INSTANCES else 16
+        rows = shared_size("rows", length * tiles[length], 256, steps)
         return cls(length, -(-rows // length))
 
     def rows(self, sizes: np.ndarray) -> np.ndarray:
-        """Return each instance's row."""
+        """Return each instance's row among the rows of all tiles, padding included."""
         padding = -sizes % self.length
         return np.arange(sizes.sum()) + np.repeat(np.cumsum(padding) - padding, sizes)
 
 
 @dataclass(frozen=True)
 class Design:
-    """Bags, none of them empty. Arrays go by bag, unless they say otherwise."""
+    """Labelled bags, none of them empty. Arrays have a row for each bag, unless stated."""
 
     functions: np.ndarray
     """(tiles, tile length, functions) float32, with zeros for padding. Selections share it."""
     rows: np.ndarray
-    """(instances,) each one's row among all the tiles'."""
+    """(instances,) each instance's row in `matrix`."""
     sizes: np.ndarray
     bag_features: np.ndarray
+    """(bags, features), from `BagTerms`."""
     linear: np.ndarray
-    """The columns of `SizeScale`."""
+    """(bags, 2 + covariates), from `SizeScale`."""
     targets: np.ndarray
-    """Those of the outcome."""
+    """The labels, from `Outcome.targets`."""
     weights: np.ndarray
     """(bags, outputs), or (bags, 1) for classes; 0 where a bag has no label."""
     known: np.ndarray
@@ -80,12 +95,12 @@ class Design:
 
     @property
     def matrix(self) -> np.ndarray:
-        """(rows, functions)"""
+        """(rows, functions): the tiles, end to end."""
         return self.functions.reshape(-1, self.functions.shape[2])
 
     @property
     def labelled(self) -> np.ndarray:
-        """The instances that have a known label."""
+        """The indices of the instances that have a known label."""
         return np.flatnonzero(np.any(self.known != UNKNOWN, axis=1))
 
     def label_weights(self, instances: np.ndarray) -> np.ndarray:
@@ -94,16 +109,17 @@ class Design:
         return self.known_weights[owners] * (self.known[instances] != UNKNOWN)
 
     def values(self, coefficients: np.ndarray) -> np.ndarray:
-        """Return (instances, n) float32: the values under n rows of coefficients."""
+        """Return (instances, n) float32: the instances' values under n rows of coefficients."""
         by_column = coefficients.T.astype(np.float32)
+        # Copying the rows out first pays only for a small selection of the bags.
         if 4 * len(self.rows) < len(self.matrix):
             return self.matrix[self.rows] @ by_column
         return (self.matrix @ by_column)[self.rows]
 
     def sum_by_bag(self, weights: np.ndarray) -> np.ndarray:
-        """Return (bags, functions): sums of the functions, with one weight an instance."""
-        # Under a sharp pooling most instances of a large bag have next to no weight.
-        kept = np.flatnonzero(np.abs(weights) * np.repeat(self.sizes, self.sizes) > 1e-3)
+        """Return (bags, functions): weighted sums of the functions, given (instances,) weights."""
+        relative_weights = np.abs(weights) * np.repeat(self.sizes, self.sizes)
+        kept = np.flatnonzero(relative_weights > _MIN_RELATIVE_WEIGHT)
         ends = np.searchsorted(kept, np.r_[0, np.cumsum(self.sizes)])
         parts = weights[kept].astype(np.float32), self.rows[kept], ends
         return sparse.csr_array(parts, shape=(len(self.sizes), len(self.matrix))) @ self.matrix
@@ -116,16 +132,16 @@ class Design:
         return replace(self, rows=self.rows[instances], known=self.known[instances], **kept)
 
 
-class Described(NamedTuple):
-    """Bags in a basis, before any label or size has been looked at."""
+class BasisValues(NamedTuple):
+    """The part of a `Design` that needs no labels: its tiles and rows, and the bags' summaries."""
 
     functions: np.ndarray
     rows: np.ndarray
     summaries: Summaries
 
 
-def describe(basis: Basis, bags: BagArray, tiling: Tiling | None = None) -> Described:
-    """Work out the functions and summaries of bags that are not empty, in one pass over them."""
+def describe(basis: Basis, bags: BagArray, tiling: Tiling | None = None) -> BasisValues:
+    """Evaluate the basis functions and summaries of bags that are not empty, in one pass."""
     tiling = tiling or Tiling.of(bags.sizes)
     rows, starts = tiling.rows(bags.sizes), np.r_[bags.starts, bags.num_instances]
     functions = _allocate(tiling.num_tiles * tiling.length, basis.projection.shape[1])
@@ -133,36 +149,43 @@ def describe(basis: Basis, bags: BagArray, tiling: Tiling | None = None) -> Desc
     def fill(members: np.ndarray) -> Summaries:
         instances = slice(starts[members[0]], starts[members[-1] + 1])
         points = basis.points(bags.features[instances])
-        functions[rows[instances]] = own = basis(points)
-        return Summaries.of(basis, points, own, bags.sizes[members])
+        functions[rows[instances]] = batch_functions = basis(points)
+        return Summaries.of(basis, points, batch_functions, bags.sizes[members])
 
-    cuts = np.flatnonzero(np.diff(bags.starts // _STRETCH)) + 1
+    cuts = np.flatnonzero(np.diff(bags.starts // _BATCH_INSTANCES)) + 1
     of_features, means = zip(*in_threads(fill, np.split(np.arange(len(bags)), cuts)), strict=True)
     joined = [stack_rows(list(parts)) for parts in zip(*of_features, strict=True)]
-    if not np.isfinite(means := np.vstack(means)).all():
+    means = np.vstack(means)
+    if not np.isfinite(means).all():
         raise basis.kernel.overflow()
-    return Described(functions.reshape(*tiling[::-1], -1), rows, Summaries(joined, means))
+    tiles = functions.reshape(tiling.num_tiles, tiling.length, -1)
+    return BasisValues(tiles, rows, Summaries(joined, means))
 
 
-def describe_afresh(
-    spec: ModelSpec, bags: BagArray, scores: ScorePrior, num_outputs: int, seed: int
-) -> tuple[Basis, Spectrum, BagTerms, Described]:
-    """Choose a basis and the bag terms for some training bags, and describe them in it."""
+def make_basis_and_terms(
+    spec: ModelSpec, bags: BagArray, score_prior: ScorePrior, num_outputs: int, seed: int
+) -> tuple[Basis, Spectrum, BagTerms, BasisValues]:
+    """Choose a basis and the bag terms for the training bags, and evaluate the basis on them."""
     basis, spectrum = make_basis(spec, bags, seed)
-    described, kernel = describe(basis, bags), None
-    summaries, means = described.summaries
+    basis_values = describe(basis, bags)
+    summaries, means = basis_values.summaries
     if bags.sizes.max() == 1:
         # Terms for the whole bag would only repeat f, and take a part of what it should learn.
-        return basis, spectrum, BagTerms.of(None, None), described
+        return basis, spectrum, BagTerms.of(None, None), basis_values
+    kernel = None
     if summaries:
-        most = max(min(_MOST_DIRECTIONS // num_outputs, _MOST_CELLS // len(bags)), 32)
-        has_width = spec.fixed_width is not None
-        kernel = BagKernel.of(basis.kernel, summaries, has_width, scores.least_bag_variance, most)
-    some = sample_rows(bags.num_instances)
-    functions = described.functions.reshape(-1, means.shape[1])[described.rows[some]]
-    least = _SHIFT_MARGIN * scores.least_bag_variance
-    shift = Shift.of(functions - means[bags.owners()[some]], means, spectrum.variances, least)
-    return basis, spectrum, BagTerms.of(kernel, shift), described
+        affordable = min(_MAX_DIRECTIONS // num_outputs, _MAX_BAG_CELLS // len(bags))
+        max_directions = max(affordable, _MIN_DIRECTIONS)
+        is_width_fixed = spec.fixed_width is not None
+        kernel = BagKernel.of(
+            basis.kernel, summaries, is_width_fixed, score_prior.min_bag_eigenvalue, max_directions
+        )
+    sample = sample_rows(bags.num_instances)
+    functions = basis_values.functions.reshape(-1, means.shape[1])[basis_values.rows[sample]]
+    min_eigenvalue = _SHIFT_MARGIN * score_prior.min_bag_eigenvalue
+    residuals = functions - means[bags.owners()[sample]]
+    shift = Shift.of(residuals, means, spectrum.variances, min_eigenvalue)
+    return basis, spectrum, BagTerms.of(kernel, shift), basis_values
 
 
 def _allocate(num_rows: int, width: int) -> np.ndarray:
@@ -172,7 +195,7 @@ def _allocate(num_rows: int, width: int) -> np.ndarray:
     """
     size = 4 * num_rows * width
     if size < host_memory() // 2:
-        buffer: Any = mmap.mmap(-1, size)
+        buffer: mmap.mmap | np.memmap = mmap.mmap(-1, size)
     else:
         with tempfile.TemporaryFile() as file:
             buffer = np.memmap(file, np.uint8, "w+", shape=size)

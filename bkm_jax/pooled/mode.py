@@ -10,26 +10,41 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import linalg
 
-from bkm_jax.pooled.expansion import STEP, Expansion, Jacobian, Target, Terms
+from bkm_jax.pooled.expansion import DIFFERENCE_STEP, Expansion, Jacobian, LikelihoodTerms, Target
 from bkm_jax.pooled.parameters import BAG_AMPLITUDES, SCALE, SHARPNESS, is_mean
 
-_MOST_STEPS, _MOST_HALVINGS = 12, 8
-# The scale starts so far below its median, where the posterior has fewer false modes.
-_FIRST_SCALE = -1.2
-# So do the terms of whole bags, unless the pooling is a mean. They could learn the labels by heart
-# before f had found a few positives among thousands, and leave it nothing to learn from.
-_FIRST_BAG_AMPLITUDE = -2.0
-# The hyperparameters move by at most this much in a step, in their prior's standard deviations.
-_LONGEST = 0.7
-# The data flatter a sharp pooling, whose cost in volume is not counted here. The precision of its
-# prior is raised by this factor.
-_FIRMNESS = 4.0
-# The hyperparameters are settled once a step would gain less than this many nats for each output.
-_SETTLED = 0.3
-# The weights then take so many more steps, or fewer if one gains less than that.
-_LAST_STEPS = 2
-# The most steps and the least gain of a patient search.
-_PATIENT = 24, 0.05
+# The most steps in which the hyperparameters are tuned, which bounds the time of a search.
+_MAX_STEPS = 12
+# Nats per output. The hyperparameters, or the weights, have converged once a step would gain less.
+_TOLERANCE = 0.3
+# The most tuning steps in a thorough search, which trades time for closer convergence.
+_THOROUGH_MAX_STEPS = 24
+# The hyperparameters' tolerance in a thorough search, in nats per output.
+_THOROUGH_TOLERANCE = 0.05
+# The most further steps for the weights alone, which must catch up with the hyperparameters.
+_FINAL_STEPS = 2
+# The lengths that a line search tries, each half the last, before it gives up the step.
+_MAX_HALVINGS = 8
+# The share of its predicted gain that a step of the weights must achieve (Armijo's condition).
+_SUFFICIENT_GAIN = 0.2
+# The scale's start, in prior standard deviations. A small scale leaves fewer false modes.
+_INITIAL_SCALE = -1.2
+# The bag amplitudes' start in the same units, unless the pooling is a mean. Larger bag terms could
+# memorise the labels before f had found a few positives among thousands of instances.
+_INITIAL_BAG_AMPLITUDE = -2.0
+# The most that a hyperparameter moves in a step, in prior standard deviations, since the expansion
+# holds only nearby.
+_MAX_HYPERPARAMETER_STEP = 0.7
+# The hyperparameters take at least this share of their step, even if the line search fails.
+_MIN_TUNING_LENGTH = 0.25
+# The factor on a hyperparameter's damping each time that it turns back, having overshot.
+_DAMPING_GROWTH = 2.5
+# The prior precision of the sharpness during the search, in place of 1. The evidence favours a
+# sharp pooling too much, because its cost in volume is not counted here.
+_SHARPNESS_PRECISION = 4.0
+# The floor on the share of the terms that is left to inform the noise, 1 − the mean leverage. It
+# limits the noise's step where f passes through every label.
+_MIN_RESIDUAL_SHARE = 0.05
 
 
 class Mode(NamedTuple):
@@ -40,6 +55,7 @@ class Mode(NamedTuple):
     roots: list[np.ndarray]
     """For each output, the lower Cholesky factor of the weights' precision."""
     evidence: float
+    """Laplace's approximation to the log evidence, up to a constant."""
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Return (count, outputs, size) positions, in pairs on either side of the mode."""
@@ -58,145 +74,165 @@ class _Newton:
         self.expansion, self.output = expansion, output
         self.jacobians = expansion.jacobians(output, expansion.pooled_functions(output))
         self.weights = expansion.position[output, expansion.target.prior.num_hyperparameters :]
-        self.gradient, precision = -self.weights, np.eye(len(self.weights), dtype=np.float32)
+        self.gradient = -self.weights
+        precision = np.eye(len(self.weights), dtype=np.float32)
         for terms, jacobian in zip(expansion.terms, self.jacobians, strict=True):
-            (slope, curvature), width = terms.derivatives(output), jacobian.in_weights.shape[1]
+            slope, curvature = terms.derivatives(output)
+            width = jacobian.in_weights.shape[1]
             rows = jacobian.in_weights * np.sqrt(curvature, dtype=np.float32)[:, None]
             precision[:width, :width] += rows.T @ rows
             self.gradient[:width] += slope.astype(np.float32) @ jacobian.in_weights
-        # This outweighs the rounding of float32.
+        # This jitter outweighs the rounding of float32.
         precision.flat[:: len(precision) + 1] *= 1 + 1e-5
         self.root = linalg.cholesky(precision, lower=True, check_finite=False)
         self.step = self._solve(self.gradient)
 
-    def hyperparameter_step(self, caution: np.ndarray) -> tuple[np.ndarray, float]:
-        """Return a step of the whole row in which the weights follow along, and its gain.
+    def hyperparameter_step(self, damping: np.ndarray) -> tuple[np.ndarray, float]:
+        """Return a step of the hyperparameters and the weights together, and its predicted gain.
 
-        `caution` has a factor on the information in each hyperparameter.
+        `damping` has a factor on the information in each hyperparameter, which shortens its step.
         """
         expansion, count = self.expansion, self.expansion.target.prior.num_hyperparameters
         lower = linalg.lapack.spotri(self.root, lower=True)[0]
         covariance = lower + np.tril(lower, -1).T
         pairs = list(zip(expansion.terms, self.jacobians, strict=True))
-        firmness = np.ones(count)
-        firmness[SHARPNESS] = _FIRMNESS
-        coupling, information = np.zeros((len(self.weights), count)), np.diag(firmness)
+        prior_precision = np.ones(count)
+        prior_precision[SHARPNESS] = _SHARPNESS_PRECISION
+        coupling, information = np.zeros((len(self.weights), count)), np.diag(prior_precision)
         for terms, jacobian in pairs:
-            stiff = terms.derivatives(self.output)[1][:, None] * jacobian.in_hyperparameters
-            coupling[: jacobian.in_weights.shape[1]] += jacobian.in_weights.T @ np.float32(stiff)
-            information += jacobian.in_hyperparameters.T @ stiff
-        following = -self._solve(coupling)
-        information += coupling.T @ following
+            weighted = terms.derivatives(self.output)[1][:, None] * jacobian.in_hyperparameters
+            width = jacobian.in_weights.shape[1]
+            coupling[:width] += jacobian.in_weights.T @ np.float32(weighted)
+            information += jacobian.in_hyperparameters.T @ weighted
+        # (weights, hyperparameters): how the weights' mode moves with each hyperparameter.
+        weight_response = -self._solve(coupling)
+        information += coupling.T @ weight_response
         # A wider prior also lets the labels pull a weight further.
-        of_spreads = self._log_spread_changes()
-        following += self._solve(of_spreads.T * self.weights[:, None])
+        d_log_spreads = self._log_spread_derivatives()
+        weight_response += self._solve(d_log_spreads.T * self.weights[:, None])
 
-        gradient = coupling.T @ -self.step - firmness * expansion.position[self.output, :count]
+        hyper_position = expansion.position[self.output, :count]
+        gradient = coupling.T @ -self.step - prior_precision * hyper_position
         resolution = np.eye(len(covariance), dtype=np.float32) - covariance
-        information += of_spreads @ (resolution**2 @ np.float32(of_spreads.T))
+        information += d_log_spreads @ (resolution**2 @ np.float32(d_log_spreads.T))
         for terms, jacobian in pairs:
-            more, informed = self._from_terms(terms, jacobian, covariance, following)
-            gradient, information = gradient + more, information + informed
-        information += np.diag((caution - 1) / np.linalg.inv(information).diagonal())
+            extra_gradient, extra_information = self._evidence_derivatives(
+                terms, jacobian, covariance, weight_response
+            )
+            gradient, information = gradient + extra_gradient, information + extra_information
+        information += np.diag((damping - 1) / np.linalg.inv(information).diagonal())
         step = np.linalg.solve(information, gradient)
-        gain, step = gradient @ step / 2, step / max(1, np.abs(step).max() / _LONGEST)
-        return np.r_[step, following @ step], gain
+        gain = gradient @ step / 2
+        step = step / max(1, np.abs(step).max() / _MAX_HYPERPARAMETER_STEP)
+        return np.r_[step, weight_response @ step], gain
 
-    def _from_terms(
-        self, terms: Terms, jacobian: Jacobian, covariance: np.ndarray, following: np.ndarray
+    def _evidence_derivatives(
+        self,
+        terms: LikelihoodTerms,
+        jacobian: Jacobian,
+        covariance: np.ndarray,
+        weight_response: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return what some terms add to the evidence's gradient and information."""
+        """Return what one group of terms adds to the evidence's gradient and information."""
         expansion, output, prior = self.expansion, self.output, self.expansion.target.prior
-        (slope, curvature), count = terms.derivatives(output), prior.num_functions
+        slope, curvature = terms.derivatives(output)
+        count = prior.num_functions
         matrix, width = jacobian.in_weights, jacobian.in_weights.shape[1]
         solved = np.float32(curvature[:, None]) * (matrix @ covariance[:width, :width])
-        leverage, is_own = np.vecdot(solved, matrix), np.arange(len(expansion.position)) == output
+        leverage = np.vecdot(solved, matrix)
+        is_output = np.arange(len(expansion.position)) == output
 
-        # The fit, at the scores that the weights' own step leads to.
-        moved = terms._replace(scores=terms.scores + np.outer(matrix @ self.step[:width], is_own))
-        noisier = moved._replace(log_noise=moved.log_noise + STEP)
-        in_noise = np.sum(noisier.log_likelihood() - moved.log_likelihood(), axis=1) / STEP
+        # The fit, at the scores that the weights' Newton step leads to.
+        score_steps = np.outer(matrix @ self.step[:width], is_output)
+        moved = terms._replace(scores=terms.scores + score_steps)
+        noisier = moved._replace(log_noise=moved.log_noise + DIFFERENCE_STEP)
+        differences = noisier.log_likelihood() - moved.log_likelihood()
+        in_noise = np.sum(differences, axis=1) / DIFFERENCE_STEP
         gradient = slope @ jacobian.in_hyperparameters + in_noise @ jacobian.of_log_noise
 
         # The volume, −½ log det of the precision: through each term's curvature and factor ...
-        def log_curvature_change(**changed: Any) -> np.ndarray:
-            return np.log(terms._replace(**changed).derivatives(output)[1] / curvature)[:, None]
+        def log_curvature_slope(**changed: Any) -> np.ndarray:
+            changed_curvature = terms._replace(**changed).derivatives(output)[1]
+            return np.log(changed_curvature / curvature)[:, None] / DIFFERENCE_STEP
 
-        drift = jacobian.in_hyperparameters + matrix @ np.float32(following[:width])
-        by_score = log_curvature_change(scores=terms.scores + STEP * is_own) / STEP * drift
-        by_noise = log_curvature_change(log_noise=terms.log_noise + STEP) / STEP
+        d_scores = jacobian.in_hyperparameters + matrix @ np.float32(weight_response[:width])
+        by_score = log_curvature_slope(scores=terms.scores + DIFFERENCE_STEP * is_output) * d_scores
+        by_noise = log_curvature_slope(log_noise=terms.log_noise + DIFFERENCE_STEP)
         by_noise = by_noise * jacobian.of_log_noise
         gradient -= leverage @ (jacobian.of_log_factor + (by_score + by_noise) / 2)
         information = by_noise.T @ (by_noise * (terms.weights[:, :1] > 0)) / 2
-        information *= max(1 - leverage.mean(), 0.05)
+        information *= max(1 - leverage.mean(), _MIN_RESIDUAL_SHARE)
 
         # ... and through the weights' spreads and the views' amplitudes.
-        hyper_change = expansion.changes[output][0]
+        d_hyper = expansion.parameter_derivatives[output][0]
         crossed, mixing = jacobian.before_mixing.T @ solved[:, :count], expansion.mixing(output)
-        settled = np.r_[np.vecdot(crossed, mixing), np.sum(solved * matrix, axis=0)[count:]]
+        resolution = np.r_[np.vecdot(crossed, mixing), np.sum(solved * matrix, axis=0)[count:]]
         spreads = expansion.hyper.spreads[output, :width] + 1e-30
         by_view = np.einsum("kl,kvl->v", crossed, prior.view_parts.reshape(count, -1, count))
-        gradient -= hyper_change.spreads[:, :width] / spreads @ settled
-        gradient -= hyper_change.view_amplitudes @ by_view
+        gradient -= d_hyper.spreads[:, :width] / spreads @ resolution
+        gradient -= d_hyper.view_amplitudes @ by_view
         return gradient, information
 
-    def _log_spread_changes(self) -> np.ndarray:
-        """Return (hyperparameters, weights): about how each moves the log of each prior spread."""
+    def _log_spread_derivatives(self) -> np.ndarray:
+        """Return (hyperparameters, weights): approximate derivatives of the log prior spreads."""
         expansion, count = self.expansion, self.expansion.target.prior.num_functions
-        change, parts = expansion.changes[self.output][0], expansion.target.prior.view_parts
-        found = change.spreads / (expansion.hyper.spreads[self.output] + 1e-30)
+        d_hyper = expansion.parameter_derivatives[self.output][0]
+        parts = expansion.target.prior.view_parts
+        derivatives = d_hyper.spreads / (expansion.hyper.spreads[self.output] + 1e-30)
         diagonals = np.einsum("kvk->vk", parts.reshape(count, -1, count))
         amplitudes = expansion.hyper.view_amplitudes[self.output]
-        found[:, :count] += change.view_amplitudes @ diagonals / (amplitudes @ diagonals)
-        return found
+        derivatives[:, :count] += d_hyper.view_amplitudes @ diagonals / (amplitudes @ diagonals)
+        return derivatives
 
     def _solve(self, vectors: np.ndarray) -> np.ndarray:
         return linalg.cho_solve((self.root, True), np.float32(vectors), check_finite=False)
 
 
-def find_mode(target: Target, patient: bool = False) -> Mode:
-    """Start from one fixed position, so that a refit owes nothing to left-out bags."""
+def find_mode(target: Target, thorough: bool = False) -> Mode:
+    """Search for the mode from a fixed start, so that a refit owes nothing to left-out bags."""
     prior, outputs = target.prior, range(target.design.num_outputs)
     start, count = np.zeros((len(outputs), prior.size)), prior.num_hyperparameters
-    start[:, SCALE] = _FIRST_SCALE
-    start[:, BAG_AMPLITUDES] = 0 if is_mean(prior.sharpness) else _FIRST_BAG_AMPLITUDE
+    start[:, SCALE] = _INITIAL_SCALE
+    start[:, BAG_AMPLITUDES] = 0 if is_mean(prior.sharpness) else _INITIAL_BAG_AMPLITUDE
     expansion = Expansion(target, start)
-    caution, earlier = np.ones((len(outputs), count)), np.zeros((len(outputs), count))
-    most_steps, settled = _PATIENT if patient else (_MOST_STEPS, _SETTLED)
-    remaining = most_steps + _LAST_STEPS
-    for number in range(remaining):
+    damping, last_tuning = np.ones((len(outputs), count)), np.zeros((len(outputs), count))
+    max_steps = _THOROUGH_MAX_STEPS if thorough else _MAX_STEPS
+    tolerance = _THOROUGH_TOLERANCE if thorough else _TOLERANCE
+    remaining = max_steps + _FINAL_STEPS
+    for iteration in range(remaining):
         # The weights must be near their mode before the evidence means anything.
-        tunes = number > 0 and remaining > _LAST_STEPS
-        steps, tuning, roots = np.zeros_like(expansion.position), 0 * expansion.position, []
+        is_tuning = iteration > 0 and remaining > _FINAL_STEPS
+        steps, tuning = np.zeros_like(expansion.position), 0 * expansion.position
+        roots = []
         gain = tuning_gain = 0.0
         for output in outputs:
             newton = _Newton(expansion, output)
             steps[output, count:] = newton.step
             gain += newton.gradient @ newton.step / 2
             roots.append(newton.root)
-            if tunes:
-                tuning[output], more = newton.hyperparameter_step(caution[output])
-                tuning_gain += more
+            if is_tuning:
+                tuning[output], output_gain = newton.hyperparameter_step(damping[output])
+                tuning_gain += output_gain
         remaining -= 1
-        if not remaining or (number and not tunes and gain < _SETTLED * len(outputs)):
+        if not remaining or (iteration and not is_tuning and gain < _TOLERANCE * len(outputs)):
             break
         expansion, length = _line_search(expansion, steps, gain)
-        if tunes:
+        if is_tuning:
             # A step that had to be shortened shows that the expansion cannot be trusted far.
-            expansion = Expansion(target, expansion.position + max(length, 0.25) * tuning)
-            # A hyperparameter that turns back has overshot, and takes shorter steps from now on.
-            caution *= np.where(tuning[:, :count] * earlier < 0, 2.5, 1)
-            earlier = tuning[:, :count]
-            if tuning_gain < settled * len(outputs):
-                remaining = _LAST_STEPS
+            length = max(length, _MIN_TUNING_LENGTH)
+            expansion = Expansion(target, expansion.position + length * tuning)
+            damping *= np.where(tuning[:, :count] * last_tuning < 0, _DAMPING_GROWTH, 1)
+            last_tuning = tuning[:, :count]
+            if tuning_gain < tolerance * len(outputs):
+                remaining = _FINAL_STEPS
     volume = sum(np.log(root.diagonal()).sum(dtype=float) for root in roots)
     return Mode(expansion.position, roots, expansion.log_density - volume)
 
 
 def _line_search(start: Expansion, steps: np.ndarray, gain: float) -> tuple[Expansion, float]:
-    """Halve a step of the weights until it gains a fair part of what it promised."""
-    for length in 0.5 ** np.arange(_MOST_HALVINGS):
+    """Halve a step of the weights until it gains enough. Return where it ends, and its length."""
+    for length in 0.5 ** np.arange(_MAX_HALVINGS):
         moved = Expansion(start.target, start.position + length * steps)
-        if moved.log_density > start.log_density + 0.2 * length * gain:
+        if moved.log_density > start.log_density + _SUFFICIENT_GAIN * length * gain:
             return moved, length
     return start, 0.0

@@ -1,24 +1,26 @@
 """One chain of the pooled model: `init`, then `step` after `step` of Hamiltonian Monte Carlo."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from bkm_jax.model.leapfrog import Point, hamiltonian_move, times_rows
+from bkm_jax.model.types import AnyArray
 from bkm_jax.pooled.density import Evaluation, log_density
 from bkm_jax.pooled.problem import PooledProblem
 
-# A path has at most so many leapfrog steps.
-_MOST_LEAPS = 96
-# Chains start so far from the mode, in the standard deviations that the mass implies.
+# The most leapfrog steps in a path, which bounds the time of a move when the step size is small.
+_MAX_LEAPFROG_STEPS = 96
+# The spread of the chains' starts around the mode, in the standard deviations that the mass
+# implies. It trades distinct starts against a longer warm-up.
 _START_SPREAD = 0.5
 
 
 class PooledState(NamedTuple):
-    """One chain of the pooled model."""
+    """The state of one chain of the pooled model."""
 
     position: Array
     """(outputs, size) float32: all the parameters, which are standard normal under the prior."""
@@ -31,12 +33,12 @@ class PooledInfo(NamedTuple):
     """What happened in one move."""
 
     acceptance: Array
-    """The probability with which it was accepted. Lower `step_size` if that is far below 0.8."""
+    """The move's acceptance probability. Lower `step_size` if it is far below 0.8."""
     log_likelihood: Array
 
 
 class PooledDraw(NamedTuple):
-    """A state, marked with the problem that it is for."""
+    """A recorded state, whose `origin` identifies the problem that it was drawn for."""
 
     position: Array
     centre: Array
@@ -58,16 +60,18 @@ def init(key: Array, problem: PooledProblem) -> PooledState:
 
 
 def step(key: Array, state: PooledState, problem: PooledProblem) -> tuple[PooledState, PooledInfo]:
-    """Follow one path of leapfrog steps, and accept or refuse its end."""
-    held = Point(state.position, Evaluation(state.log_likelihood, state.centre))
-    end, acceptance = hamiltonian_move(key, held, log_density, problem, problem.inverse_mass_root)
+    """Follow one path of leapfrog steps, and accept or reject its end."""
+    current = Point(state.position, Evaluation(state.log_likelihood, state.centre))
+    end, acceptance = hamiltonian_move(
+        key, current, log_density, problem, problem.inverse_mass_root
+    )
     log_likelihood, centre = end.evaluation
     return PooledState(end.position, centre, log_likelihood), PooledInfo(acceptance, log_likelihood)
 
 
-def num_leaps(path_length: Any, step_size: Any) -> Array:
-    """Return the leapfrog steps that make a path of some length."""
-    return jnp.clip(jnp.ceil(path_length / step_size), 2, _MOST_LEAPS).astype(jnp.int32)
+def num_leaps(path_length: "float | AnyArray", step_size: "float | AnyArray") -> Array:
+    """Return the number of leapfrog steps in a path of the given length."""
+    return jnp.clip(jnp.ceil(path_length / step_size), 2, _MAX_LEAPFROG_STEPS).astype(jnp.int32)
 
 
 def draw(state: PooledState, problem: PooledProblem) -> PooledDraw:

@@ -1,15 +1,16 @@
 """The draws of the pooled model, and the scores that they give new bags."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.products import in_threads
+from bkm_jax.model.types import Matrix
 from bkm_jax.outcomes.classes import Classes
 from bkm_jax.outcomes.grades import Grades, steepness
 from bkm_jax.outcomes.outcome import Outcome
@@ -20,22 +21,29 @@ from bkm_jax.pooled.scores import SizeScale, bag_scores, log_noise
 from bkm_jax.posterior.classifier import Blocks, Posterior
 from bkm_jax.posterior.diagnostics import describe_settings
 
-# Values are worked out for so many instances and draws at a time, which fit in a processor's cache.
+# Values (instances times draws) computed at a time, so that they fit in a processor's cache.
 _BLOCK_CELLS = 2**18
-# Each thread takes about so many instances at a time.
-_STRETCH = 1024
+# The fewest instances in such a block, lest Python's overhead dominate when there are many draws.
+_MIN_BLOCK_INSTANCES = 64
+# About this many instances make one task for a thread, which bounds the memory that it needs.
+_BATCH_INSTANCES = 1024
+# A stand-in for −∞ among sharpened values. Unlike −∞, it can be subtracted from itself.
+_ABSENT = -1e30
+# The floor on an exponent, which keeps its exponential a normal float32 above zero.
+_MIN_EXPONENT = -80
 
 
 class PooledDraws(NamedTuple):
-    """Each array has a row for each output of the first draw, then of the second, and so on."""
+    """The stored draws. Arrays have a row for each output of the first draw, then of the next."""
 
     coefficients: Coefficients
-    """The two large fields are float16, which halves a saved model."""
+    """`of_functions` and `of_bags` are float16, which halves a saved model."""
     centre: np.ndarray
+    """The mean pooled value of the training bags."""
     missed: np.ndarray
-    """The bag kernel's value along all that its directions miss in a new bag, for unit spread."""
+    """A draw of the bag kernel's part that its directions miss, per unit of standard deviation."""
 
-    def take(self, rows: Any) -> "PooledDraws":
+    def take(self, rows: np.ndarray | slice) -> "PooledDraws":
         coefficients = Coefficients(*(field[rows] for field in self.coefficients))
         return PooledDraws(coefficients, self.centre[rows], self.missed[rows])
 
@@ -48,11 +56,13 @@ class PooledDraws(NamedTuple):
         return PooledDraws(Coefficients(*coefficients), centre, missed)
 
 
-class Seen(NamedTuple):
-    """Some bags, none of them empty, in the model's basis."""
+class ProjectedBags(NamedTuple):
+    """Bags, none of them empty, in the model's basis."""
 
-    points: list[Any]
+    points: list[Matrix]
+    """The instances under each view."""
     functions: np.ndarray
+    """(instances, functions) float32."""
     sizes: np.ndarray
     covariates: np.ndarray | None
 
@@ -68,7 +78,7 @@ class PooledPosterior(Posterior):
     draws: PooledDraws
     num_outputs: int
     mode: PooledDraws | None
-    """Under Laplace's approximation, the mode. The draws' scores are then centred on its own,
+    """Under Laplace's approximation, the mode. The draws' scores are then centred on the mode's,
     since a Gaussian around it would lift every maximum above what was fitted."""
     settings: dict[str, Any]
     """The arguments that ask for this model again."""
@@ -96,36 +106,38 @@ class PooledPosterior(Posterior):
     def mean(self) -> PooledDraws:
         return self.draws.mean(self.num_outputs)
 
+    # Cached properties are left out of a pickle.
     def __getstate__(self) -> dict[str, Any]:
         return {
             name: value for name, value in vars(self).items() if name not in ("columns", "mean")
         }
 
-    def nearest_centre(self, features: Any) -> np.ndarray:
+    def nearest_centre(self, features: Matrix) -> np.ndarray:
         return self.basis.nearest_centre(features)
 
     def setting(self, name: str) -> Any:
         return self.settings[name]
 
     def heading(self, chosen: tuple[str, ...], shape: tuple[int, ...]) -> dict[str, Any]:
-        found = {"model": "pooled" + ", by Hamiltonian Monte Carlo" * self.is_sampled}
+        lines = {"model": "pooled, by Hamiltonian Monte Carlo" if self.is_sampled else "pooled"}
         for name, value in describe_settings(self).items():
-            found[name] = f"{value}{' (learned)' * (name in chosen and name != 'supervision')}"
-        around = f"{shape[0] * shape[1]} from Laplace's approximation"
-        draws = f"{shape[0]} chains of {shape[1]}" if self.is_sampled else around
-        return found | self.findings | {"draws": draws}
+            is_learned = name in chosen and name != "supervision"
+            lines[name] = f"{value} (learned)" if is_learned else f"{value}"
+        laplace = f"{shape[0] * shape[1]} from Laplace's approximation"
+        draws = f"{shape[0]} chains of {shape[1]}" if self.is_sampled else laplace
+        return lines | self.findings | {"draws": draws}
 
-    def with_kernel(self, kernel: Kernel) -> Any:
+    def with_kernel(self, kernel: Kernel) -> Self:
         return replace(self, basis=self.basis._replace(kernel=kernel))
 
     def parts(self, bags: BagArray, num_outputs: int = 1) -> Iterator[BagArray]:
         return super().parts(bags, self.num_outputs)
 
-    def see(self, bags: BagArray) -> Seen:
-        """Put bags in the basis, less any that are empty."""
+    def see(self, bags: BagArray) -> ProjectedBags:
+        """Project bags onto the basis, leaving out any that are empty."""
         points = self.basis.points(bags.features)
         covariates = None if bags.covariates is None else bags.covariates[bags.sizes > 0]
-        return Seen(points, self.basis(points), bags.sizes[bags.sizes > 0], covariates)
+        return ProjectedBags(points, self.basis(points), bags.sizes[bags.sizes > 0], covariates)
 
     def log_noise(self, sizes: np.ndarray) -> np.ndarray:
         """Return (draws, bags, 1): the log of the scale of each bag's noise."""
@@ -141,77 +153,91 @@ class PooledPosterior(Posterior):
             return effects - effects[..., :1]
         return effects * getattr(self.outcome, "unit", 1)
 
-    def by_stretch(self, bags: BagArray, compute: Any, axis: int) -> np.ndarray:
-        """Join the results of a function of a few bags at a time, which runs in several threads."""
-        most_bags = max(4 * _BLOCK_CELLS // len(self.draws.centre), 1)
-        return np.concatenate(in_threads(compute, bags.stretches(_STRETCH, most_bags)), axis)
+    def by_batch(
+        self, bags: BagArray, compute: Callable[[BagArray], np.ndarray], axis: int
+    ) -> np.ndarray:
+        """Apply a function to batches of bags in several threads, and concatenate the results."""
+        max_bags = max(4 * _BLOCK_CELLS // len(self.draws.centre), 1)
+        return np.concatenate(in_threads(compute, bags.stretches(_BATCH_INSTANCES, max_bags)), axis)
 
-    def by_sorted_stretch(self, bags: BagArray, compute: Any) -> np.ndarray:
-        """Do as `by_stretch` does, for results with a bag on each place of their second axis.
+    def by_sorted_batch(
+        self, bags: BagArray, compute: Callable[[BagArray], np.ndarray]
+    ) -> np.ndarray:
+        """Do as `by_batch` does, for results whose second axis runs over the bags.
 
-        BLAS rounds a row by its place. So the bags are sorted, and their order changes no result.
+        BLAS rounds a row according to its place in a matrix. So the bags are sorted first, and the
+        order in which they were given changes no result.
         """
         order = np.argsort(bags.sum(np.abs(bags.features).sum(axis=1)), kind="stable")
-        return self.by_stretch(bags.reordered(order), compute, axis=1)[:, np.argsort(order)]
+        return self.by_batch(bags.reordered(order), compute, axis=1)[:, np.argsort(order)]
 
-    def scores(self, seen: Seen) -> np.ndarray:
-        """Return (draws, bags, outputs)."""
-        if not len(seen.sizes):
+    def scores(self, projected: ProjectedBags) -> np.ndarray:
+        """Return the (draws, bags, outputs) scores."""
+        if not len(projected.sizes):
             return np.zeros((self.num_draws, 0, self.num_outputs), np.float32)
-        summaries = Summaries.of(self.basis, *seen[:3])
+        summaries = Summaries.of(self.basis, projected.points, projected.functions, projected.sizes)
         coefficients = self.columns.coefficients
         if is_mean(coefficients.sharpness):
             pooled = summaries.of_functions @ coefficients.of_functions.T
         else:
-            pooled = self._log_totals(seen)[0] - np.log(seen.sizes, dtype=np.float32)[:, None]
+            log_sizes = np.log(projected.sizes, dtype=np.float32)[:, None]
+            pooled = self._log_sum_exp(projected)[0] - log_sizes
             pooled /= coefficients.sharpness
-        return self._scores(pooled, summaries, self.size_scale(seen.sizes, seen.covariates))
+        linear = self.size_scale(projected.sizes, projected.covariates)
+        return self._scores(pooled, summaries, linear)
 
-    def scores_without_each(self, seen: Seen) -> Iterator[tuple[slice, np.ndarray]]:
-        """Yield instances, with the (draws, instances, outputs) scores of the rest of their bags.
+    def scores_without_each(self, projected: ProjectedBags) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield slices of instances, each with the scores of their bags without them.
 
-        The scores for a lone instance are finite, and mean nothing.
+        The scores are (draws, instances, outputs). For a lone instance they are finite, and mean
+        nothing.
         """
-        linear = self.size_scale(np.maximum(seen.sizes - 1, 1), seen.covariates)
-        linear = np.repeat(linear, seen.sizes, axis=0)
-        of_features, means = Summaries.without_each(self.basis, *seen[:3])
+        linear = self.size_scale(np.maximum(projected.sizes - 1, 1), projected.covariates)
+        linear = np.repeat(linear, projected.sizes, axis=0)
+        of_features, means = Summaries.without_each(
+            self.basis, projected.points, projected.functions, projected.sizes
+        )
         coefficients = self.columns.coefficients
         if is_mean(coefficients.sharpness):
-            found: Blocks = (
-                (at, means[at] @ coefficients.of_functions.T) for at in self._blocks(seen)
+            blocks: Blocks = (
+                (block, means[block] @ coefficients.of_functions.T)
+                for block in self._blocks(projected)
             )
         else:
-            found = self._pooled_without_each(seen)
-        for rows, pooled in found:
+            blocks = self._pooled_without_each(projected)
+        for rows, pooled in blocks:
             summaries = Summaries([summary[rows] for summary in of_features], means[rows])
             yield rows, self._scores(pooled, summaries, linear[rows])
 
-    def _pooled_without_each(self, seen: Seen) -> Iterator[tuple[slice, np.ndarray]]:
-        owners = np.repeat(np.arange(len(seen.sizes)), seen.sizes)
-        totals, highest = self._log_totals(seen)
-        # Taken from the whole sum, the highest value would leave only its rounding.
-        lesser, ties = self._log_totals(seen, highest)[0], np.zeros_like(highest)
-        for rows, values in self._sharpened(seen):
+    def _pooled_without_each(self, projected: ProjectedBags) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield slices of instances, with the pooled value of the rest of each instance's bag."""
+        owners = np.repeat(np.arange(len(projected.sizes)), projected.sizes)
+        totals, highest = self._log_sum_exp(projected)
+        # Subtracting the highest value from the whole sum would leave only rounding error, so the
+        # sum without it is taken afresh.
+        without_top = self._log_sum_exp(projected, highest)[0]
+        ties = np.zeros_like(highest)
+        for rows, values in self._sharpened(projected):
             present, starts = np.unique(owners[rows], return_index=True)
             ties[present] += np.add.reduceat(values == highest[owners[rows]], starts, dtype="f4")
-        lesser = np.logaddexp(
-            lesser, highest + np.log(np.maximum(ties - 1, 1e-38)) - 1e4 * (ties < 2)
-        )
-        for rows, values in self._sharpened(seen):
+        # Any other instances that tie for the top are added back. With none, this term vanishes.
+        other_ties = highest + np.log(np.maximum(ties - 1, 1e-38)) - 1e4 * (ties < 2)
+        without_top = np.logaddexp(without_top, other_ties)
+        for rows, values in self._sharpened(projected):
             bags = owners[rows]
-            others, whole = np.maximum(seen.sizes[bags] - 1, 1), totals[bags]
-            rest = whole + np.log1p(-np.minimum(np.exp(values - whole), 0.75))
-            rest = np.where(
-                (values == highest[bags]) & (seen.sizes[bags, None] > 1), lesser[bags], rest
-            )
-            rest -= np.log(others, dtype="f4")[:, None]
+            rest_sizes, log_totals = np.maximum(projected.sizes[bags] - 1, 1), totals[bags]
+            # Only the top instance can have a share above ½. The cap keeps its logarithm finite.
+            rest = log_totals + np.log1p(-np.minimum(np.exp(values - log_totals), 0.75))
+            is_top = (values == highest[bags]) & (projected.sizes[bags, None] > 1)
+            rest = np.where(is_top, without_top[bags], rest)
+            rest -= np.log(rest_sizes, dtype="f4")[:, None]
             yield rows, rest / self.columns.coefficients.sharpness
 
-    def values(self, seen: Seen) -> Iterator[tuple[slice, np.ndarray]]:
-        """Yield instances, with their values as (instances, draws, outputs) float32."""
+    def values(self, projected: ProjectedBags) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield slices of instances, with their values as (instances, draws, outputs) float32."""
         columns = self.columns.coefficients.of_functions[: len(self.draws.centre)]
-        for rows in self._blocks(seen):
-            yield rows, (seen.functions[rows] @ columns.T).reshape(-1, *self._shape)
+        for rows in self._blocks(projected):
+            yield rows, (projected.functions[rows] @ columns.T).reshape(-1, *self._shape)
 
     @property
     def _shape(self) -> tuple[int, int]:
@@ -219,43 +245,48 @@ class PooledPosterior(Posterior):
 
     @cached_property
     def columns(self) -> PooledDraws:
-        """The draws and then any mode, in float32."""
-        both = [self.draws] if self.mode is None else [self.draws, self.mode]
-        coefficients, centres, missed = zip(*both, strict=True)
+        """The draws and then any mode, in float32. Each row gives a column of values or scores."""
+        records = [self.draws] if self.mode is None else [self.draws, self.mode]
+        coefficients, centres, missed = zip(*records, strict=True)
         fields = [*zip(*coefficients, strict=True), centres, missed]
         *joined, centre, missed = (np.concatenate(parts, dtype=np.float32) for parts in fields)
         return PooledDraws(Coefficients(*joined), centre, missed)
 
-    def _blocks(self, seen: Seen) -> Iterator[slice]:
-        size = max(_BLOCK_CELLS // len(self.draws.centre), 64)
-        return (slice(at, at + size) for at in range(0, len(seen.functions), size))
+    def _blocks(self, projected: ProjectedBags) -> Iterator[slice]:
+        size = max(_BLOCK_CELLS // len(self.draws.centre), _MIN_BLOCK_INSTANCES)
+        return (slice(start, start + size) for start in range(0, len(projected.functions), size))
 
-    def _sharpened(self, seen: Seen) -> Iterator[tuple[slice, np.ndarray]]:
+    def _sharpened(self, projected: ProjectedBags) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield slices of instances, with (instances, columns) values times the sharpness."""
         coefficients = self.columns.coefficients
-        for rows in self._blocks(seen):
-            values = seen.functions[rows] @ coefficients.of_functions.T
+        for rows in self._blocks(projected):
+            values = projected.functions[rows] @ coefficients.of_functions.T
             yield rows, np.multiply(values, coefficients.sharpness, out=values)
 
-    def _log_totals(self, seen: Seen, below: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
-        """Return (bags, columns) twice: log Σ exp of the sharpened values, and the highest one.
+    def _log_sum_exp(
+        self, projected: ProjectedBags, excluded: np.ndarray | None = None
+    ) -> tuple[np.ndarray, ...]:
+        """Return log Σ exp of the sharpened values and their maximum, each (bags, columns).
 
-        Given `below`, only the values under it count.
+        Values equal to their bag's entry in `excluded` are left out.
         """
-        owners = np.repeat(np.arange(len(seen.sizes)), seen.sizes)
-        highest = np.full((len(seen.sizes), len(self.columns.centre)), -1e30, np.float32)
+        owners = np.repeat(np.arange(len(projected.sizes)), projected.sizes)
+        highest = np.full((len(projected.sizes), len(self.columns.centre)), _ABSENT, np.float32)
         totals = np.zeros_like(highest)
-        for rows, values in self._sharpened(seen):
+        for rows, values in self._sharpened(projected):
             present, starts = np.unique(owners[rows], return_index=True)
-            for bag, own in zip(present, np.split(values, starts[1:]), strict=True):
-                if below is not None:
-                    own[own == below[bag]] = -1e30
-                top = np.maximum(highest[bag], own.max(axis=0))
-                own = np.exp(np.maximum(own - top, -80, out=own), out=own)
-                totals[bag] = totals[bag] * np.exp(highest[bag] - top) + own.sum(axis=0)
+            for bag, bag_values in zip(present, np.split(values, starts[1:]), strict=True):
+                if excluded is not None:
+                    bag_values[bag_values == excluded[bag]] = _ABSENT
+                top = np.maximum(highest[bag], bag_values.max(axis=0))
+                np.maximum(bag_values - top, _MIN_EXPONENT, out=bag_values)
+                np.exp(bag_values, out=bag_values)
+                totals[bag] = totals[bag] * np.exp(highest[bag] - top) + bag_values.sum(axis=0)
                 highest[bag] = top
         return highest + np.log(totals), highest
 
     def _scores(self, pooled: np.ndarray, summaries: Summaries, linear: np.ndarray) -> np.ndarray:
+        """Return (draws, bags, outputs) scores, given (bags, columns) pooled values."""
         coefficients, centre, missed = self.columns
         features, missed_spread = self.bag_terms(self.basis.kernel, summaries)
         inner = pooled - centre + features @ coefficients.of_bags.T

@@ -16,7 +16,7 @@ STEP_SIZE = 0.1
 """The step size from which warm-up starts. Fits settle on about 0.05 to 0.3."""
 PATH_LENGTH = 4.0
 """The mean length of a path, in standard deviations of the prior. The hyperparameters need longer
-ones than the weights would."""
+paths than the weights would."""
 
 
 @jax.tree_util.register_dataclass
@@ -39,7 +39,7 @@ class PooledProblem:
     linear: Any
     targets: Any
     weights: Any
-    """This and the three before are those of the `Design`."""
+    """`bag_features`, `linear`, `targets` and `weights` are as in `Design`, padded with zeros."""
     labelled_functions: Any
     """(labelled instances, functions): the rows that have a known label. None if there are none."""
     label_weights: Any
@@ -49,15 +49,15 @@ class PooledProblem:
     mode: Any
     """(outputs, size): the position near which chains start."""
     inverse_mass_root: Any
-    """(outputs, size, size)"""
+    """(outputs, size, size): U, such that U Uᵀ is the inverse of the mass matrix."""
     step_size: Any
     """The mean size of a leapfrog step."""
     num_leaps: Any
-    """The leapfrog steps in a move."""
+    """The number of leapfrog steps in a move."""
     origin: Any
-    """(4,) uint32: a mark of the data, settings and seed that this was made from."""
+    """(4,) uint32: a fingerprint of the data, settings and seed that the problem was made from."""
     own_first: Any = None
-    """After `stack`: the places of a position's own entries, and then those of its padding."""
+    """After `stack`: the order of a position's entries that moves its padding to the end."""
     axis_name: str | None = field(default=None, metadata={"static": True})
     """The mesh axis over which bags are split, under `shard_map`."""
 
@@ -76,7 +76,7 @@ class PooledProblem:
 
 
 def padded_bags(num_bags: int) -> int:
-    """Return the length of the axis over bags."""
+    """Return the length of the axis over bags, which ends in at least one bag of padding."""
     return shared_size("bags", num_bags + 1, 64, 4)
 
 
@@ -103,8 +103,10 @@ def build_problem(
     is_instance = np.zeros(num_tiles * length, bool)
     is_instance[rows] = True
     labelled_functions = label_weights = None
-    if num_labelled := num_labelled or len(labelled):
-        count, signs = round_up(num_labelled, 64, 4), 2 * design.known[labelled] - 1
+    num_labelled = num_labelled or len(labelled)
+    if num_labelled:
+        count = round_up(num_labelled, 64, 4)
+        signs = 2 * design.known[labelled] - 1
         labelled_functions = pad(design.matrix[design.rows[labelled]], count)
         label_weights = pad((signs * design.label_weights(labelled)).astype(np.float32), count)
     by_bag: dict[str, Any] = {

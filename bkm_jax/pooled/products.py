@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import custom_vmap
 
-# Far below any value, so that padding has no share in a pooled one.
+# The value of a padding row. It is far below any real value, so it has no share in the pooling.
 _ABSENT = -1e30
 
 
@@ -47,11 +47,15 @@ def _with_chains_as_columns(function: Callable[..., Any]) -> Callable[..., Any]:
     batched = custom_vmap(function)
 
     @batched.def_vmap
-    def rule(count: int, is_mapped: list[Any], tiles: Tiles, *arrays: Array) -> tuple[Any, Any]:
+    def rule(
+        num_chains: int, is_mapped: list[Any], tiles: Tiles, *arrays: Array
+    ) -> tuple[Any, Any]:
         if all(is_mapped[1:]) and not any(is_mapped[0]):
-            joined = (jnp.moveaxis(a, 0, -2).reshape(*a.shape[1:-1], -1) for a in arrays)
+            joined = (
+                jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], -1) for array in arrays
+            )
             results = jax.tree.map(
-                lambda a: jnp.moveaxis(a.reshape(*a.shape[:-1], count, -1), -2, 0),
+                lambda array: jnp.moveaxis(array.reshape(*array.shape[:-1], num_chains, -1), -2, 0),
                 batched(tiles, *joined),
             )
         else:
@@ -64,34 +68,36 @@ def _with_chains_as_columns(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @_with_chains_as_columns
 def _pool(tiles: Tiles, columns: Array) -> tuple[Array, Array, Array]:
-    """Return log mean exp by bag, each instance's odds against its bag's top, and their sums."""
+    """Return log mean exp by bag, each row's exp(value − bag's maximum), and the bags' sums."""
     functions, is_instance, bags, sizes = tiles
     values = (functions.reshape(-1, len(columns)) @ columns).reshape(*is_instance.shape, -1)
-    values, is_padding = jnp.where(is_instance[..., None], values, _ABSENT), sizes[:, None] == 0
+    values = jnp.where(is_instance[..., None], values, _ABSENT)
+    is_padding = sizes[:, None] == 0
     highest = jnp.where(
         is_padding, 0, jax.ops.segment_max(values.max(axis=1), bags, len(sizes), True)
     )
-    odds = jnp.exp(values - highest[bags, None])
-    totals = jax.ops.segment_sum(odds.sum(axis=1), bags, len(sizes), True) + is_padding
-    return highest + jnp.log(totals / (sizes[:, None] + is_padding)), odds, totals
+    exponentials = jnp.exp(values - highest[bags, None])
+    totals = jax.ops.segment_sum(exponentials.sum(axis=1), bags, len(sizes), True) + is_padding
+    return highest + jnp.log(totals / (sizes[:, None] + is_padding)), exponentials, totals
 
 
 @_with_chains_as_columns
-def _pull_back(tiles: Tiles, odds: Array, slopes: Array) -> Array:
-    """Return (functions, columns), given each bag's slope over its sum of odds."""
-    weights = (odds * slopes[tiles.bags, None]).reshape(-1, odds.shape[2])
-    # With nothing between the product and these transpositions, XLA would transpose the functions.
+def _pool_gradient(tiles: Tiles, exponentials: Array, slopes: Array) -> Array:
+    """Return the (functions, columns) gradient. `slopes` are already divided by the bags' sums."""
+    weights = (exponentials * slopes[tiles.bags, None]).reshape(-1, exponentials.shape[2])
+    # The tiny addends keep XLA from folding the transpositions into the product, for which it would
+    # transpose the functions.
     return ((weights.T + 1e-30) @ tiles.functions.reshape(len(weights), -1) + 1e-30).T
 
 
 def _forward(tiles: Tiles, rows: Array) -> tuple[Array, tuple[Any, ...]]:
-    pooled, *kept = _pool(tiles, rows.T)
-    return pooled, (tiles, *kept)
+    pooled, *residuals = _pool(tiles, rows.T)
+    return pooled, (tiles, *residuals)
 
 
-def _backward(kept: tuple[Any, ...], slopes: Array) -> tuple[None, Array]:
-    tiles, odds, totals = kept
-    return None, _pull_back(tiles, odds, slopes / totals).T
+def _backward(residuals: tuple[Any, ...], slopes: Array) -> tuple[None, Array]:
+    tiles, exponentials, totals = residuals
+    return None, _pool_gradient(tiles, exponentials, slopes / totals).T
 
 
 log_mean_exp.defvjp(_forward, _backward)

@@ -1,4 +1,4 @@
-"""What a posterior of the pooled model says of the bags that it learned from."""
+"""The pooled model's results for its training bags, whose labels are known."""
 
 from typing import Any, cast
 
@@ -15,19 +15,25 @@ from bkm_jax.pooled.posterior import PooledPosterior
 from bkm_jax.pooled.scores import bag_scores, log_noise, pool
 from bkm_jax.posterior.export import BagDraws
 
-# Values are worked out for about so many instances and draws at a time.
+# Values (instances times rows of coefficients) computed at a time, which bounds the memory.
 _BLOCK_CELLS = 2**21
-# ArviZ gets at most so many draws, and fewer if they would pass over so many values, down to the
-# last number.
-_MOST_DRAWS, _MOST_CELLS, _FEWEST_DRAWS = 512, 2**25, 128
+# The fewest rows of coefficients in such a block, since each block is a pass over the instances.
+_MIN_BLOCK_ROWS = 16
+# The draws for ArviZ are thinned to about this number at most, which bounds a saved model's size.
+_MAX_DRAWS = 512
+# They are thinned further if they would need more values than this, which bounds the time.
+_MAX_CELLS = 2**25
+# The limit on values never lowers the cap below this number of draws.
+_MIN_DRAWS = 128
 
 
 def given_labels(
     posterior: PooledClassifier, design: Design, truth: np.ndarray, coords: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return (instances, outputs) twice: the probability of being positive, and a prototype score.
+    """Return each instance's probability given its bag's label, and its prototype score.
 
-    That score is an instance's share in the pooled value of a positive bag, and 0 in the others.
+    Both are (instances, outputs). The prototype score is the instance's share in its bag's pooled
+    value, times the bag's label. A bag with no label uses its predicted probability.
     """
     mean = posterior.mean.coefficients
     values = design.values(mean.of_functions)
@@ -42,8 +48,8 @@ def given_labels(
     if posterior.neighbours and coords is not None:
         gain, lift = posterior.neighbours.scales(coords)
         values = gain * posterior.neighbours.smooth(values, coords, design.sizes) + lift
-    chances = labels * expit(posterior.link.given_positive_bag(values, design.sizes))
-    return np.where(design.known == UNKNOWN, chances, design.known), labels * shares
+    probabilities = labels * expit(posterior.link.given_positive_bag(values, design.sizes))
+    return np.where(design.known == UNKNOWN, probabilities, design.known), labels * shares
 
 
 def bag_draws(
@@ -55,8 +61,8 @@ def bag_draws(
 ) -> list[BagDraws]:
     """Return each output's record for ArviZ. Empty bags, which the design lacks, are negative."""
     design, outputs, outcome = target.design, posterior.num_outputs, posterior.outcome
-    most = np.clip(_MOST_CELLS / (len(design.rows) * outputs), _FEWEST_DRAWS, _MOST_DRAWS)
-    stride = int(np.ceil(posterior.num_draws / most))
+    max_draws = np.clip(_MAX_CELLS / (len(design.rows) * outputs), _MIN_DRAWS, _MAX_DRAWS)
+    stride = int(np.ceil(posterior.num_draws / max_draws))
     chosen = np.arange(posterior.num_draws * outputs).reshape(num_chains, -1, outputs)[:, ::stride]
     coefficients, centres, _ = posterior.draws.take(chosen.ravel())
     scores = _scores(design, coefficients, _pooled(design, coefficients) - centres)
@@ -64,8 +70,8 @@ def bag_draws(
         _by_draw(part, outputs) for part in (scores, log_noise(design.linear, coefficients))
     )
     terms = [
-        outcome.log_likelihood(*row)
-        for row in zip(scores, [design.targets] * len(scores), noise, strict=True)
+        outcome.log_likelihood(draw_scores, design.targets, draw_noise)
+        for draw_scores, draw_noise in zip(scores, noise, strict=True)
     ]
     terms = np.array(terms) * np.isfinite(truth[None, :, :1]) - np.log(getattr(outcome, "unit", 1))
     simulated = cast(Any, outcome).simulate(scores, noise, design.sizes, np.random.default_rng(0))
@@ -87,27 +93,31 @@ def bag_draws(
 
 
 def around_mode(
-    some: Target, whole: Design, mode: np.ndarray, positions: np.ndarray
+    sample: Target, whole: Design, mode: np.ndarray, positions: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the centres and log-likelihoods of (draws, outputs, size) positions around a mode.
 
-    Both are estimated on `some` bags, which stand for the `whole`.
+    Both are estimated on a `sample` of the bags, which stands for the `whole` design.
     """
-    design, outputs = some.design, len(mode)
-    middle, drawn = some.coefficients(mode), some.coefficients(np.concatenate(positions))
-    pooled, at_mode = _pooled(design, drawn), _pooled(design, middle)
-    shift = _pooled(whole, middle).mean(axis=0) - at_mode.mean(axis=0)
+    design, outputs = sample.design, len(mode)
+    mode_coefficients = sample.coefficients(mode)
+    drawn = sample.coefficients(np.concatenate(positions))
+    pooled, at_mode = _pooled(design, drawn), _pooled(design, mode_coefficients)
+    shift = _pooled(whole, mode_coefficients).mean(axis=0) - at_mode.mean(axis=0)
     centres = pooled.mean(axis=0) + np.tile(shift, len(positions))
     scores = _by_draw(_scores(design, drawn, pooled - centres), outputs)
-    scores += _scores(design, middle, at_mode - at_mode.mean(axis=0) - shift) - scores.mean(axis=0)
-    noise = log_noise(design.linear, middle)
-    terms = [some.outcome.log_likelihood(own, design.targets, noise) for own in scores]
+    mode_scores = _scores(design, mode_coefficients, at_mode - at_mode.mean(axis=0) - shift)
+    scores += mode_scores - scores.mean(axis=0)
+    noise = log_noise(design.linear, mode_coefficients)
+    terms = [
+        sample.outcome.log_likelihood(draw_scores, design.targets, noise) for draw_scores in scores
+    ]
     return centres, np.sum(design.weights[None] * terms, axis=(1, 2))
 
 
 def _pooled(design: Design, coefficients: Coefficients) -> np.ndarray:
-    """Return (bags, rows of coefficients), before any centre is taken off."""
-    size = max(_BLOCK_CELLS // len(design.rows), 16)
+    """Return (bags, rows of coefficients) pooled values, before any centre is subtracted."""
+    size = max(_BLOCK_CELLS // len(design.rows), _MIN_BLOCK_ROWS)
 
     def of_block(start: int) -> np.ndarray:
         values = design.values(coefficients.of_functions[start : start + size])
@@ -117,6 +127,7 @@ def _pooled(design: Design, coefficients: Coefficients) -> np.ndarray:
 
 
 def _scores(design: Design, coefficients: Coefficients, centred: np.ndarray) -> np.ndarray:
+    """Return (bags, rows of coefficients) scores, given the centred pooled values."""
     inner = centred + design.bag_features @ np.float32(coefficients.of_bags).T
     return bag_scores(inner, design.linear, coefficients)
 

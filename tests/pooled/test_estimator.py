@@ -114,7 +114,7 @@ def test_a_prediction_does_not_depend_on_how_the_work_is_cut(either, make_bags, 
     bags = [*make_bags(seed=1)[0][:5], np.random.default_rng(0).normal(1, 2, (300, 2))]
     expected = either.explain(bags)
     monkeypatch.setattr("bkm_jax.pooled.posterior._BLOCK_CELLS", 1)
-    monkeypatch.setattr("bkm_jax.pooled.posterior._STRETCH", 10)
+    monkeypatch.setattr("bkm_jax.pooled.posterior._BATCH_INSTANCES", 10)
     np.testing.assert_allclose(
         either.explain(bags).to_numpy(float), expected.to_numpy(float), atol=0.01
     )
