@@ -106,9 +106,10 @@ def read_cohort(
 
     slides = _nonempty_slides(paths, max_bytes)
     rows = [index for index, path in enumerate(paths) if path in slides]
-    for name in set(annotations) - {"sources"}:
-        values = annotations[name]
-        annotations[name] = values.iloc[rows] if isinstance(values, pd.DataFrame) else values[rows]
+    for name, values in annotations.items():
+        if name != "sources" and values is not None:
+            by_position = values.iloc if isinstance(values, pd.DataFrame) else values
+            annotations[name] = by_position[rows]
     bags = _as_bag_file([*slides.values()], options.read_labels)
     if "covariates" in annotations:
         annotations["covariates"].index = bags.ids

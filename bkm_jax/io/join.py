@@ -262,9 +262,10 @@ def _labelled_bags(
     ]
     first = chosen[0][1]
     kept = cells[0].index
-    # With several labels a bag needs them all, and with survival it needs a second column too.
-    for column in cells[1 : len(several_labels) + 2 * ("event" in roles)]:
-        kept = kept[kept.isin(column.index)]
+    # A bag needs each of several labels, and for survival both its time and its event.
+    for (role, _), column in zip(chosen, cells, strict=True):
+        if role in ("label", "event"):
+            kept = kept[kept.isin(column.index)]
     _warn_of_unmatched(first, cells[0], kept, names)
     origins = [
         (fields, column.reindex(kept)) for (_, fields), column in zip(chosen, cells, strict=True)

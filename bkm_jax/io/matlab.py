@@ -59,14 +59,14 @@ def _as_array(source: Source, array: Any) -> np.ndarray:
 def _from_other_layout(source: Source, arrays: Arrays) -> Arrays:
     """Find the features, bags and labels in a PRTools dataset, a struct or a cell array."""
     for key, array in arrays.items():
-        fields = set(array.dtype.names or ())
+        fields = array.dtype.names or ()
         if type(array).__name__ == "MatlabOpaque":
             raise DataFileError(
                 source.path,
                 "this holds a MATLAB object, which only MATLAB can read. There, save its features, "
                 "bag_ids and labels as plain arrays, with '-v7'.",
             )
-        if fields >= {"data", "nlab", "lablist", "ident"}:
+        if set(fields) >= {"data", "nlab", "lablist", "ident"}:
             return _from_prtools(source, array.ravel()[0])
         if fields and array.size == 1:
             inner = {name: _as_array(source, array.ravel()[0][name]) for name in fields}

@@ -1,6 +1,7 @@
 """Reads files that each hold one bag, such as the features of a slide's patches."""
 
 import re
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -172,6 +173,9 @@ def _opened(path: Path, max_bytes: int) -> Iterator[dict[str, Any]]:
             yield _from_table(path, max_bytes)
         else:
             source = open_source(path, None, max_bytes)
+            if suffix == ".pt" and not zipfile.is_zipfile(path):
+                problem = "this is damaged, or is from a PyTorch before 1.6. Save it again."
+                raise DataFileError(path, problem)
             source.archive_members()  # Both formats are zip archives, whose size this checks.
             yield npz_arrays(source) if suffix == ".npz" else _from_torch(path)
 

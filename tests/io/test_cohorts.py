@@ -360,3 +360,21 @@ def test_anndata_with_donors_gaps_an_embedding_and_a_clinical_table(tmp_path):
 def test_a_column_of_patients_among_instances_groups_the_bags(save):
     text = "bag,patient_id,label,u\na,p,1,0.5\nb,p,0,1.5\nc,q,1,2.5\n"
     assert read(save(text))[0].groups.tolist() == list("ppq")
+
+
+def test_a_slide_with_no_event_is_left_out_whatever_else_is_read(cohort):
+    table = {"slide": NAMES, "w": 2.0, "months": range(1, 25), "died": [None, *LABELS[1:]]}
+    data, warned = cohort(table, time_column="months", event_column="died", weight_column="w")
+    assert data.ids == NAMES[1:] and "'s00'" in warned
+    assert data.labels["event"].tolist() == LABELS[1:] and (data.weights == 2).all()
+
+
+def test_an_empty_column_of_proportions_gives_none(cohort):
+    data, _ = cohort({"slide": NAMES, "label": LABELS, "proportion": None})
+    assert data.labels.tolist() == LABELS and data.proportions is None
+
+
+def test_a_file_of_an_old_pytorch_is_named_as_such(tmp_path):
+    (tmp_path / "s0.pt").write_bytes(b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.")
+    with pytest.raises(DataFileError, match="PyTorch before 1.6"):
+        read_bags(tmp_path, read_labels=False)
