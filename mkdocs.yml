@@ -23,29 +23,19 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - Using it:
+  - Guide:
       - bags.md
-      - choosing.md
-      - tables.md
-      - classes-and-numbers.md
-      - clinical.md
       - instances.md
-      - supervision.md
-      - search.md
-      - diagnostics.md
+      - outcomes.md
+      - evaluation.md
       - slides.md
       - images.md
-      - localization.md
       - command-line.md
       - file-formats.md
-      - scaling.md
-  - Evidence:
-      - results.md
-      - paper.md
-      - data.md
-  - Reference:
-      - pooled.md
-      - model.md
-      - api.md
-      - storage.md
-      - architecture.md
+      - chains.md
+  - models.md
+  - api.md
+  - benchmarks.md
+  - paper.md
+  - data.md
+  - design.md
