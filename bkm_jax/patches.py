@@ -15,7 +15,7 @@ from matplotlib.colors import CenteredNorm, Normalize
 
 from bkm_jax.data.bags import slide_files
 from bkm_jax.estimator.base import BagModel
-from bkm_jax.estimator.valued import ValueModel
+from bkm_jax.estimator.value_model import ValueModel
 from bkm_jax.io import Bags
 from bkm_jax.io.atomic import atomic_write
 from bkm_jax.io.cohort import read_slide

@@ -19,7 +19,7 @@ from sklearn.base import clone
 
 from bkm_jax import Bags, BayesianKernelMachine, BayesianKernelSurvival, evaluate
 from bkm_jax.evaluation.tasks import task_of
-from bkm_jax.evaluation.validation import Study
+from bkm_jax.evaluation.validation import Validation
 from experiments.bag_tasks import NUM_FOLDS, bag_file, read_bag_set
 from experiments.runner import Runner, make_parser, parse_with_parts, start
 
@@ -63,7 +63,9 @@ def cohorts(runner: Runner, inference: str) -> pd.DataFrame:
             (np.flatnonzero(folds != n), np.flatnonzero(folds == n)) for n in range(NUM_FOLDS)
         ]
         with warnings.catch_warnings(record=True, action="always") as caught:
-            scores = Study(task_of(model, bags, bags.labels), bags, *about).run([splits], "").scores
+            scores = (
+                Validation(task_of(model, bags, bags.labels), bags, *about).run([splits], "").scores
+            )
         return dict(scores["score"].xs(scores.index[0][1], level="metric"), warned=len(caught))
 
     rows = {

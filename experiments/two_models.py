@@ -14,7 +14,10 @@ def main(arguments: list[str] | None = None) -> None:
     bags = rng.normal(size=(40, 8, 2))
     bags[1::2, :2] = rng.normal([2.2, 1.6], 0.5, (20, 2, 2))
     figure = Figure((11, 4), layout="constrained")
-    models = {"The pooled model": "auto", "The paper's model": Constraints(min_positive=2)}
+    models: dict[str, Constraints | str] = {
+        "The pooled model": "auto",
+        "The paper's model": Constraints(min_positive=2),
+    }
     for ax, (title, supervision) in zip(figure.subplots(1, 2), models.items(), strict=True):
         model = BayesianKernelMachine(supervision, inference="laplace" if runner.quick else "auto")
         plot_decision_surface(model.fit(bags, y), bags, y, ax=ax).set_title(title)

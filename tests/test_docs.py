@@ -60,6 +60,7 @@ def test_the_commands_for_slides_run(run_examples, capsys):
             "estimator.regressor",
             "estimator.survival",
             "estimator.transformer",
+            "evaluation.validation",
         ),
     ],
 )

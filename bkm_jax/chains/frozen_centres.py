@@ -18,7 +18,7 @@ from bkm_jax.model.settings import Settings
 from bkm_jax.model.shapes import pad, round_up
 from bkm_jax.model.types import Matrix
 from bkm_jax.posterior.draws import Draws
-from bkm_jax.sampler.algebra import EVERY_ROW, ROUNDINGS
+from bkm_jax.sampler.algebra import BASELINE_CURVATURE_SHARE, RIDGE_FLOOR_ROUNDINGS
 from bkm_jax.sampler.frozen import Coordinates, FrozenProblem
 from bkm_jax.sampler.layout import Layout
 from bkm_jax.sampler.platforms import wants_gpu_forms
@@ -92,7 +92,7 @@ class FrozenCentres:
         complement = root.T @ curvature[:-1, :-1] @ root - variance * np.outer(coupling, coupling)
         curvatures, rotation = linalg.eigh(complement, driver="evd")
         curvatures = curvatures.clip(0)
-        following = variance * coupling @ rotation
+        intercept_slopes = variance * coupling @ rotation
 
         # The more weights the data determine, the narrower is the posterior of log δ².
         median = np.median(log_delta2)
@@ -102,12 +102,18 @@ class FrozenCentres:
         size = round_up(len(root), minimum=64, steps=8)
         whitened = linalg.solve_triangular(root, states.coefficients.T.toarray(), lower=True)
         weights = whitened.T @ rotation
-        intercepts = (states.intercepts / (scale or 1) + weights @ following) / variance**0.5
+        intercepts = (states.intercepts / (scale or 1) + weights @ intercept_slopes) / variance**0.5
         scaled = weights * np.sqrt(curvatures + np.exp(-log_delta2)[:, None])
         # Padding entries are standard normal, and a start at zero would be far from typical.
         padding = np.random.default_rng(0).standard_normal((len(states), size - len(root)))
         starts = np.column_stack([scaled, padding, intercepts, (log_delta2 - median) / spread])
-        values = pad(curvatures, size), pad(following, size), variance**0.5, scale, (median, spread)
+        values = (
+            pad(curvatures, size),
+            pad(intercept_slopes, size),
+            variance**0.5,
+            scale,
+            (median, spread),
+        )
         coordinates = Coordinates(
             *(np.asarray(value, "f4") for value in (*values, prior.mu, prior.nu))
         )
@@ -126,7 +132,8 @@ class FrozenCentres:
             # Taking out the means keeps the float32 product accurate.
             means = columns.mean(axis=0)
             level = (
-                means @ self.to_coefficients - coordinates.intercept_scale * coordinates.following
+                means @ self.to_coefficients
+                - coordinates.intercept_scale * coordinates.intercept_slopes
             )
             functions[start : start + len(columns)] = (columns - means) @ transform + level
 
@@ -174,7 +181,7 @@ def _gram_and_curvature(
     responses = np.hstack([f for _, f in batches])
     # As in the Gibbs chains, the size of an instance's gradient stands for its curvature.
     row_curvatures = np.mean([np.abs(likelihood.gradient(f)) for f in responses], 0)
-    counts = np.repeat(sample.stands_for(), sample.bags.sizes)
+    counts = np.repeat(sample.sampling_weights(), sample.bags.sizes)
     totals = np.zeros((2, *[len(states.instances) + 1] * 2))
     for rows in (slice(at, at + _BLOCK_ROWS) for at in range(0, len(row_curvatures), _BLOCK_ROWS)):
         columns = _kernel_columns(states, settings, features[rows])
@@ -182,7 +189,9 @@ def _gram_and_curvature(
         for total, weights in zip(totals, (counts, counts * row_curvatures), strict=True):
             scaled = columns * np.sqrt(weights[rows])[:, None]
             total += scaled.T @ scaled
-    return totals[0], totals[1] + EVERY_ROW * np.average(row_curvatures, weights=counts) * totals[0]
+    return totals[0], totals[1] + BASELINE_CURVATURE_SHARE * np.average(
+        row_curvatures, weights=counts
+    ) * totals[0]
 
 
 def _mean_covariance(
@@ -193,7 +202,7 @@ def _mean_covariance(
     Each term is zero outside the rows and columns of its state's centres.
     """
     centred_norms = gram.diagonal() - gram[-1] ** 2 / gram[-1, -1]
-    ridges = np.maximum(epsilon, ROUNDINGS * np.finfo(np.float32).eps * centred_norms)
+    ridges = np.maximum(epsilon, RIDGE_FLOOR_ROUNDINGS * np.finfo(np.float32).eps * centred_norms)
     total = np.zeros((len(gram) - 1,) * 2)
     for active in np.split(coefficients.indices, coefficients.indptr[1:-1]):
         block = np.ix_(active, active)

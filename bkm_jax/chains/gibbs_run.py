@@ -12,7 +12,7 @@ from jax import Array, lax
 from bkm_jax.chains.devices import ONE_DEVICE, OneDevice
 from bkm_jax.chains.run import ACCELERATOR_SPEEDUP, Progress, Run, numerics, start_key, sweep_key
 from bkm_jax.chains.schedule import Schedule
-from bkm_jax.model.shapes import NUM_SETTLING, grown_pool, round_up
+from bkm_jax.model.shapes import NUM_SETTLING_SWEEPS, grown_pool, round_up
 from bkm_jax.model.xla import has_accelerator
 from bkm_jax.sampler import tuning
 from bkm_jax.sampler.problem import Problem
@@ -142,7 +142,7 @@ def _run_chunk(
         carry: tuple[State, Array], seed: Array, problem: Problem, number: Array, gain: Array
     ) -> tuple[tuple[State, Array], dict[str, Array]]:
         state, sizes = carry
-        num_refills = jnp.where(number < NUM_SETTLING, 0, problem.num_refills)
+        num_refills = jnp.where(number < NUM_SETTLING_SWEEPS, 0, problem.num_refills)
         problem = replace(problem, num_refills=num_refills, step_size=sizes[0], jump_size=sizes[1])
         state, record, acceptances = recorded_sweep(sweep_key(seed, number + 1), state, problem)
         return (state, tuning.tuned(sizes, acceptances, gain)), record

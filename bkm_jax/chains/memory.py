@@ -12,7 +12,7 @@ from jax.errors import JaxRuntimeError
 from bkm_jax.data.memory import host_memory, require_memory
 from bkm_jax.model.shapes import padded_rows
 from bkm_jax.model.xla import default_device, has_accelerator
-from bkm_jax.sampler.problem import Effort
+from bkm_jax.sampler.problem import SweepPlan
 
 
 class Need(NamedTuple):
@@ -57,14 +57,14 @@ def device_memory_guard() -> Iterator[None]:
         ) from error
 
 
-def gibbs_need(shape: tuple[int, ...], effort: Effort, num_draws: int) -> Need:
+def gibbs_need(shape: tuple[int, ...], sweep_plan: SweepPlan, num_draws: int) -> Need:
     """Estimate the memory of Gibbs chains that keep `num_draws` draws in all.
 
     `shape` is (instances, numbers stored for each, features). The last may be left out if it equals
     the second.
     """
     rows = padded_rows(shape[0])
-    pool_size = min(effort.pool_size, rows)
+    pool_size = min(sweep_plan.pool_size, rows)
     # Scaled features on the host and on the device, the layout, and the draws with a copy.
     shared = rows * (8 * shape[1] + 150) + 32 * num_draws * pool_size
     # Kernel columns, the tree of counts, vectors, and P × P matrices.
@@ -76,7 +76,7 @@ def gibbs_need(shape: tuple[int, ...], effort: Effort, num_draws: int) -> Need:
         # Centres are dense even if the features are sparse.
         per_chain + 8 * pool_size * shape[-1],
         f"One chain on {shape[0]:,} instances of {shape[-1]:,} features, with a pool of "
-        f"{effort.pool_size:,} centres and {num_draws:,} draws kept,",
+        f"{sweep_plan.pool_size:,} centres and {num_draws:,} draws kept,",
         "Use inference='laplace', which needs far less; lower num_active, pool_size or "
         "num_samples; or split the data over machines with distribute='bags'.",
     )

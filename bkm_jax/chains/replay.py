@@ -42,9 +42,9 @@ def replay(
     max_draws = max(1 / cost_per_draw, _MIN_DRAWS) / (_INTERRUPTED_THINNING if interrupted else 1)
     stride = int(np.ceil(len(model.draws) / max_draws))
     chosen = np.arange(len(model.draws)).reshape(num_chains, -1)[:, ::stride]
-    evidence = training.evidence(settings.supervision)
+    factors = training.label_factors(settings.supervision)
     features, size = settings.rank(bags.features), bags.num_instances
-    layout = make_layout(evidence)
+    layout = make_layout(factors)
     group_size = int(np.clip(_GROUP_CELLS // len(layout.known), *_GROUP_LIMITS))
 
     few_draws = model.draws.take(chosen.ravel()[:: max(chosen.size // _POOLING_DRAWS, 1)])
@@ -68,7 +68,7 @@ def replay(
                 share = bags.sum(rng.random(size) < probabilities) / np.maximum(bags.sizes, 1)
                 label = np.where(has_proportion, share, label).astype(np.float32)
             predicted.append(label)
-    log_scales = np.array([bag.log_scale for bag in evidence], np.float32)
+    log_scales = np.array([bag.log_scale for bag in factors], np.float32)
     by_draw = BagDraws(
         stride=stride,
         observed=np.where(has_proportion, training.proportions, training.label),
@@ -86,7 +86,9 @@ def _sum_out_each(responses: Array, count: Array, layout: Layout) -> tuple[Array
 
     def add(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         marginal = sum_out(responses[index], layout)
-        by_bag = marginal.of_counts.at[layout.row_bag].add(marginal.of_known.astype(float))
+        by_bag = marginal.count_log_likelihood.at[layout.row_bag].add(
+            marginal.known_log_likelihood.astype(float)
+        )
         return carry[0] + marginal.positive, carry[1].at[index].set(by_bag.astype(jnp.float32))
 
     blank = jnp.zeros((len(responses), len(layout.bag_start)), jnp.float32)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bkm_jax.model.shapes import NUM_SETTLING
+from bkm_jax.model.shapes import NUM_SETTLING_SWEEPS
 from bkm_jax.model.thresholds import (
     COSTLY_SWEEP_INSTANCES,
     EARLY_CHECK_INSTANCES,
@@ -45,7 +45,7 @@ class Schedule(NamedTuple):
 
     @property
     def num_discarded(self) -> int:
-        return NUM_SETTLING + self.num_warmup
+        return NUM_SETTLING_SWEEPS + self.num_warmup
 
     @property
     def num_sweeps(self) -> int:

@@ -31,11 +31,14 @@ class SplitChains(Processes):
         # A process that raised alone would leave the others waiting for it.
         try:
             result: Any = compute()
-        except ValueError as error:
-            result = ValueError(f"In process {jax.process_index()}: {error}")
+        except Exception as error:
+            kinds = ValueError, MemoryError, OSError
+            kind = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)
+            result = kind(f"In process {jax.process_index()}: {error}")
+            result.__cause__ = error
         results = exchange(result)
         for result in results:
-            if isinstance(result, ValueError):
+            if isinstance(result, Exception):
                 raise result
         return results
 

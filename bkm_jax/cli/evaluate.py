@@ -25,7 +25,7 @@ from bkm_jax.cli.settings import (
 from bkm_jax.cli.train import fit
 from bkm_jax.evaluation import Evaluation, tasks
 from bkm_jax.evaluation.scores import MODEL
-from bkm_jax.evaluation.validation import Study, given_split
+from bkm_jax.evaluation.validation import Validation, given_split
 from bkm_jax.io import Bags
 from bkm_jax.io.atomic import write_csv
 
@@ -81,16 +81,18 @@ def run_evaluate(
         return fit(fold_model, part, options, is_part=True)
 
     groups, sites = data.get("groups"), data.get("sites")
-    study = Study(_task(template, data), data.items, data.ids, groups, sites, fit_to, instances.add)
+    validation = Validation(
+        _task(template, data), data.items, data.ids, groups, sites, fit_to, instances.add
+    )
     with temporary_feature_cache(template):
         if model and not is_cross_validated:
             rows = np.arange(len(data.ids))
-            result = study.run([[(rows[:0], rows)]], _describe_overlap(model, data))
+            result = validation.run([[(rows[:0], rows)]], _describe_overlap(model, data))
         elif is_cross_validated or data.get("splits") is None:
             unit = reading.group_column or ("bag" if groups is None else "patient")
-            result = study.cross_validate(folds, repeats, 0, unit)
+            result = validation.cross_validate(folds, repeats, 0, unit)
         else:
-            result = study.run([[given_split(data.get("splits"))]], "held out")
+            result = validation.run([[given_split(data.get("splits"))]], "held out")
     for name, value in (_printed_lines(result, data) | instances.scores()).items():
         print(f"{name}: {value:.4f}" if isinstance(value, float) else f"{name}: {value}")
     if predictions:

@@ -14,7 +14,7 @@ from bkm_jax.io.cohort import list_slides
 from bkm_jax.io.errors import DataFileError
 from bkm_jax.io.images import IMAGE_SUFFIXES
 from bkm_jax.io.keys import slide_name
-from bkm_jax.io.slide import EmptySlideError, look_at
+from bkm_jax.io.slide import EmptySlideError, inspect_slide
 from bkm_jax.io.source import MAX_BYTES, readable
 from bkm_jax.patches import PatchMap
 from bkm_jax.thumbnails import WHOLE_SLIDE_SUFFIXES
@@ -90,7 +90,7 @@ def _slides_with_patches(folder: Path) -> list[Path]:
     for path in list(paths):
         with suppress(DataFileError):
             try:
-                look_at(path, MAX_BYTES)
+                inspect_slide(path, MAX_BYTES)
             except EmptySlideError:
                 print(
                     f"Warning: left out {readable(path.stem)}, which has no patches.",

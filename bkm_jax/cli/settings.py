@@ -19,9 +19,9 @@ from bkm_jax import (
 from bkm_jax.cli.data import Dataset
 from bkm_jax.cli.options import ModelOptions
 from bkm_jax.estimator.base import BagModel
-from bkm_jax.estimator.valued import ValueModel
+from bkm_jax.estimator.value_model import ValueModel
 from bkm_jax.io.parameters import read_parameters
-from bkm_jax.io.words import PLAIN
+from bkm_jax.io.words import BINARY_WORDS
 from bkm_jax.model.checks import check_fraction
 from bkm_jax.model.supervision import Supervision
 
@@ -116,7 +116,7 @@ def _configure(model: BagModel, data: Dataset, options: ModelOptions) -> BagMode
     if options.pos_label is not None and np.ndim(data.get("labels")) == 1:
         # The readers turn yes and no into 1 and 0, but a flag is always text.
         by_text = {str(label): label for label in data.get("labels").tolist()}
-        if set(by_text) == {"0", "1"} and options.pos_label.lower() in PLAIN:
+        if set(by_text) == {"0", "1"} and options.pos_label.lower() in BINARY_WORDS:
             by_text[options.pos_label] = by_text["1"]
         changes["pos_label"] = by_text.get(options.pos_label, options.pos_label)
     if options.num_active is not None and getattr(model, "prior", None) is not None:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bkm_jax.io.words import CLASSES, PAIRED, PLAIN
+from bkm_jax.io.words import BINARY_CLASS_NAMES, BINARY_LETTERS, BINARY_WORDS
 
 # For each label that plainly means "positive", the labels that are its negative.
 _NEGATIVE_OF = {
-    positive: (negative,) for positive, negative in (PLAIN | PAIRED | CLASSES).items()
+    positive: (negative,)
+    for positive, negative in (BINARY_WORDS | BINARY_LETTERS | BINARY_CLASS_NAMES).items()
 } | {"1": ("0", "-1"), "+1": ("0", "-1"), "1.0": ("0.0", "-1.0")}
 # Classes. Labels with more distinct values than this, and than half the bags, look continuous.
 _MAX_PLAUSIBLE_CLASSES = 20

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from bkm_jax.data.alignment import per_bag
-from bkm_jax.io.events import event_of, may_mean_censored, what_it_means
+from bkm_jax.io.events import censoring_question, may_mean_censored, parse_event
 from bkm_jax.io.table import name_key
 
 _FORMS_HINT = (
@@ -35,7 +35,7 @@ def as_table(y: Any) -> pd.DataFrame:
         y = pd.DataFrame(y)
     if may_mean_censored(event):
         raise ValueError(
-            f"{what_it_means(event)} Call it 'event', with 1 where the event was seen."
+            f"{censoring_question(event)} Call it 'event', with 1 where the event was seen."
         )
     return pd.DataFrame({"time": y[time], "event": y[event]})
 
@@ -46,7 +46,7 @@ def read_follow_up(bags: Any, y: Any) -> np.ndarray:
     is_in_bag_order = y is getattr(bags, "labels", None)
     given = table.to_numpy() if is_in_bag_order else per_bag(bags, table, "y", columns=True)
     times = np.asarray(pd.to_numeric(given[:, 0], errors="coerce"), float)
-    events = np.array([event_of(str(value)) for value in given[:, 1]])
+    events = np.array([parse_event(str(value)) for value in given[:, 1]])
     if set(map(str, given[:, 1])) in ({"1", "2"}, {"1.0", "2.0"}):
         raise ValueError("The events are 1 and 2. Which is the event? Write 1 for it, and else 0.")
     for column, is_valid, remedy in (

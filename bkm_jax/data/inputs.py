@@ -102,9 +102,10 @@ def read_inputs(
     if "sample_weight" in labels:
         labels["sample_weight"] = check_weights(labels["sample_weight"], bags)
         is_kept = labels["sample_weight"] > 0
-    if isinstance(data, Bags) and data.sites is not None and y is not None:
-        labels["sample_weight"] = labels.get("sample_weight", 1) * site_weights(data.sites, y)
     labels = {name: values[is_kept] for name, values in labels.items()}
+    if isinstance(data, Bags) and data.sites is not None and y is not None:
+        by_site = site_weights(np.asarray(data.sites)[is_kept], y[is_kept])
+        labels["sample_weight"] = labels.get("sample_weight", 1) * by_site
     if instance_labels is not None:
         labels["instance_labels"] = read_instance_labels(data, instance_labels, bags, is_kept)
     return Inputs(

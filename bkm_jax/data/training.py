@@ -14,8 +14,8 @@ from bkm_jax.data.streamed import in_blocks
 from bkm_jax.model.supervision import (
     UNKNOWN,
     Constraints,
-    Evidence,
     GroupStatistics,
+    LabelFactor,
     NoisyThreshold,
     Supervision,
     combine,
@@ -86,7 +86,7 @@ class Training:
             chosen[members[: max(np.sum(np.cumsum(sizes[members]) <= share), min_bags)]] = True
         return self.select(chosen)
 
-    def stands_for(self) -> np.ndarray:
+    def sampling_weights(self) -> np.ndarray:
         """Return (bags,): how many bags of its class in the whole data each bag stands for."""
         is_filled = self.bags.sizes > 0
         counts = np.array([np.sum(self.label[is_filled] == label) for label in (0, 1)])
@@ -122,7 +122,7 @@ class Training:
     def has_values(self) -> bool:
         return bool(np.isfinite(self.values).any())
 
-    def weighed(self, class_weight: dict[Any, float] | str | None) -> "Training":
+    def with_class_weights(self, class_weight: dict[Any, float] | str | None) -> "Training":
         """Multiply the bags' weights by their classes' weights, and scale them to a mean near 1."""
         by_class = np.ones(2)
         if class_weight == "balanced":
@@ -173,7 +173,7 @@ class Training:
         """Return m: each bag's expected share of positive instances, were it positive."""
         return np.where(np.isnan(self.proportions), rule.fraction, self.proportions)
 
-    def evidence(self, supervision: Supervision) -> list[Evidence]:
+    def label_factors(self, supervision: Supervision) -> list[LabelFactor]:
         """Return each bag's known labels and the log weights on its count of positives.
 
         Raise a ValueError that names the first bag that contradicts `supervision`.
@@ -187,9 +187,9 @@ class Training:
             rules = list(map(Constraints, *self.limits(supervision)))
         elif isinstance(supervision, GroupStatistics):
             rules = [replace(supervision, fraction=share) for share in self.shares(supervision)]
-        return list(map(self._evidence, range(len(rules)), rules, self.bags.split(self.known)))
+        return list(map(self._label_factor, range(len(rules)), rules, self.bags.split(self.known)))
 
-    def _evidence(self, index: int, rule: Supervision, known: np.ndarray) -> Evidence:
+    def _label_factor(self, index: int, rule: Supervision, known: np.ndarray) -> LabelFactor:
         label, size = self.label[index], len(known)
         if np.isnan(label):
             log_weights = np.zeros(size + 1)
@@ -198,10 +198,10 @@ class Training:
         else:
             rule = rule if label else GroupStatistics(fraction=0)
             log_weights = rule.log_weights(size)
-        evidence = combine(known, log_weights)
-        if evidence is None or (label == 1 and size == 0 and not isinstance(rule, Constraints)):
+        factor = combine(known, log_weights)
+        if factor is None or (label == 1 and size == 0 and not isinstance(rule, Constraints)):
             raise ValueError(self._contradiction(index, rule, known))
-        return evidence
+        return factor
 
     def _contradiction(self, index: int, rule: Any, known: np.ndarray) -> str:
         """Return the message for a bag whose instances cannot satisfy `rule`."""
@@ -231,9 +231,12 @@ def join(parts: list[Training]) -> Training:
     }
     source = np.repeat(np.arange(len(parts)), [len(part.bags) for part in parts])
     arrays["groups"] = arrays["groups"] * len(parts) + source
+    sizes = np.concatenate([part.bags.sizes for part in parts])
+    each_coords = [part.bags.coords for part in parts if part.bags.coords is not None]
+    coords = np.concatenate(each_coords) if len(each_coords) == len(parts) else None
     return replace(
         parts[0],
-        bags=BagArray(features, np.concatenate([part.bags.sizes for part in parts])),
+        bags=BagArray(features, sizes, coords=coords),
         known=np.concatenate([part.known for part in parts]),
         **arrays,
     )

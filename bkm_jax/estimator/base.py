@@ -28,7 +28,7 @@ from bkm_jax.model.spec import CHOOSABLE
 from bkm_jax.model.types import AnyArray, FilePath
 from bkm_jax.posterior import diagnostics, export
 from bkm_jax.posterior.novelty import Novelty
-from bkm_jax.storage.archive import own_kernels, write_archive
+from bkm_jax.storage.archive import user_kernels, write_archive
 from bkm_jax.storage.records import POSTERIOR_TYPES
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class BagModel(BaseEstimator):
     _covariate_measure = "odds_ratio"
     # A model stored in format 1 has none of these.
     _encoding = Encoding()
-    _predictions: diagnostics.Rows | None = None
+    _predictions: diagnostics.SummaryRows | None = None
     _bag_draws: export.BagDraws | None = None
     # A model stored in format 1 or 2 lacks this.
     _novelty: Novelty | None = None
@@ -74,11 +74,11 @@ class BagModel(BaseEstimator):
     def save(self, path: FilePath) -> None:
         """Write the fitted model to one file, for `bkm_jax.load`."""
         check_is_fitted(self)
-        kernels = (member._posterior.kernel.function for member in self._members())
+        kernels = (member._posterior.kernel.function for member in self._class_estimators())
         # A user's subclass is stored under the name of the library class that it extends.
         stored = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("bkm_jax."))
         types = FITTED_TYPES | {stored.__name__: type(self)}
-        write_archive(path, "model", self, types, own_kernels(self.kernel, *kernels))
+        write_archive(path, "model", self, types, user_kernels(self.kernel, *kernels))
 
     def summary(self) -> diagnostics.Summary:
         """Return a DataFrame of R-hat and effective sample sizes, headed by the settings used.
@@ -99,7 +99,7 @@ class BagModel(BaseEstimator):
         self._warn_of_disagreement(summary)
         if self._encoding.covariates:
             summary.covariates = self._covariate_table()
-        return summary.with_lead(self._data_text())
+        return summary.with_overview(self._data_text())
 
     @in_parts
     def novelty(self, bags: BagsLike, *, bag_ids: Any = None) -> np.ndarray:
@@ -108,7 +108,7 @@ class BagModel(BaseEstimator):
         Bags that resemble the training bags are spread evenly from 0 to 1. A model that was saved
         by version 0.2 or earlier kept nothing to compare with, and gives NaN.
         """
-        checked = self._check_bags(bags, bag_ids)
+        checked = self._encode_bags(bags, bag_ids)
         return self._novelty(checked)[0] if self._novelty else np.full(len(checked), np.nan)
 
     def feature_effects(
@@ -183,7 +183,7 @@ class BagModel(BaseEstimator):
 
     def _data_text(self) -> str:
         """Describe the training data, for the first line of the summary."""
-        count = np.sum(self._members()[0]._bag_ids.is_kept)
+        count = np.sum(self._class_estimators()[0]._bag_ids.is_kept)
         text = f"{count:,} bags, {self.n_features_in_:,} features"
         names = ", ".join(dict.fromkeys(covariate.name for covariate in self._encoding.covariates))
         return f"{text}, and {names}" if names else text
@@ -199,7 +199,7 @@ class BagModel(BaseEstimator):
         titles = [covariate.title for covariate in covariates]
         return pd.DataFrame(rows, titles, [self._covariate_measure, "low", "high"])
 
-    def _members(self) -> list[Any]:
+    def _class_estimators(self) -> list[Any]:
         """Return the estimator of each modelled class, or this one if it has a single output."""
         return [self]
 
@@ -207,7 +207,7 @@ class BagModel(BaseEstimator):
         """Return (draws, bags, outputs): the log odds, or the numbers."""
         raise NotImplementedError
 
-    def _check_bags(self, bags: BagsLike, bag_ids: Any) -> BagArray:
+    def _encode_bags(self, bags: BagsLike, bag_ids: Any) -> BagArray:
         """Return new bags in memory, checked and encoded as the training bags were."""
         raw_bags = self._read_bags(bags, bag_ids).loaded()
         self._encoding.check_new(raw_bags)
@@ -228,9 +228,9 @@ class BagModel(BaseEstimator):
 
     def _count_seen(self, bags: BagsLike) -> int | None:
         """Return how many of these bags were in training, or None for a model of format 1."""
-        if (seen := self._members()[0]._bag_ids.fingerprints) is None:
+        if (seen := self._class_estimators()[0]._bag_ids.fingerprints) is None:
             return None
-        fingerprints = [self._check_bags(part, None).fingerprints() for part in parts(bags)]
+        fingerprints = [self._encode_bags(part, None).fingerprints() for part in parts(bags)]
         return int(np.isin(np.concatenate(fingerprints), seen).sum())
 
     def _score(self, metric: str, bags: Any, bag_ids: Any, y: Any, weights: Any) -> float:
@@ -288,7 +288,7 @@ class BagModel(BaseEstimator):
 
     def _warn_of_chains(self) -> None:
         if self._posterior.is_sampled:
-            diagnostics.warn_of_trouble(self.posterior_)
+            diagnostics.warn_of_sampler_failures(self.posterior_)
             self._warn_of_disagreement(diagnostics.diagnose(self.posterior_, self._predictions))
 
     def _warn_of_disagreement(self, table: diagnostics.Summary) -> None:

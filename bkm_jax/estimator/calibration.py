@@ -25,7 +25,7 @@ def calibrated(
     for each bag: its instances' probabilities given its label, or None if the model was not fitted
     on it. No bag may be empty.
     """
-    values, bag_proba = posterior.mean_values(bags), posterior.positive_chances(bags)
+    values, bag_proba = posterior.mean_values(bags), posterior.positive_probabilities(bags)
     # A bag from training is known to be positive or not.
     labels = np.array(
         [

@@ -37,7 +37,7 @@ def card(model: "BagModel") -> str:
     """Return HTML with the data, the left-out scores, whether the chains agree, and a trace."""
     from jinja2 import Template
 
-    first = model._members()[0]
+    first = model._class_estimators()[0]
     with warnings.catch_warnings(action="ignore"):
         heading = first.summary().attrs | model.summary().attrs
     leading = "data", "left-out", "chains", "model", "odds ratio", "hazard ratio", "effect"

@@ -299,7 +299,7 @@ class BayesianKernelMachine(BagPredictor):
             )
         if draws is None and self.distribute != "bags" and not is_graded:
             several = split_classes(
-                inputs.y, inputs.label_names, data.given["pos_label"], inputs.num_classes
+                inputs.y, inputs.label_names, data.params["pos_label"], inputs.num_classes
             )
         if several:
             interrupted = self._fit_several(data, several, checkpoint)
@@ -308,7 +308,7 @@ class BayesianKernelMachine(BagPredictor):
             if draws is None:
                 results, interrupted = fit.run(checkpoint)
             else:
-                results, interrupted = fit.adopt(draws, checkpoint), False
+                results, interrupted = fit.from_user_draws(draws, checkpoint), False
             if results:
                 self._store_result(results[0], data, fit.training)
                 labels = np.nan_to_num(fit.sample.label, nan=0.5)[:, None]
@@ -318,7 +318,7 @@ class BayesianKernelMachine(BagPredictor):
         if interrupted:
             raise KeyboardInterrupt
         self._warn_if_swapped()
-        for member in self._members():
+        for member in self._class_estimators():
             member._warn_of_chains()
         return self
 
@@ -341,7 +341,7 @@ class BayesianKernelMachine(BagPredictor):
             dict by class.
         """
         check_is_fitted(self)
-        members = self._members()
+        members = self._class_estimators()
         names = self.classes_.tolist() if self._has_several else None
         if not isinstance(members[0]._posterior, PooledClassifier):
             raise ValueError(
@@ -351,7 +351,7 @@ class BayesianKernelMachine(BagPredictor):
         if instance_labels is None and share is None:
             raise ValueError("calibrate needs instance_labels or a share. Give one, or both.")
         bags = from_table(bags, bag_ids)
-        checked = self._check_bags(bags, None)
+        checked = self._encode_bags(bags, None)
         modelled = np.flatnonzero(self._posterior.is_modelled).tolist() if names else [0]
         known = None
         if instance_labels is not None:
@@ -413,7 +413,7 @@ class BayesianKernelMachine(BagPredictor):
             return super().summary()
         named = zip(self.classes_.tolist(), self.estimators_, strict=True)
         summaries = {name: member.summary() for name, member in named if member}
-        return diagnostics.summarize_each(summaries)
+        return diagnostics.summarize_classes(summaries)
 
     def to_arviz(self) -> Any:
         """Return the draws for `az.summary`, `az.loo`, `az.compare` and predictive checks.
@@ -472,7 +472,7 @@ class BayesianKernelMachine(BagPredictor):
 
     def _join_instance_proba(self) -> None:
         """Give `instance_proba_` a column for each class; one not modelled has its base rate."""
-        sizes = [len(proba) for proba in self._members()[0].instance_proba_]
+        sizes = [len(proba) for proba in self._class_estimators()[0].instance_proba_]
         columns = [
             np.concatenate(member.instance_proba_) if member else np.full(sum(sizes), expit(rate))
             for member, rate in zip(self.estimators_, self._posterior.base_rates, strict=True)

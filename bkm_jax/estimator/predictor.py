@@ -18,9 +18,9 @@ from bkm_jax.model.types import AnyArray
 from bkm_jax.pooled.classifier import PooledClassifier
 from bkm_jax.pooled.graded import PooledGrades
 from bkm_jax.posterior.classifier import Classifier
-from bkm_jax.posterior.novelty import Cautious
+from bkm_jax.posterior.novelty import FarBagFallback
 from bkm_jax.posterior.several import Several
-from bkm_jax.posterior.suggestions import most_doubtful
+from bkm_jax.posterior.suggestions import most_uncertain
 
 # Bytes that `predict_draws` allows for one draw of a bag: a float64, and its temporary copies.
 _BYTES_PER_BAG_DRAW = 32
@@ -78,7 +78,7 @@ class BagPredictor(ClassifierMixin, BagModel):
     @in_parts
     def decision_function(self, bags: BagsLike, *, bag_ids: Any = None) -> np.ndarray:
         """Return each bag's log odds of `classes_[1]`, or of each of several classes."""
-        checked = self._check_bags(bags, bag_ids)
+        checked = self._encode_bags(bags, bag_ids)
         return self._as_decision(self._posterior_for(checked).log_odds(checked))
 
     def score(
@@ -101,7 +101,7 @@ class BagPredictor(ClassifierMixin, BagModel):
             Whether an instance of the pooled model draws on its bag's own probability, and on any
             neighbours. Under the paper's model (eq. 12) each is always judged alone.
         """
-        checked = self._check_bags(bags, bag_ids)
+        checked = self._encode_bags(bags, bag_ids)
         posterior = self._posterior_for(checked)
         if not return_std:
             return checked.split(self._drop_output_axis(posterior.instance_mean(checked, context)))
@@ -124,7 +124,7 @@ class BagPredictor(ClassifierMixin, BagModel):
         """
         check_fraction("level", level)
         check_choice("of", of, ("probability", "share"))
-        checked = self._check_bags(bags, bag_ids)
+        checked = self._encode_bags(bags, bag_ids)
         tails = [(1 - level) / 2, (1 + level) / 2]
         if of == "share":
             counts = self._posterior_for(checked).count_interval(checked, tails).mT
@@ -147,9 +147,11 @@ class BagPredictor(ClassifierMixin, BagModel):
             being positive, bag after bag.
         """
         check_choice("of", of, ("bag", "instance"))
-        checked = self._check_bags(bags, bag_ids)
+        checked = self._encode_bags(bags, bag_ids)
         # (members, 2): the chains and draws of each.
-        shapes = np.array([member.posterior_["intercept"].shape for member in self._members()])
+        shapes = np.array(
+            [member.posterior_["intercept"].shape for member in self._class_estimators()]
+        )
         total = shapes.prod(1).sum()
         width = len(checked) if of == "bag" else checked.num_instances
         require_memory(
@@ -186,7 +188,7 @@ class BagPredictor(ClassifierMixin, BagModel):
             that stand for the kernel's centres. With several classes, `class` names the class
             explained, and the log odds are of that class against the rest.
         """
-        checked = self._check_bags(bags, bag_ids)
+        checked = self._encode_bags(bags, bag_ids)
         if not self._has_several:
             if label is not None:
                 raise ValueError("label is for several classes. With two, drop it.")
@@ -221,12 +223,12 @@ class BagPredictor(ClassifierMixin, BagModel):
         sizes = np.array([len(bag) for bag in self.instance_proba_])
         proba = np.concatenate(self.instance_proba_).reshape(sizes.sum(), -1)
         owners = np.repeat(np.arange(len(sizes)), sizes)
-        first = self._members()[0]
+        first = self._class_estimators()[0]
         is_modelled = [member is not None for member in getattr(self, "estimators_", [self])]
         is_pooled = isinstance(first._posterior, PooledClassifier)
         # A probability of zero leaves no doubt, which rules out dropped bags and classes.
         eligible = proba * np.outer(first._bag_ids.is_kept[owners], is_modelled)
-        rows, columns = most_doubtful(eligible, owners, n, at_random=is_pooled)
+        rows, columns = most_uncertain(eligible, owners, n, at_random=is_pooled)
         position = rows - (np.cumsum(sizes) - sizes)[owners[rows]]
         table = {"bag": first._bag_ids.ids[owners[rows]], "position": position}
         if self._has_several:
@@ -234,7 +236,7 @@ class BagPredictor(ClassifierMixin, BagModel):
         table |= {"probability": proba[rows, columns], "label": np.full(len(rows), np.nan)}
         return pd.DataFrame(table).infer_objects()
 
-    def _members(self) -> list[Any]:
+    def _class_estimators(self) -> list[Any]:
         if self._has_several:
             return [member for member in self.estimators_ if member is not None]
         return [self]
@@ -251,8 +253,8 @@ class BagPredictor(ClassifierMixin, BagModel):
 
     def _score_draws(self, bags: BagArray) -> np.ndarray:
         if self._has_grades:
-            return self._posterior.of_positive(
-                self._posterior.scores(self._posterior.see(bags)), bags.sizes
+            return self._posterior.positive_log_odds(
+                self._posterior.scores(self._posterior.project(bags)), bags.sizes
             )
         return self._posterior.log_odds_draws(bags)
 
@@ -268,7 +270,7 @@ class BagPredictor(ClassifierMixin, BagModel):
         rates = np.atleast_1d(np.concatenate(member.instance_proba_).mean(axis=0))
         labels = self._novelty.labels[:, slice(None) if output is None else [output]]
         novelty = self._novelty._replace(labels=labels)
-        return Cautious(member._posterior, novelty, rates)
+        return FarBagFallback(member._posterior, novelty, rates)
 
     def _explain(self, bags: BagArray, output: int) -> pd.DataFrame:
         """Return the table of `explain` for one class."""

@@ -7,7 +7,7 @@ from sklearn.base import RegressorMixin
 
 from bkm_jax.estimator.in_parts import in_parts
 from bkm_jax.estimator.types import BagsLike
-from bkm_jax.estimator.valued import ValueModel
+from bkm_jax.estimator.value_model import ValueModel
 from bkm_jax.fit.bag_data import BagData
 from bkm_jax.fit.numbers import fit_numbers
 from bkm_jax.model.checks import check_fraction
@@ -142,7 +142,7 @@ class BayesianKernelRegressor(RegressorMixin, ValueModel):
         With `return_std`, also return the standard deviation of a new measurement of it, which
         includes both the posterior's uncertainty and the noise.
         """
-        checked = self._check_bags(bags, bag_ids)
+        checked = self._encode_bags(bags, bag_ids)
         mean, spread = self._posterior.bag_moments(checked)
         return (mean, spread) if return_std else mean
 
@@ -153,7 +153,7 @@ class BayesianKernelRegressor(RegressorMixin, ValueModel):
         """Return (bags, 2): a central interval for a new measurement, of probability `level`."""
         check_fraction("level", level)
         tails = [(1 - level) / 2, (1 + level) / 2]
-        checked = self._check_bags(bags, bag_ids)
+        checked = self._encode_bags(bags, bag_ids)
         return self._posterior.interval(checked, tails)
 
     def score(

@@ -11,7 +11,7 @@ from bkm_jax.data.bags import from_table
 from bkm_jax.data.follow_up import read_follow_up
 from bkm_jax.estimator.in_parts import in_parts
 from bkm_jax.estimator.types import BagsLike
-from bkm_jax.estimator.valued import ValueModel
+from bkm_jax.estimator.value_model import ValueModel
 from bkm_jax.fit.bag_data import BagData
 from bkm_jax.fit.survival import fit_survival
 from bkm_jax.model.checks import check_fraction
@@ -133,7 +133,7 @@ class BayesianKernelSurvival(ValueModel):
 
         With `return_std`, also return its posterior standard deviation.
         """
-        checked = self._check_bags(bags, bag_ids)
+        checked = self._encode_bags(bags, bag_ids)
         mean, spread = self._posterior.bag_moments(checked)
         return (mean, spread) if return_std else mean
 
@@ -143,7 +143,7 @@ class BayesianKernelSurvival(ValueModel):
     ) -> np.ndarray:
         """Return (bags, 2): a central credible interval for each bag's risk."""
         check_fraction("level", level)
-        checked = self._check_bags(bags, bag_ids)
+        checked = self._encode_bags(bags, bag_ids)
         return self._posterior.interval(checked, [(1 - level) / 2, (1 + level) / 2])
 
     @in_parts
@@ -165,7 +165,7 @@ class BayesianKernelSurvival(ValueModel):
         times = np.atleast_1d(np.asarray(times, float))
         if times.ndim != 1 or not np.all(times >= 0):
             raise ValueError("times must be a list of numbers, 0 or more, in the training's unit.")
-        checked, posterior = self._check_bags(bags, bag_ids), self._posterior
+        checked, posterior = self._encode_bags(bags, bag_ids), self._posterior
         max_bags = max(_BLOCK_CELLS // (posterior.num_draws * max(len(times), 1)), 1)
         means, ends = [], []
         for part in checked.stretches(_BLOCK_INSTANCES, max_bags):

@@ -97,11 +97,13 @@ def evaluate(
         part = labelled[rows]
         return clone(model).fit(part, part.labels)
 
-    study = Study(task, labelled, bags.ids, groups, sites, fit)
+    validation = Validation(task, labelled, bags.ids, groups, sites, fit)
     splits = getattr(bags, "splits", None)
     if splits is not None and folds is None and repeats == 1:
-        return study.run([[given_split(splits)]], "the given split")
-    return study.cross_validate(folds, repeats, random_state, "bag" if groups is None else "group")
+        return validation.run([[given_split(splits)]], "the given split", random_state)
+    return validation.cross_validate(
+        folds, repeats, random_state, "bag" if groups is None else "group"
+    )
 
 
 def given_split(splits: np.ndarray) -> Split:
@@ -130,7 +132,7 @@ def make_folds(
     return [(train, test) for train, test in splits if len(test)]
 
 
-class Study(NamedTuple):
+class Validation(NamedTuple):
     """What `evaluate` and `bkm evaluate` share: labelled bags or images, and a way to fit them."""
 
     task: Task
@@ -161,15 +163,18 @@ class Study(NamedTuple):
         method = f"{len(plan[0])}-fold cross-validation by {unit}"
         if repeats > 1:
             method += f", {repeats} times over"
-        return self.run(plan, method)
+        return self.run(plan, method, seed)
 
-    def run(self, plan: list[list[Split]], method: str) -> Evaluation:
+    def run(self, plan: list[list[Split]], method: str, seed: int = 0) -> Evaluation:
         """Score the splits of `plan`, which has a list for each repeat. `method` describes it.
 
         A split with no train bags is for a model that is fitted already, and has no baselines.
+        `seed` is that of the folds by site.
         """
         can_fit = len(plan[0][0][0]) > 0
-        site_folds = self._site_folds(len(plan[0])) if can_fit and self.sites is not None else None
+        site_folds = (
+            self._site_folds(len(plan[0]), seed) if can_fit and self.sites is not None else None
+        )
         has_baselines = can_fit and isinstance(self.items, Bags)
         baselines = Baselines(self.task, as_bags(self.items)) if has_baselines else None
         by_site = None
@@ -193,7 +198,7 @@ class Study(NamedTuple):
         sources = getattr(self.items, "sources", {})
         return data | {f"{role} from": source for role, source in sources.items()}
 
-    def _site_folds(self, count: int) -> list[Split]:
+    def _site_folds(self, count: int, seed: int) -> list[Split]:
         """Return folds that hold out whole sites.
 
         A group that spans sites is left out of training wherever one of its bags is held out.
@@ -201,7 +206,7 @@ class Study(NamedTuple):
         sites = pd.factorize(np.asarray(self.sites), use_na_sentinel=False)[0]
         codes = self.group_codes
         count = max(min(count if count > 1 else DEFAULT_FOLDS, sites.max() + 1), 2)
-        folds = make_folds(sites, self.task.strata, count, 0, "sites")
+        folds = make_folds(sites, self.task.strata, count, seed, "sites")
         return [(train[~np.isin(codes[train], codes[test])], test) for train, test in folds]
 
     def _run_plan(

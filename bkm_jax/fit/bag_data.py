@@ -65,13 +65,15 @@ class BagData:
         **fit_arguments: Any,
     ) -> None:
         check_parameters(params)
-        self.given = params
+        self.params = params
         self.processes = processes = Processes.named(params.get("distribute"))
         values = {
             field.name: params[field.name] for field in fields(ModelSpec) if field.name in params
         }
         values |= {"kernel": Kernel(params["kernel"]), "prior": params["prior"] or Prior()}
-        self.spec = spec = ModelSpec(**values, doubts_direction=params.get("pos_label", 1) is None)
+        self.spec = spec = ModelSpec(
+            **values, pos_label_is_inferred=params.get("pos_label", 1) is None
+        )
         may_stream = not params.get("distribute")
         self.inputs = inputs = processes.run_local(
             lambda: read_inputs(bags, y, may_stream, **fit_arguments)
@@ -79,9 +81,9 @@ class BagData:
         if inputs.grades is not None and params.get("pos_label", 1) is None:
             # Of two ordered grades, the higher is positive.
             pos_label = inputs.grades[1] if len(inputs.grades) == 2 else None
-            self.given = params | {"pos_label": pos_label}
+            self.params = params | {"pos_label": pos_label}
         if inputs.codes and "pos_label" in params:
-            self.given = with_codes(params, inputs.codes)
+            self.params = with_codes(params, inputs.codes)
         default_model = PAPER if own_chains else None
         if checkpoint is not None and params["inference"] != "laplace":
             from bkm_jax.chains.checkpoint import stored_model
@@ -110,9 +112,12 @@ class BagData:
         self, y: Any, labels: dict[str, Any], class_weight: dict[Any, float] | str | None = None
     ) -> tuple[Training, Training]:
         """Check the labels of two classes. Return `Fit.training` and `Fit.sample`."""
-        training, sample = self.processes.load(self.bags, y, self.given["pos_label"], **labels)
-        weighed = training.weighed(class_weight)
-        return weighed, weighed if sample is training else sample.weighed(class_weight)
+        training, sample = self.processes.load(self.bags, y, self.params["pos_label"], **labels)
+        with_class_weights = training.with_class_weights(class_weight)
+        return (
+            with_class_weights,
+            with_class_weights if sample is training else sample.with_class_weights(class_weight),
+        )
 
     def bag_ids(self, first: np.ndarray, centres: np.ndarray) -> BagIds:
         """Return the bags' ids, and the bag and position of each kernel centre.

@@ -21,7 +21,7 @@ from bkm_jax.posterior.several import OneVersusRest, Several
 def two_classes(data: BagData) -> Fit:
     """Return the fit of whichever model was asked for to two classes, ready to run."""
     inputs = data.inputs
-    training, sample = data.labelled(inputs.y, inputs.labels, data.given["class_weight"])
+    training, sample = data.labelled(inputs.y, inputs.labels, data.params["class_weight"])
     if data.model_name != PAPER:
         return PooledFit(data, Labels(), [training], [sample])
     from bkm_jax.fit.paper import PaperFit
@@ -42,7 +42,7 @@ def fit_several(
     is_modelled = np.asarray(present.any(axis=0) & ~present.all(axis=0))
     if not is_modelled.any():
         raise ValueError("Every bag has the same labels. Add bags with others.")
-    data.spec = replace(data.spec, doubts_direction=False)
+    data.spec = replace(data.spec, pos_label_is_inferred=False)
     modelled = np.flatnonzero(is_modelled).tolist()
     trainings = [_training_of_class(data, labels, index) for index in modelled]
     shared = is_modelled, Several.rates_of(present), labels.is_exclusive
@@ -70,7 +70,7 @@ def _fit_one_versus_rest(
 
     fits = {index: PaperFit(data, training, training) for index, training in trainings.items()}
     results, interrupted = [], False
-    with claim(None if data.given["inference"] == "laplace" else folder):
+    with claim(None if data.params["inference"] == "laplace" else folder):
         for index, fit in fits.items():
             sampled: list[Result] = []
             if not interrupted:
@@ -82,7 +82,7 @@ def _fit_one_versus_rest(
 
 def _training_of_class(data: BagData, several: SeveralLabels, index: int) -> Training:
     """Return the `Training` of the class `index` against the rest, with the classes' weights."""
-    labels, class_weight = dict(data.inputs.labels), data.given["class_weight"]
+    labels, class_weight = dict(data.inputs.labels), data.params["class_weight"]
     present, names = several.present, several.classes.tolist()
     if isinstance(class_weight, dict):
         by_class = class_weights(class_weight, names)

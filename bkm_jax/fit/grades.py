@@ -13,7 +13,7 @@ from bkm_jax.outcomes.grades import Grades
 
 def graded(data: BagData, names: pd.Index) -> PooledFit:
     """Return the fit to ordered grades, ready to run. `names` has them from the lowest up."""
-    inputs, params = data.inputs, data.given
+    inputs, params = data.inputs, data.params
     grades = names.get_indexer(inputs.y)
     if grades.min() < 0:
         raise ValueError(f"{data.bags.name(grades.argmin())} has no grade. Give it one or drop it.")
@@ -30,7 +30,7 @@ def graded(data: BagData, names: pd.Index) -> PooledFit:
     outcome = Grades.of(grades, weights / weights.mean(), len(names))
     # Even if these bags lack the first grades or the last, some must count as positive.
     is_positive = grades >= np.clip(outcome.first_positive, grades.min() + 1, grades.max())
-    data.spec = replace(data.spec, doubts_direction=False)
+    data.spec = replace(data.spec, pos_label_is_inferred=False)
     training = data.labelled(1 * is_positive, inputs.labels | {"sample_weight": weights})[0]
     training = replace(training, classes=np.array(names.tolist()), values=1.0 * grades)
     return PooledFit(data, outcome, [training], [training])

@@ -26,7 +26,9 @@ def fit_numbers(data: BagData, folder: Folder) -> tuple[list[Result], Training, 
 
     There is one result, or none if Ctrl-C came before the first draw.
     """
-    training = gather_values(data.bags, data.inputs.y, **data.inputs.labels).weighed(None)
+    training = gather_values(data.bags, data.inputs.y, **data.inputs.labels).with_class_weights(
+        None
+    )
     outcome = Numbers.of(training.values, training.bags.sizes, is_sum=False)
     fit = PooledFit(data, outcome, [training], [training])
     if data.model_name == PAPER and folder is not None:

@@ -29,26 +29,26 @@ from bkm_jax.fit.path import DIAGNOSTIC_INSTANCES, MIN_SAMPLE_BAGS, Fit, Result
 from bkm_jax.model.products import one_blas_thread
 from bkm_jax.model.thresholds import START_SAMPLE_INSTANCES
 from bkm_jax.posterior.diagnostics import (
-    Rows,
     Summary,
+    SummaryRows,
     diagnose,
+    diagnose_predictions,
     disagreeing,
     share_of_goal,
     traces_of,
-    watch,
 )
 from bkm_jax.posterior.draws import Draws, collect
 from bkm_jax.posterior.mixing import superchains
 from bkm_jax.posterior.paper import Moving, PaperPosterior
 from bkm_jax.posterior.pooling import Pooling
+from bkm_jax.sampler.curvature import RowCurvature
 from bkm_jax.sampler.frozen import PATH_LENGTH, FrozenState
 from bkm_jax.sampler.frozen import step as frozen_step
-from bkm_jax.sampler.layout import Layout, Sizes, make_layout
-from bkm_jax.sampler.problem import Effort, Problem, build_problem
-from bkm_jax.sampler.stiffness import RowCurvature
+from bkm_jax.sampler.layout import Layout, LayoutSizes, make_layout
+from bkm_jax.sampler.problem import Problem, SweepPlan, build_problem
 from bkm_jax.search import laplace
 from bkm_jax.search.blocks import scratch_room
-from bkm_jax.search.candidates import needs
+from bkm_jax.search.candidates import required_bytes
 from bkm_jax.search.choose import choose
 from bkm_jax.search.grid import first_supervision
 from bkm_jax.search.likelihood import Likelihood
@@ -70,15 +70,19 @@ class PaperFit(Fit):
 
     def __init__(self, data: BagData, training: Training, sample: Training) -> None:
         super().__init__(data, training, sample)
-        self.processes.run_local(lambda: training.evidence(first_supervision(self.spec, training)))
+        self.processes.run_local(
+            lambda: training.label_factors(first_supervision(self.spec, training))
+        )
         params, total = self.params, training.num_instances
         moves = params["parameter_expansion"], params["hamiltonian"]
-        self.effort = Effort.of(self.spec.expected_active(total), params["pool_size"], *moves)
+        self.sweep_plan = SweepPlan.of(
+            self.spec.expected_active(total), params["pool_size"], *moves
+        )
         lengths = params["num_warmup"], params["num_samples"], params["thinning"]
         self._may_freeze = params["freeze_centres"] and params["num_samples"] is None
         self.stages = gibbs_stages(total, self.num_chains, *lengths, self._may_freeze)
         self._moving_record: Record | None = None
-        self._diagnosed: dict[tuple[int, ...], Rows] = {}
+        self._diagnosed: dict[tuple[int, ...], SummaryRows] = {}
         self._stored_pooling: Pooling | None = None
 
     def modes(self) -> PaperPosterior:
@@ -103,26 +107,26 @@ class PaperFit(Fit):
     def memory_need(self, num_instances: int) -> memory.Need:
         bags, num_draws = self.training.bags, self.num_chains * self.stages[-1].num_samples
         shape = num_instances, bags.stored_width, bags.features.shape[1]
-        return memory.gibbs_need(shape, self.effort, num_draws)
+        return memory.gibbs_need(shape, self.sweep_plan, num_draws)
 
     def problems(self, modes: Modes) -> list[Problem]:
-        processes, start = self.processes, modes.for_chains
+        processes, start = self.processes, modes.sampled_model
         supervision = start.settings.supervision
         masks = processes.run_local(lambda: processes.device_masks(self.training.bags.sizes))
         parts = [self.training.select(mask) for mask in masks]
 
-        def lay_out(min_sizes: Sizes | None) -> list[Layout]:
+        def lay_out(min_sizes: LayoutSizes | None) -> list[Layout]:
             return processes.run_local(
-                lambda: [make_layout(part.evidence(supervision), min_sizes) for part in parts]
+                lambda: [make_layout(part.label_factors(supervision), min_sizes) for part in parts]
             )
 
-        def all_sizes(layouts: list[Layout]) -> set[Sizes]:
-            return set().union(*processes.all_gather(lambda: set(map(Sizes.of, layouts))))
+        def all_sizes(layouts: list[Layout]) -> set[LayoutSizes]:
+            return set().union(*processes.all_gather(lambda: set(map(LayoutSizes.of, layouts))))
 
         # Every device runs one program, so each axis is lengthened to the longest of its kind.
         layouts = lay_out(None)
         while len(sizes := all_sizes(layouts)) > 1:
-            layouts = lay_out(Sizes(*map(max, *sizes)))
+            layouts = lay_out(LayoutSizes(*map(max, *sizes)))
         self._parts = list(zip(parts, layouts, strict=True))
 
         def build(part: Training, layout: Layout) -> Problem:
@@ -132,7 +136,7 @@ class PaperFit(Fit):
             gradient = Likelihood(part, supervision, by_instance=True).gradient(around[0])
             curvature = RowCurvature.sample(gradient, len(layout.known))
             problem = build_problem(
-                features, layout, around, curvature, start.settings, self.effort, *whole
+                features, layout, around, curvature, start.settings, self.sweep_plan, *whole
             )
             split = replace(problem, first=np.int32(part.first[0]), axis_name=AXIS)
             return split if processes.splits_bags else problem
@@ -196,7 +200,7 @@ class PaperFit(Fit):
         num_chains = self.params["num_chains"] or 2 * self.num_chains
         axis_name = AXIS if self.processes.splits_bags else None
         problems = [
-            frozen.problem(modes.for_chains.settings, part.bags.features, layout, axis_name)
+            frozen.problem(modes.sampled_model.settings, part.bags.features, layout, axis_name)
             for part, layout in self._parts
         ]
         positions = frozen.starts[superchains(num_chains) % len(frozen.starts)]
@@ -231,7 +235,7 @@ class PaperFit(Fit):
         posterior: Any = modes.with_chains(self._draws(modes, record), bags)
         if self._stored_pooling:
             posterior = replace(posterior, pooling=self._stored_pooling)
-        sampled = with_moving_centres = posterior.for_chains
+        sampled = with_moving_centres = posterior.sampled_model
         if self._moving_record:
             draws = self._draws(modes, self._moving_record)
             r_hat = self._diagnose(modes, self._moving_record)["r_hat"]
@@ -263,7 +267,7 @@ class PaperFit(Fit):
         def features_of(instances: np.ndarray) -> np.ndarray:
             return self.processes.features_of(self.training, instances)
 
-        return collect(record, features_of, modes.for_chains.settings)
+        return collect(record, features_of, modes.sampled_model.settings)
 
     def _inclusion(self, model: PaperPosterior) -> np.ndarray:
         return model.draws.inclusion(self.training.num_instances)[self.training.numbers()]
@@ -271,14 +275,14 @@ class PaperFit(Fit):
     def _diagnose(self, modes: Modes, record: Record) -> Summary:
         return diagnose(traces_of(record), self._diagnose_predictions(modes, record))
 
-    def _diagnose_predictions(self, modes: Modes, record: Record) -> Rows:
+    def _diagnose_predictions(self, modes: Modes, record: Record) -> SummaryRows:
         """Diagnose the predictions for a sample of the training bags, once for each record."""
         # Only the frozen chains record an acceptance, which tells their record from a Gibbs one.
         key = (*record["centres"].shape, "acceptance" in record)
         if key not in self._diagnosed:
             bags = self.diagnostic_bags()
-            model = modes.for_chains.with_chains(self._draws(modes, record), bags)
-            [self._diagnosed[key]] = watch(
+            model = modes.sampled_model.with_chains(self._draws(modes, record), bags)
+            [self._diagnosed[key]] = diagnose_predictions(
                 "probability",
                 lambda part: expit(model.log_odds_draws(part)),
                 model.instance_draws,
@@ -293,7 +297,7 @@ class PaperFit(Fit):
         If chains follow, a sample serves when there is nothing to choose or all bags would not fit.
         """
         processes, sample = self.processes, self.sample
-        needed, scratch = needs(sample)
+        needed, scratch = required_bytes(sample)
         task = f"Finding modes on {len(sample.known):,} instances"
         free = self.params["max_memory"] or min(processes.all_gather(host_memory))
         room = min(processes.all_gather(scratch_room)) if scratch else 0
@@ -303,7 +307,7 @@ class PaperFit(Fit):
             )
         elif needed > free or scratch > room or not self.spec.has_choices:
             sample = sample.sample(START_SAMPLE_INSTANCES, _MIN_SEARCH_BAGS, self.seed)
-            scratch = needs(sample)[1]
+            scratch = required_bytes(sample)[1]
         if scratch > room:
             raise ValueError(
                 f"{task} needs about {scratch / 1e9:.3g} GB of temporary files but there is room "

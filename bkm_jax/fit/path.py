@@ -18,7 +18,7 @@ from bkm_jax.fit.bag_data import BagData
 from bkm_jax.fit.own_chains import Origin, read_origin
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.types import FilePath
-from bkm_jax.posterior.diagnostics import Rows
+from bkm_jax.posterior.diagnostics import SummaryRows
 from bkm_jax.posterior.export import BagDraws
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Result(NamedTuple):
     """(instances,) each training instance's probability of being positive, given the labels."""
     inclusion_proba: np.ndarray | None = None
     """(instances,) how much each training instance serves as a prototype."""
-    predictions: Rows | None = None
+    predictions: SummaryRows | None = None
     """R-hat and effective sample sizes of the predictions for a sample of the training bags."""
     bag_draws: BagDraws | None = None
 
@@ -73,7 +73,7 @@ class Fit(ABC):
     default_chains = 4
 
     def __init__(self, data: BagData, training: Training, sample: Training) -> None:
-        self.spec, self.params, self.processes = data.spec, data.given, data.processes
+        self.spec, self.params, self.processes = data.spec, data.params, data.processes
         self.model_name, self.seed = data.model_name, data.seed
         self.training, self.sample = training, sample
         self.runs_chains = self.params["inference"] != "laplace"
@@ -119,7 +119,7 @@ class Fit(ABC):
         modes = self.modes()
         return replace(self.problems(modes)[0], origin=self._origin(modes).packed())
 
-    def adopt(self, draws: Any, folder: Folder) -> list[Result]:
+    def from_user_draws(self, draws: Any, folder: Folder) -> list[Result]:
         """Return what `run` would, from a user's own chains on `problem`."""
         if folder is not None or self.params.get("distribute") or not self.runs_chains:
             raise ValueError(

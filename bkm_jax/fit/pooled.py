@@ -24,14 +24,14 @@ from bkm_jax.outcomes.classes import Classes
 from bkm_jax.outcomes.outcome import Outcome
 from bkm_jax.outcomes.survival import Survival
 from bkm_jax.pooled import assembly, training_bags
-from bkm_jax.pooled.basis import MOST_FUNCTIONS
-from bkm_jax.pooled.design import Tiling, describe
+from bkm_jax.pooled.basis import MAX_FUNCTIONS
+from bkm_jax.pooled.design import Tiling, evaluate_basis
 from bkm_jax.pooled.expansion import Target
-from bkm_jax.pooled.mass import inverse_mass_root, standing_for
+from bkm_jax.pooled.mass import inverse_mass_root, reweighted
 from bkm_jax.pooled.mode import Mode
 from bkm_jax.pooled.regressor import PooledValues
 from bkm_jax.pooled.start import BagLabels, PooledModes, find_modes
-from bkm_jax.posterior.diagnostics import Rows, diagnose, share_of_goal, watch
+from bkm_jax.posterior.diagnostics import SummaryRows, diagnose, diagnose_predictions, share_of_goal
 
 if TYPE_CHECKING:
     from bkm_jax.chains.checkpoint import Checkpoint
@@ -65,7 +65,7 @@ class PooledFit(Fit):
         if not self.training.has_values:
             # This refuses a negative bag with a known positive instance, and an empty positive bag.
             self.processes.run_local(
-                lambda: [training.evidence(Constraints()) for training in trainings]
+                lambda: [training.label_factors(Constraints()) for training in trainings]
             )
         self.default_chains = (
             _DEFAULT_CHAINS if len(trainings) <= 2 else _DEFAULT_CHAINS_FOR_SEVERAL
@@ -76,7 +76,7 @@ class PooledFit(Fit):
         self._thins = params["num_samples"] is None
         self._target: Target | None = None
         self._mode: Mode | None = None
-        self._diagnosed: dict[tuple[int, ...], list[Rows]] = {}
+        self._diagnosed: dict[tuple[int, ...], list[SummaryRows]] = {}
 
     def digest(self) -> str:
         digest = self.training.digest()
@@ -89,7 +89,7 @@ class PooledFit(Fit):
         bags, labels = self._bags_and_labels(self.samples)
         if self.params["max_memory"] and not self.runs_chains:
             task = f"Finding modes on {bags.num_instances:,} instances"
-            needed = 4 * MOST_FUNCTIONS * bags.num_instances
+            needed = 4 * MAX_FUNCTIONS * bags.num_instances
             require_memory(needed, task, "Use fewer instances.", self.params["max_memory"])
         spec: Any = self.spec
         if spec.learns_widths:
@@ -110,7 +110,7 @@ class PooledFit(Fit):
     def memory_need(self, num_instances: int) -> "Need":
         from bkm_jax.chains.memory import pooled_need
 
-        return pooled_need(num_instances, MOST_FUNCTIONS, len(self.trainings))
+        return pooled_need(num_instances, MAX_FUNCTIONS, len(self.trainings))
 
     def problems(self, modes: PooledModes) -> list["PooledProblem"]:
         from bkm_jax.chains.devices import AXIS
@@ -133,7 +133,7 @@ class PooledFit(Fit):
         problems = []
         for mask in masks:
             part = bags.select(mask)
-            described = describe(modes.basis, part, Tiling(length, num_tiles))
+            described = evaluate_basis(modes.basis, part, Tiling(length, num_tiles))
             target = modes.target(described, part, labels.select(mask, bags.sizes))
             problem = build_problem(
                 target, modes.position, root, padded_bags(num_bags), num_labelled
@@ -203,7 +203,7 @@ class PooledFit(Fit):
         bags, labels = self._bags_and_labels(self.trainings)
         target = self._shared_target(modes)
         if self.processes.splits_bags:
-            target = modes.target(describe(modes.basis, bags), bags, labels)
+            target = modes.target(evaluate_basis(modes.basis, bags), bags, labels)
         results = [Result(posterior, output_traces) for output_traces in traces]
         with one_blas_thread():
             # A partial likelihood does not split into a term for each bag.
@@ -235,7 +235,11 @@ class PooledFit(Fit):
             training.values if training.has_values else training.label for training in trainings
         ]
         # A sample of split data over-represents the rare class, which these weights undo.
-        balance = 1 if first is self.training else first.stands_for() / first.stands_for().mean()
+        balance = (
+            1
+            if first is self.training
+            else first.sampling_weights() / first.sampling_weights().mean()
+        )
         weighted = trainings[:1] if isinstance(self.outcome, Classes) else trainings
         weights = np.column_stack([training.weights * balance for training in weighted])
         known = np.column_stack([training.known for training in trainings])
@@ -248,7 +252,7 @@ class PooledFit(Fit):
         """Return the posterior density on the bags that every process has, computed once."""
         if self._target is None:
             bags, labels = self._bags_and_labels(self.samples)
-            self._target = modes.target(describe(modes.basis, bags), bags, labels)
+            self._target = modes.target(evaluate_basis(modes.basis, bags), bags, labels)
         return self._target
 
     def _subsampled_target(self, modes: PooledModes) -> Target:
@@ -258,7 +262,7 @@ class PooledFit(Fit):
         count = max(round(len(sizes) * MASS_SAMPLE_INSTANCES / sizes.sum()), _MIN_MASS_BAGS)
         subsample = target.select(np.random.default_rng(0).permutation(len(sizes)) < count)
         total = self.training.class_counts.sum() if self.processes.splits_bags else len(sizes)
-        return standing_for(subsample, total / len(subsample.design.sizes))
+        return reweighted(subsample, total / len(subsample.design.sizes))
 
     def _inverse_mass_root(self, modes: PooledModes, positions: np.ndarray) -> np.ndarray:
         with one_blas_thread():
@@ -290,7 +294,7 @@ class PooledFit(Fit):
             for output in range(len(self.trainings))
         ]
 
-    def _diagnose_predictions(self, modes: PooledModes, record: Record) -> list[Rows]:
+    def _diagnose_predictions(self, modes: PooledModes, record: Record) -> list[SummaryRows]:
         """Diagnose the predictions for a sample of the training bags, once for each record."""
         shape = num_chains, _, num_outputs = record["centre"].shape
         if shape not in self._diagnosed:
@@ -298,12 +302,14 @@ class PooledFit(Fit):
             arguments = (num_chains, num_outputs), self.diagnostic_bags()
             if isinstance(model, PooledValues):
                 of_bags = lambda bags: model.number_draws(bags)[..., None]  # noqa: E731
-                self._diagnosed[shape] = watch("value", of_bags, model.value_draws, *arguments)
+                self._diagnosed[shape] = diagnose_predictions(
+                    "value", of_bags, model.value_draws, *arguments
+                )
             else:
                 # The link's noise is independent between draws, and would hide a disagreement.
                 model = replace(model, link=model.link._replace(spreads=0 * model.link.spreads))
                 of_bags = lambda bags: expit(model.log_odds_draws(bags))  # noqa: E731
-                self._diagnosed[shape] = watch(
+                self._diagnosed[shape] = diagnose_predictions(
                     "probability", of_bags, model.instance_draws, *arguments
                 )
         return self._diagnosed[shape]

@@ -18,7 +18,7 @@ def fit_survival(data: BagData, folder: Folder) -> tuple[list[Result], Training,
     There is one result, with its baseline hazard, or none if Ctrl-C came before the first draw.
     """
     inputs, outcome = data.inputs, Survival()
-    training = gather_follow_up(data.bags, inputs.y, **inputs.labels).weighed(None)
+    training = gather_follow_up(data.bags, inputs.y, **inputs.labels).with_class_weights(None)
     results, interrupted = PooledFit(data, outcome, [training], [training]).run(folder)
     for index, result in enumerate(results):
         posterior = result.posterior

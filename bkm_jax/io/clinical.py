@@ -7,7 +7,7 @@ import pandas as pd
 
 from bkm_jax.io import labels
 from bkm_jax.io.errors import DataFileError, listing, quote
-from bkm_jax.io.events import event_of, may_mean_censored, what_it_means
+from bkm_jax.io.events import censoring_question, may_mean_censored, parse_event
 from bkm_jax.io.grammar import as_number, is_missing, looks_numeric
 from bkm_jax.io.keys import without_zero_decimals
 from bkm_jax.io.numbers import number_matrix
@@ -26,7 +26,7 @@ def events(
     `event_value`, if given, is the cell's text that marks an event.
     """
     codes, cells = table.factorize(column)
-    observed = np.array([event_of(cell) for cell in cells])
+    observed = np.array([parse_event(cell) for cell in cells])
     name = table.names[column]
     remedy = "Set `event_value` to the value that marks an event."
     if missing := [code for code, cell in enumerate(cells) if is_missing(cell)]:
@@ -39,7 +39,7 @@ def events(
             raise table.error(problem, column=column)
         observed = (np.array(keys) == key).astype(float)
     elif may_mean_censored(name) and all(looks_numeric(c) or _is_yes_or_no(c) for c in cells):
-        raise table.error(f"{what_it_means(name)} {remedy}", column=column)
+        raise table.error(f"{censoring_question(name)} {remedy}", column=column)
     elif np.isnan(observed).any():
         raise table.error(f"which of {listing(cells)} is the event? {remedy}", column=column)
     return labels.value_per_bag(table, column, observed[codes].astype(int), bag, ids, "event")

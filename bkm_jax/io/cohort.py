@@ -25,7 +25,7 @@ from bkm_jax.io.slide import (
     EmptySlideError,
     Slide,
     SlideFiles,
-    look_at,
+    inspect_slide,
     torchmil_array,
     torchmil_root,
 )
@@ -121,7 +121,7 @@ def _nonempty_slides(paths: list[Path], max_bytes: int) -> dict[Path, Slide]:
     slides, errors = {}, []
     for path in paths:
         try:
-            slides[path] = look_at(path, max_bytes)
+            slides[path] = inspect_slide(path, max_bytes)
         except EmptySlideError as error:
             errors.append(error)
     if not slides:
@@ -137,7 +137,7 @@ def _nonempty_slides(paths: list[Path], max_bytes: int) -> dict[Path, Slide]:
 
 def read_slide(path: Path, max_bytes: int) -> BagFile:
     """Check the file of one slide, and return it as a single unlabelled bag."""
-    return _as_bag_file([look_at(path, max_bytes)], read_labels=False)
+    return _as_bag_file([inspect_slide(path, max_bytes)], read_labels=False)
 
 
 def _as_bag_file(slides: list[Slide], read_labels: bool) -> BagFile:

@@ -14,7 +14,7 @@ _WORDS = dict.fromkeys(_EVENT.split(), 1.0) | dict.fromkeys(_NO_EVENT.split(), 0
 _CENSORING_NAME = re.compile("cens|alive|living|surviv(ed|or)")
 
 
-def event_of(cell: str) -> float:
+def parse_event(cell: str) -> float:
     """Return 1 for an event, 0 for none, and NaN for any other text."""
     if (number := as_number(cell)) in (0, 1):
         return number
@@ -27,6 +27,6 @@ def may_mean_censored(name: object) -> bool:
     return _CENSORING_NAME.search(str(name).casefold()) is not None
 
 
-def what_it_means(name: object) -> str:
+def censoring_question(name: object) -> str:
     """Return the question to put to the user about a column in which 1 may mean censored."""
     return f"In the column {name!r}, does 1 mean that the event was seen, or that it was censored?"

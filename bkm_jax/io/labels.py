@@ -15,9 +15,9 @@ from bkm_jax.io.errors import listing, quote, warn
 from bkm_jax.io.grammar import as_number, is_missing, looks_numeric
 from bkm_jax.io.numbers import number_matrix
 from bkm_jax.io.table import Table, merge_equal, name_key
-from bkm_jax.io.words import PAIRED, PLACEHOLDER_CODES, PLACEHOLDER_WORDS, PLAIN
+from bkm_jax.io.words import BINARY_LETTERS, BINARY_WORDS, PLACEHOLDER_CODES, PLACEHOLDER_WORDS
 
-_WORDS = dict.fromkeys(PLAIN, "1") | dict.fromkeys(PLAIN.values(), "0")
+_WORDS = dict.fromkeys(BINARY_WORDS, "1") | dict.fromkeys(BINARY_WORDS.values(), "0")
 _LIST_MARKS = "[;|]|,(?! )"
 # A magnitude. Smaller whole numbers are taken for class codes and respelt, as '1.0' is to '1'.
 # Larger ones may be ids, and keep their spelling.
@@ -50,7 +50,7 @@ def factorize_labels(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
             cell = str(int(number))
         values.append("" if is_missing(cell) else seen.setdefault(cell.casefold(), cell))
     words = _WORDS | ({} if "0" in seen else {"-1": "0"})
-    for yes, no in PAIRED.items():
+    for yes, no in BINARY_LETTERS.items():
         if set(seen) == {yes, no}:
             words = {yes: "1", no: "0"}
     if set(seen) <= {*words, "-1"}:

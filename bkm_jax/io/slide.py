@@ -81,7 +81,7 @@ class SlideFiles(Sequence[np.ndarray]):
         return replace(self, slides=selected) if isinstance(key, slice) else self.read(selected)
 
 
-def look_at(path: Path, max_bytes: int) -> Slide:
+def inspect_slide(path: Path, max_bytes: int) -> Slide:
     """Check a slide's file, and return its description without keeping its arrays."""
     with _opened(path, max_bytes) as arrays:
         stored = _features(path, arrays, max_bytes)

@@ -1,12 +1,12 @@
 """The words in which people write labels and splits."""
 
-PLAIN = {"1": "0", "yes": "no", "true": "false", "positive": "negative", "pos": "neg"}
+BINARY_WORDS = {"1": "0", "yes": "no", "true": "false", "positive": "negative", "pos": "neg"}
 """Positive labels, each with its negative, that are unambiguous even without the other."""
 
-PAIRED = {"y": "n", "t": "f", "p": "n", "+": "-"}
+BINARY_LETTERS = {"y": "n", "t": "f", "p": "n", "+": "-"}
 """Labels that are binary only as a pair. Alone, a letter could be an initial and a dash missing."""
 
-CLASSES = {
+BINARY_CLASS_NAMES = {
     "present": "absent",
     "active": "inactive",
     "tumor": "normal",

@@ -57,7 +57,7 @@ def hamiltonian_move(
         index: Array, carry: tuple[_PathPoint, _PathPoint]
     ) -> tuple[_PathPoint, _PathPoint]:
         first, current = carry
-        position = current.point.position + (index > 0) * size * times_rows(
+        position = current.point.position + (index > 0) * size * rowwise_matmul(
             current.momentum, transposed
         )
         (value, evaluation), gradient = jax.value_and_grad(log_density, has_aux=True)(
@@ -68,7 +68,9 @@ def hamiltonian_move(
             gradient = lax.pmean(gradient, problem.axis_name)
         kick = jnp.where((index == 0) | (index == problem.num_leaps), size / 2, size)
         current = _PathPoint(
-            Point(position, evaluation), value, current.momentum + kick * times_rows(gradient, root)
+            Point(position, evaluation),
+            value,
+            current.momentum + kick * rowwise_matmul(gradient, root),
         )
         return _tree_where(index == 0, current, first), current
 
@@ -82,7 +84,7 @@ def hamiltonian_move(
     return _tree_where(uniform < acceptance, end.point, first.point), acceptance.astype(jnp.float32)
 
 
-def times_rows(rows: Array, matrices: Array | None) -> Array:
+def rowwise_matmul(rows: Array, matrices: Array | None) -> Array:
     """Return rows[i] @ matrices[i] for each i, or the rows unchanged if `matrices` is None."""
     if matrices is None:
         return rows

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 
 import numpy as np
 
-NUM_SETTLING = 5
+NUM_SETTLING_SWEEPS = 5
 """Sweeps before warm-up. They leave γ alone: until z and β agree, most centres would die."""
 
 # The rows in a tile, few enough that its kernel columns fit in a CPU's cache.

@@ -11,7 +11,7 @@ from bkm_jax.model.prior import Prior
 from bkm_jax.model.types import Matrix
 
 CHOOSABLE = ("supervision", "standardize", "kernel_width", "pooling")
-MOST_ACTIVE = 200
+MAX_DEFAULT_ACTIVE = 200
 """The most centres that the paper's model expects by default, since each slows every sweep."""
 # The fewest centres that it expects by default, to keep the classifier flexible on small data.
 _MIN_ACTIVE = 60
@@ -36,7 +36,7 @@ class ModelSpec:
     """None for a regressor."""
     noise: float | None = None
     """A regressor's noise, if the user gave it."""
-    doubts_direction: bool = False
+    pos_label_is_inferred: bool = False
     """Whether the positive class was only inferred from the labels' names."""
 
     def is_open(self, name: str) -> bool:
@@ -84,4 +84,4 @@ class ModelSpec:
         if self.num_active is not None:
             return min(self.num_active, _MAX_ACTIVE_SHARE * num_instances)
         default = max(_MIN_ACTIVE, _ACTIVE_PER_ROOT * num_instances**0.5)
-        return min(MOST_ACTIVE, default, num_instances / 2)
+        return min(MAX_DEFAULT_ACTIVE, default, num_instances / 2)

@@ -1,6 +1,6 @@
 """What a bag's label says about its instances (paper §3).
 
-In the paper's model every kind of supervision comes down to `Evidence`: labels known for some
+In the paper's model every kind of supervision comes down to `LabelFactor`: labels known for some
 instances, and a log-weight on the count of positives in each bag. The sampler sees nothing else.
 """
 
@@ -167,7 +167,7 @@ def _as_int(count: Any) -> Any:
     return count.astype(int) if np.ndim(count) else int(count)
 
 
-class Evidence(NamedTuple):
+class LabelFactor(NamedTuple):
     """All that is known about the labels of one bag."""
 
     known: np.ndarray
@@ -178,10 +178,10 @@ class Evidence(NamedTuple):
     """The constant that was subtracted from `log_weights` to make the largest 0."""
 
 
-def combine(known: np.ndarray, log_weights: np.ndarray) -> Evidence | None:
+def combine(known: np.ndarray, log_weights: np.ndarray) -> LabelFactor | None:
     """Join known labels to weights on the whole bag's count; None if they contradict."""
     positives = np.count_nonzero(known == 1)
     weights = log_weights[positives : positives + np.count_nonzero(known == UNKNOWN) + 1]
     if not np.isfinite(weights).any():
         return None
-    return Evidence(known, weights - weights.max(), weights.max())
+    return LabelFactor(known, weights - weights.max(), weights.max())

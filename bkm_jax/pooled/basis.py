@@ -17,7 +17,7 @@ from bkm_jax.model.spec import ModelSpec
 from bkm_jax.model.types import Matrix
 from bkm_jax.pooled.views import KernelSum, View
 
-MOST_FUNCTIONS = 256
+MAX_FUNCTIONS = 256
 """The most basis functions. A leapfrog step takes time in proportion to their number."""
 
 # The default number of centres. More scored no better on the benchmark sets.
@@ -149,7 +149,7 @@ def _principal_components(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     """Return the leading variances of centred features, if any, and their directions."""
     variances, vectors = linalg.eigh(features.T @ features / len(features), driver="evd")
     min_variance = max(_MIN_RELATIVE_EIGENVALUE / 10 * variances.sum(), 1e-10)
-    kept = np.flatnonzero(variances > min_variance)[::-1][:MOST_FUNCTIONS]
+    kept = np.flatnonzero(variances > min_variance)[::-1][:MAX_FUNCTIONS]
     return variances[kept], vectors[:, kept]
 
 

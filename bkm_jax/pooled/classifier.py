@@ -14,8 +14,8 @@ from bkm_jax.pooled.posterior import PooledPosterior, ProjectedBags
 from bkm_jax.posterior import shares
 from bkm_jax.posterior.classifier import (
     EMPTY_LOG_ODDS,
-    Blocks,
     Classifier,
+    DrawBatches,
     mean_log_odds,
     moments,
     probabilities,
@@ -56,14 +56,14 @@ class PooledClassifier(PooledPosterior, Classifier):
 
     def log_odds_draws(self, bags: BagArray) -> np.ndarray:
         def of_batch(part: BagArray) -> np.ndarray:
-            non_empty = self._log_odds(self.see(part))[..., self._shown_outputs]
+            non_empty = self._log_odds(self.project(part))[..., self._shown_outputs]
             log_odds = np.full((len(non_empty), len(part), non_empty.shape[2]), EMPTY_LOG_ODDS)
             log_odds[:, part.sizes > 0] = non_empty
             return log_odds
 
         return self.by_sorted_batch(bags, of_batch)
 
-    def instance_draws(self, bags: BagArray, context: bool = True) -> Blocks:
+    def instance_draws(self, bags: BagArray, context: bool = True) -> DrawBatches:
         blocks = self._instance_probabilities(bags, context)
         return ((rows, block[..., self._shown_outputs]) for rows, block in blocks)
 
@@ -80,7 +80,7 @@ class PooledClassifier(PooledPosterior, Classifier):
         usual_shares = expit(logit(link.share) + link.sensitivity * errors)
 
         def counts_of(part: BagArray) -> np.ndarray:
-            projected, is_filled = self.see(part), part.sizes > 0
+            projected, is_filled = self.project(part), part.sizes > 0
             smoothed, means, gain = self._smoothed(projected, part.coords)
             instance_blocks = partial(self._draws_around, link.log_odds(means), smoothed, gain)
             counts, used_draws = shares.count_draws(instance_blocks, usual_shares, part)
@@ -97,33 +97,37 @@ class PooledClassifier(PooledPosterior, Classifier):
             rest = np.zeros((part.num_instances, self.num_outputs))
             if not part.num_instances:
                 return rest
-            projected, rest_sizes = self.see(part), np.repeat(part.sizes - 1, part.sizes)
+            projected, rest_sizes = self.project(part), np.repeat(part.sizes - 1, part.sizes)
             for rows, scores in self.scores_without_each(projected):
-                rest[rows] = mean_log_odds(self.of_positive(scores, rest_sizes[rows]))
+                rest[rows] = mean_log_odds(self.positive_log_odds(scores, rest_sizes[rows]))
             rest[np.repeat(projected.sizes == 1, projected.sizes)] = EMPTY_LOG_ODDS
             whole = mean_log_odds(self._log_odds(projected))
             return np.repeat(whole, projected.sizes, axis=0) - rest
 
         return self.by_batch(bags, of_batch, axis=0)[:, self._shown_outputs]
 
-    def of_positive(self, scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    def positive_log_odds(self, scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """Return the log odds that bags hold positives, given (draws, bags, outputs) scores."""
         return self.outcome.predict(scores, sizes)
 
-    def positive_chances(self, bags: BagArray) -> np.ndarray:
+    def positive_probabilities(self, bags: BagArray) -> np.ndarray:
         """Return (bags, outputs): the probability that each non-empty bag holds positives."""
-        return self.by_batch(bags, lambda part: expit(self._log_odds(self.see(part))).mean(0), 0)
+        return self.by_batch(
+            bags, lambda part: expit(self._log_odds(self.project(part))).mean(0), 0
+        )
 
     def mean_values(self, bags: BagArray) -> np.ndarray:
         """Return (instances, outputs): the values that the link takes, after any smoothing."""
-        return self.by_batch(bags, lambda part: self._smoothed(self.see(part), part.coords)[1], 0)
+        return self.by_batch(
+            bags, lambda part: self._smoothed(self.project(part), part.coords)[1], 0
+        )
 
     def with_share(
         self, share: np.ndarray, bags: BagArray, values: np.ndarray, bag_probabilities: np.ndarray
     ) -> "PooledClassifier":
         """Move the offsets until the instances' mean probability equals each output's `share`.
 
-        `values` and `bag_probabilities` are the bags' `mean_values` and `positive_chances`. A share
+        `values` and `bag_probabilities` are the bags' `mean_values` and `positive_probabilities`. A share
         of NaN leaves its output as it is.
         """
         link, sizes = self.link, bags.sizes
@@ -167,9 +171,9 @@ class PooledClassifier(PooledPosterior, Classifier):
             calibrated = replace(calibrated, shifts=shifts - shifts.mean(axis=0))
         return calibrated
 
-    def _instance_probabilities(self, bags: BagArray, context: bool) -> Blocks:
+    def _instance_probabilities(self, bags: BagArray, context: bool) -> DrawBatches:
         """Yield (draws, instances, outputs) probabilities. Without `context`, bags are ignored."""
-        projected = self.see(bags)
+        projected = self.project(bags)
         smoothed, means, gain = self._smoothed(projected, bags.coords if context else None)
         if not (context and bags.num_instances):
             link_log_odds = means * self.link.slope + self.link.offset_without_bag
@@ -196,7 +200,7 @@ class PooledClassifier(PooledPosterior, Classifier):
 
     def _draws_around(
         self, link_log_odds: np.ndarray, projected: ProjectedBags, gain: np.ndarray
-    ) -> Blocks:
+    ) -> DrawBatches:
         """Yield each draw's probabilities, whose means have about the log odds `link_log_odds`."""
         # An empty block comes first, so that callers get the shape even with no instances.
         yield slice(0, 0), np.zeros((self.num_draws, 0, self.num_outputs), "f4")
@@ -217,4 +221,4 @@ class PooledClassifier(PooledPosterior, Classifier):
             yield rows, probabilities(values).swapaxes(0, 1)
 
     def _log_odds(self, projected: ProjectedBags) -> np.ndarray:
-        return self.of_positive(self.scores(projected), projected.sizes)
+        return self.positive_log_odds(self.scores(projected), projected.sizes)

@@ -140,7 +140,7 @@ class BasisValues(NamedTuple):
     summaries: Summaries
 
 
-def describe(basis: Basis, bags: BagArray, tiling: Tiling | None = None) -> BasisValues:
+def evaluate_basis(basis: Basis, bags: BagArray, tiling: Tiling | None = None) -> BasisValues:
     """Evaluate the basis functions and summaries of bags that are not empty, in one pass."""
     tiling = tiling or Tiling.of(bags.sizes)
     rows, starts = tiling.rows(bags.sizes), np.r_[bags.starts, bags.num_instances]
@@ -167,7 +167,7 @@ def make_basis_and_terms(
 ) -> tuple[Basis, Spectrum, BagTerms, BasisValues]:
     """Choose a basis and the bag terms for the training bags, and evaluate the basis on them."""
     basis, spectrum = make_basis(spec, bags, seed)
-    basis_values = describe(basis, bags)
+    basis_values = evaluate_basis(basis, bags)
     summaries, means = basis_values.summaries
     if bags.sizes.max() == 1:
         # Terms for the whole bag would only repeat f, and take a part of what it should learn.

@@ -26,7 +26,7 @@ class PooledGrades(PooledClassifier):
 
     def log_odds_draws(self, bags: BagArray) -> np.ndarray:
         def of_batch(part: BagArray) -> np.ndarray:
-            projected, num_grades = self.see(part), len(self.outcome.cuts) - 1
+            projected, num_grades = self.project(part), len(self.outcome.cuts) - 1
             # An empty bag has the lowest grade.
             log_odds = np.full((self.num_draws, len(part), num_grades), EMPTY_LOG_ODDS)
             log_odds[..., 0] = -EMPTY_LOG_ODDS - np.log(num_grades - 1)
@@ -44,6 +44,6 @@ class PooledGrades(PooledClassifier):
         highest = np.sum(below < 1 - _TAIL_PROBABILITY, axis=1)
         return grades.clip(lowest, highest)
 
-    def of_positive(self, scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    def positive_log_odds(self, scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         cut = self.outcome.cuts[self.outcome.first_positive]
         return (scores - cut) * steepness(self.log_noise(sizes))

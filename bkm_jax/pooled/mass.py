@@ -55,7 +55,7 @@ def inverse_mass_root(target: Target, positions: np.ndarray) -> np.ndarray:
     return np.array([linalg.lapack.strtri(root, lower=True)[0].T for root in roots])
 
 
-def standing_for(target: Target, factor: float) -> Target:
+def reweighted(target: Target, factor: float) -> Target:
     """Return a target whose bags each count `factor` times, as a sample of larger data does."""
     design = target.design
     weights = {name: factor * getattr(design, name) for name in ("weights", "known_weights")}

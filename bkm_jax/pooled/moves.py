@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bkm_jax.model.leapfrog import Point, hamiltonian_move, times_rows
+from bkm_jax.model.leapfrog import Point, hamiltonian_move, rowwise_matmul
 from bkm_jax.model.types import AnyArray
 from bkm_jax.pooled.density import Evaluation, log_density
 from bkm_jax.pooled.problem import PooledProblem
@@ -49,7 +49,7 @@ class PooledDraw(NamedTuple):
 def start(key: Array, problem: PooledProblem) -> PooledState:
     """Return a position near the mode. The first `step` fills in the rest of the state."""
     noise = jax.random.normal(key, problem.mode.shape, jnp.float32)
-    position = problem.mode + _START_SPREAD * times_rows(noise, problem.inverse_mass_root.mT)
+    position = problem.mode + _START_SPREAD * rowwise_matmul(noise, problem.inverse_mass_root.mT)
     return PooledState(position, jnp.zeros(len(position), jnp.float32), jnp.zeros((), float))
 
 
@@ -76,5 +76,9 @@ def num_leaps(path_length: "float | AnyArray", step_size: "float | AnyArray") ->
 
 def draw(state: PooledState, problem: PooledProblem) -> PooledDraw:
     """Return the record of a state that `fit(..., draws=...)` takes."""
-    position = state.position if problem.own_first is None else state.position[:, problem.own_first]
+    position = (
+        state.position
+        if problem.unpadded_order is None
+        else state.position[:, problem.unpadded_order]
+    )
     return PooledDraw(position, *state[1:], problem.origin)

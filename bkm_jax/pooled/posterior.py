@@ -18,7 +18,7 @@ from bkm_jax.pooled.bag_terms import BagTerms, Summaries
 from bkm_jax.pooled.basis import Basis
 from bkm_jax.pooled.parameters import NUM_LINEAR, Coefficients, is_mean
 from bkm_jax.pooled.scores import SizeScale, bag_scores, log_noise
-from bkm_jax.posterior.classifier import Blocks, Posterior
+from bkm_jax.posterior.classifier import DrawBatches, Posterior
 from bkm_jax.posterior.diagnostics import describe_settings
 
 # Values (instances times draws) computed at a time, so that they fit in a processor's cache.
@@ -133,7 +133,7 @@ class PooledPosterior(Posterior):
     def parts(self, bags: BagArray, num_outputs: int = 1) -> Iterator[BagArray]:
         return super().parts(bags, self.num_outputs)
 
-    def see(self, bags: BagArray) -> ProjectedBags:
+    def project(self, bags: BagArray) -> ProjectedBags:
         """Project bags onto the basis, leaving out any that are empty."""
         points = self.basis.points(bags.features)
         covariates = None if bags.covariates is None else bags.covariates[bags.sizes > 0]
@@ -199,7 +199,7 @@ class PooledPosterior(Posterior):
         )
         coefficients = self.columns.coefficients
         if is_mean(coefficients.sharpness):
-            blocks: Blocks = (
+            blocks: DrawBatches = (
                 (block, means[block] @ coefficients.of_functions.T)
                 for block in self._blocks(projected)
             )

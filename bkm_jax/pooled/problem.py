@@ -56,7 +56,7 @@ class PooledProblem:
     """The number of leapfrog steps in a move."""
     origin: Any
     """(4,) uint32: a fingerprint of the data, settings and seed that the problem was made from."""
-    own_first: Any = None
+    unpadded_order: Any = None
     """After `stack`: the order of a position's entries that moves its padding to the end."""
     axis_name: str | None = field(default=None, metadata={"static": True})
     """The mesh axis over which bags are split, under `shard_map`."""

@@ -8,7 +8,7 @@ from scipy.special import stdtrit
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.outcomes.numbers import DEGREES_OF_FREEDOM, STD_OF_T, Numbers
 from bkm_jax.pooled.posterior import PooledPosterior, ProjectedBags
-from bkm_jax.posterior.classifier import Blocks, moments
+from bkm_jax.posterior.classifier import DrawBatches, moments
 
 # The fewest simulated measurements behind an interval, which trades its noise against time.
 _MIN_SIMULATIONS = 4096
@@ -20,22 +20,22 @@ class PooledValues(PooledPosterior):
 
     def number_draws(self, bags: BagArray) -> np.ndarray:
         """Return (draws, bags): each bag's number, without noise."""
-        return self.by_sorted_batch(bags, lambda part: self._numbers(self.see(part)))
+        return self.by_sorted_batch(bags, lambda part: self._numbers(self.project(part)))
 
     def bag_moments(self, bags: BagArray) -> np.ndarray:
         """Return (2, bags): the mean of each bag's number, and its standard deviation."""
-        return self.by_sorted_batch(bags, lambda part: moments(self._numbers(self.see(part))))
+        return self.by_sorted_batch(bags, lambda part: moments(self._numbers(self.project(part))))
 
     def interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
         """Return (bags, 2): quantiles of each bag's number."""
         draws = (self.number_draws(part) for part in self.parts(bags))
         return np.vstack([np.quantile(numbers, tails, 0).T for numbers in draws])
 
-    def value_draws(self, bags: BagArray) -> Blocks:
+    def value_draws(self, bags: BagArray) -> DrawBatches:
         """Yield each instance's value: its number, or under a sum what it adds to its bag's."""
         levels = self.draws.coefficients.of_linear[:, 0] - self.draws.centre
         unit = getattr(self.outcome, "unit", 1) / self.size_scale.typical**self.size_scale.is_sum
-        for rows, values in self.values(self.see(bags)):
+        for rows, values in self.values(self.project(bags)):
             values = values.swapaxes(0, 1) + levels[:, None, None].astype(float)
             yield rows, getattr(self.outcome, "offset", 0) + unit * values
 
@@ -55,7 +55,7 @@ class PooledValues(PooledPosterior):
         """
 
         def of_batch(part: BagArray) -> np.ndarray:
-            projected, rest_sizes = self.see(part), np.repeat(part.sizes - 1, part.sizes)
+            projected, rest_sizes = self.project(part), np.repeat(part.sizes - 1, part.sizes)
             blocks = self.scores_without_each(projected)
             rest = [
                 self.outcome.predict(scores, rest_sizes[rows]).mean(axis=0)
@@ -92,7 +92,7 @@ class PooledRegressor(PooledValues):
         """Return (2, bags): the mean of a new measurement, and its standard deviation."""
 
         def of_batch(part: BagArray) -> np.ndarray:
-            mean, spread = moments(self._numbers(self.see(part)))
+            mean, spread = moments(self._numbers(self.project(part)))
             noise = STD_OF_T**2 * np.mean(self.noise_draws(part.sizes) ** 2, axis=0)
             return np.stack([mean, np.sqrt(spread**2 + noise)])
 
@@ -106,7 +106,7 @@ class PooledRegressor(PooledValues):
 
         def of_batch(part: BagArray) -> np.ndarray:
             noise = errors.reshape(repeats, -1, 1) * self.noise_draws(part.sizes)[None]
-            simulated = self._numbers(self.see(part))[None] + noise
+            simulated = self._numbers(self.project(part))[None] + noise
             return np.quantile(simulated, tails, axis=(0, 1)).T
 
         return self.by_batch(bags, of_batch, axis=0)

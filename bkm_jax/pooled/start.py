@@ -163,7 +163,7 @@ def find_modes(
     if (positives := labels.positives) is not None:
         link = Link.fit(values, bags.sizes, positives, labels.known)
         neighbours = Neighbours.fit(values, bags, positives, labels.known, link) if masks else None
-        if refits and spec.doubts_direction:
+        if refits and spec.pos_label_is_inferred:
             metrics |= _swap_gain(whole)
     model = whole.model._replace(
         position=whole.mode.position, link=link, neighbours=neighbours, left_out=metrics

@@ -25,7 +25,7 @@ _PART_CELLS = 2**22
 # Bags that a part may hold however many draws there are, so that the parts do not become tiny.
 _MIN_PART_BAGS = 16
 
-Blocks = Iterator[tuple[slice, np.ndarray]]
+DrawBatches = Iterator[tuple[slice, np.ndarray]]
 """Yields slices of consecutive instances, each with a (draws, instances, outputs) array."""
 
 
@@ -88,7 +88,7 @@ class Classifier(ABC):
         """Return (draws, bags, outputs): each draw's log odds that a bag is positive."""
 
     @abstractmethod
-    def instance_draws(self, bags: BagArray, context: bool = True) -> Blocks:
+    def instance_draws(self, bags: BagArray, context: bool = True) -> DrawBatches:
         """Yield each draw's probability that an instance is positive.
 
         Without `context`, each instance is scored apart from the rest of its bag.
@@ -160,7 +160,7 @@ def moments(draws: np.ndarray) -> np.ndarray:
     return np.stack([mean, np.sqrt(variance)])
 
 
-def sum_by_bag(blocks: Blocks, bags: BagArray) -> np.ndarray:
+def sum_by_bag(blocks: DrawBatches, bags: BagArray) -> np.ndarray:
     """Return (draws, bags, outputs): the sum of the blocks' values over each bag's instances."""
     totals, owners = None, bags.owners()
     for rows, values in blocks:
@@ -173,7 +173,7 @@ def sum_by_bag(blocks: Blocks, bags: BagArray) -> np.ndarray:
     return totals
 
 
-def simulate_counts(blocks: Blocks, bags: BagArray) -> np.ndarray:
+def simulate_counts(blocks: DrawBatches, bags: BagArray) -> np.ndarray:
     """Return (draws, bags, outputs): counts of labels drawn from the blocks' probabilities."""
     rng = np.random.default_rng(0)
     return sum_by_bag(((rows, rng.random(p.shape) < p) for rows, p in blocks), bags)

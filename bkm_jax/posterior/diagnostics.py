@@ -10,7 +10,7 @@ from sklearn import exceptions
 
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.model.supervision import Pooled, Supervision
-from bkm_jax.posterior.classifier import Blocks, Posterior
+from bkm_jax.posterior.classifier import DrawBatches, Posterior
 from bkm_jax.posterior.export import SAMPLE_STATS
 from bkm_jax.posterior.mixing import r_hat_and_ess
 
@@ -30,7 +30,7 @@ _MIN_MONITORED_BAGS = 4
 # Multiples of `num_samples` that a warning may suggest: the first that looks enough, or the last.
 _SUGGESTED_FACTORS = (4, 8, 16, 32)
 
-Rows = dict[str, dict[str, float]]
+SummaryRows = dict[str, dict[str, float]]
 """Rows of a `Summary` by name, each with its values by column."""
 
 
@@ -45,7 +45,7 @@ class Summary(pd.DataFrame):
     attrs: dict[Any, Any]
     covariates: pd.DataFrame | None = None
 
-    def with_lead(self, data: str) -> "Summary":
+    def with_overview(self, data: str) -> "Summary":
         """Put the data, the left-out scores, the verdict and any covariates first in `attrs`."""
         lead = {"data": data} | {k: v for k, v in self.attrs.items() if k.startswith("left-out")}
         lead["chains"] = verdict(self)
@@ -92,7 +92,7 @@ def traces_of(record: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 def summarize(
     posterior: Posterior,
     traces: dict[str, np.ndarray],
-    predictions: Rows | None,
+    predictions: SummaryRows | None,
     chosen: tuple[str, ...],
 ) -> Summary:
     """Return the diagnostics, headed by the model, its settings and its left-out scores."""
@@ -102,7 +102,7 @@ def summarize(
     return summary
 
 
-def summarize_each(summaries: dict[Any, Summary]) -> Summary:
+def summarize_classes(summaries: dict[Any, Summary]) -> Summary:
     """Stack the summaries of several classes, with a line of heading for each class."""
     tables = {name: pd.DataFrame(summary.to_dict()) for name, summary in summaries.items()}
     joined = Summary(pd.concat(tables, names=["class", None]))
@@ -128,7 +128,7 @@ def describe_settings(posterior: Posterior) -> dict[str, Any]:
 
 
 def diagnose(
-    traces: dict[str, np.ndarray], predictions: Rows | None = None, is_chain: bool = True
+    traces: dict[str, np.ndarray], predictions: SummaryRows | None = None, is_chain: bool = True
 ) -> Summary:
     """Tabulate the mean, spread, ESS and R-hat of the model's traces, then add `predictions`."""
     names = [
@@ -142,13 +142,13 @@ def diagnose(
     return summary
 
 
-def watch(
+def diagnose_predictions(
     kind: str,
     of_bags: Callable[[BagArray], np.ndarray],
-    of_instances: Callable[[BagArray], Blocks],
+    of_instances: Callable[[BagArray], DrawBatches],
     shape: tuple[int, int],
     bags: BagArray,
-) -> list[Rows]:
+) -> list[SummaryRows]:
     """Diagnose the predictions for a sample of the bags and of their instances.
 
     The result holds the last two rows of each output's summary. `of_bags` and `of_instances` give
@@ -236,7 +236,7 @@ def warn_of_disagreement(summary: Summary, shape: tuple[int, ...], hamiltonian: 
     warnings.warn(text, ConvergenceWarning, stacklevel=5)
 
 
-def warn_of_trouble(traces: dict[str, np.ndarray]) -> None:
+def warn_of_sampler_failures(traces: dict[str, np.ndarray]) -> None:
     """Warn of a full pool or a failed factorisation."""
     for flag, message in (
         (

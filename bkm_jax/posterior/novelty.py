@@ -11,7 +11,7 @@ from bkm_jax.data.bag_array import BagArray
 from bkm_jax.model.products import matmul, squared_norms
 from bkm_jax.model.settings import Scaling, moments
 from bkm_jax.model.types import Matrix
-from bkm_jax.posterior.classifier import Blocks, Classifier
+from bkm_jax.posterior.classifier import Classifier, DrawBatches
 
 # Training instances that are kept as references. More make a larger model and slower predictions.
 _NUM_REFERENCES = 64
@@ -138,7 +138,7 @@ def _thinned(bags: BagArray, chosen: np.ndarray) -> BagArray:
 
 
 @dataclass(frozen=True)
-class Cautious(Classifier):
+class FarBagFallback(Classifier):
     """Wraps a model, and mixes its draws for a far bag with the labels of random training bags.
 
     A draw is trust · the model's + (1 − trust) · a label. As the trust falls, the bag's probability
@@ -160,7 +160,7 @@ class Cautious(Classifier):
         mixed = trust * chances + (1 - trust) * self._fallback_draws(len(draws))[:, None]
         return np.where(trust < 1, logit(mixed.clip(1e-9, 1 - 1e-9)), draws)
 
-    def instance_draws(self, bags: BagArray, context: bool = True) -> Blocks:
+    def instance_draws(self, bags: BagArray, context: bool = True) -> DrawBatches:
         trust = np.repeat(self.novelty(bags)[1], bags.sizes)[None, :, None].astype(np.float32)
         for rows, block in self.model.instance_draws(bags, context):
             # Grades have one output for instances, for which the last grade will do.

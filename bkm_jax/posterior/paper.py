@@ -11,7 +11,13 @@ from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.settings import Settings
 from bkm_jax.model.types import Matrix
 from bkm_jax.posterior import shares
-from bkm_jax.posterior.classifier import Blocks, Classifier, Posterior, mean_log_odds, sum_by_bag
+from bkm_jax.posterior.classifier import (
+    Classifier,
+    DrawBatches,
+    Posterior,
+    mean_log_odds,
+    sum_by_bag,
+)
 from bkm_jax.posterior.diagnostics import describe_settings
 from bkm_jax.posterior.draws import Draws
 from bkm_jax.posterior.pooling import Pooling
@@ -70,7 +76,7 @@ class PaperPosterior(Posterior, Classifier):
         return self.moving.centres if self.moving else self.draws
 
     @property
-    def for_chains(self) -> "PaperPosterior":
+    def sampled_model(self) -> "PaperPosterior":
         """The model that Gibbs chains sample."""
         return self
 
@@ -140,7 +146,7 @@ class PaperPosterior(Posterior, Classifier):
         batches = draws.responses(self.settings, self.settings.rank(features))
         return np.vstack([mean, (np.hstack([f for _, f in batches]) - mean) / np.sqrt(count)])
 
-    def instance_draws(self, bags: BagArray, context: bool = True) -> Blocks:
+    def instance_draws(self, bags: BagArray, context: bool = True) -> DrawBatches:
         # An empty first block gives the callers a shape even if there are no instances.
         yield slice(0, 0), np.zeros((len(self.draws), 0, 1), np.float32)
         features = self.settings.rank(bags.features)

@@ -9,7 +9,7 @@ from scipy.special import expit, log_expit, logit, logsumexp
 
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.outcomes.classes import against_the_rest
-from bkm_jax.posterior.classifier import Blocks, Classifier
+from bkm_jax.posterior.classifier import Classifier, DrawBatches
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Several(Classifier):
         draws = [model.log_odds_draws(bags) for model in self.models]
         return self._fill_empty_bags(self._join_draws(draws), bags)
 
-    def instance_draws(self, bags: BagArray, context: bool = True) -> Blocks:
+    def instance_draws(self, bags: BagArray, context: bool = True) -> DrawBatches:
         for part_rows, part in _with_rows(self.parts(bags)):
             by_model = [
                 np.hstack([block for _, block in model.instance_draws(part, context)])

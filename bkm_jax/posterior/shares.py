@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from bkm_jax.data.bag_array import BagArray
-from bkm_jax.posterior.classifier import Blocks, simulate_counts
+from bkm_jax.posterior.classifier import DrawBatches, simulate_counts
 
 # Cells of the grid on which a share's posterior is computed. They are equally likely a priori.
 # More cells are finer, and each costs a pass over the instances.
@@ -24,7 +24,7 @@ _PART_BAGS = 256
 
 
 def count_draws(
-    chances: Callable[[], Blocks], base_shares: np.ndarray, bags: BagArray
+    chances: Callable[[], DrawBatches], base_shares: np.ndarray, bags: BagArray
 ) -> tuple[np.ndarray, slice]:
     """Return (kept draws, bags, outputs) counts of positives, and the slice of draws that is kept.
 
@@ -34,7 +34,7 @@ def count_draws(
     odds = (base_shares / (1 - base_shares)).astype("f4")[kept, None]
     rng = np.random.default_rng(0)
 
-    def ratios() -> Blocks:
+    def ratios() -> DrawBatches:
         for rows, block in chances():
             block = block[kept].clip(1e-7, 1 - 1e-6)
             yield rows, block / (1 - block) / odds

@@ -9,7 +9,7 @@ _SAME_BAG_DISCOUNT = 0.8
 _MIN_VARIANCE = 1e-4
 
 
-def most_doubtful(
+def most_uncertain(
     chance: np.ndarray, owners: np.ndarray, count: int, at_random: bool
 ) -> tuple[np.ndarray, ...]:
     """Return the rows and columns of the `count` most uncertain of (instances, classes) chances.

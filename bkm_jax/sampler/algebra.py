@@ -17,10 +17,10 @@ from bkm_jax.sampler.state import State
 
 # The share of the mean curvature that is added to every row. A row that is flat at the mode may
 # be curved away from it.
-EVERY_ROW = 0.1
+BASELINE_CURVATURE_SHARE = 0.1
 # The floor on the ridge, in rounding errors of a Gram entry. A higher floor keeps factorisations
 # from failing, but departs from the requested ε sooner.
-ROUNDINGS = 64
+RIDGE_FLOOR_ROUNDINGS = 64
 
 
 class Gaussian(NamedTuple):
@@ -97,7 +97,11 @@ def precisions(state: State, problem: Problem) -> Precisions:
     prior = bordered(_ridge_and_prior(state, problem)[1], jnp.zeros_like(pool.sums), corner)
     total_curvature = problem.all_reduce(problem.row_curvature.weights.sum(dtype=prior.dtype))
     mean_curvature = total_curvature / problem.num_instances
-    baseline = EVERY_ROW * mean_curvature * bordered(pool.gram, pool.sums, problem.num_instances)
+    baseline = (
+        BASELINE_CURVATURE_SHARE
+        * mean_curvature
+        * bordered(pool.gram, pool.sums, problem.num_instances)
+    )
     return Precisions(curvature_at_mode(pool, problem) + baseline, prior)
 
 
@@ -120,7 +124,7 @@ def _ridge_floor(state: State, problem: Problem) -> Array:
     norms = jnp.diag(pool.gram)
     shifted = jnp.abs(norms - pool.shift * (2 * pool.sums - problem.num_instances * pool.shift))
     rounding = jnp.finfo(pool.columns.dtype).eps * shifted + jnp.finfo(norms.dtype).eps * norms
-    return ROUNDINGS * rounding + 1e-30
+    return RIDGE_FLOOR_ROUNDINGS * rounding + 1e-30
 
 
 def matmul(left: Array, right: Array) -> Array:

@@ -32,7 +32,7 @@ class Coordinates(NamedTuple):
 
     curvatures: AnyArray
     """(functions,) the log-likelihood's curvature along each basis function."""
-    following: AnyArray
+    intercept_slopes: AnyArray
     """(functions,) the intercept's fall for a unit of each weight, over `intercept_scale`."""
     intercept_spread: AnyArray
     """The intercept's standard deviation given the weights, over `intercept_scale`."""
@@ -49,7 +49,11 @@ class Coordinates(NamedTuple):
         xp = position.__array_namespace__()
         log_delta2 = self.log_delta2[0] + self.log_delta2[1] * position[-1]
         weights = position[:-2] / xp.sqrt(self.curvatures + xp.exp(-log_delta2))
-        return weights, self.intercept_spread * position[-2] - self.following @ weights, log_delta2
+        return (
+            weights,
+            self.intercept_spread * position[-2] - self.intercept_slopes @ weights,
+            log_delta2,
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -102,7 +106,9 @@ def log_density(position: Array, problem: FrozenProblem) -> tuple[Array, Array]:
 def _forward(gpu_forms: bool, response: Array, layout: Layout) -> tuple[Array, Array]:
     """Return the log-likelihood, and the gradient in f that `sum_out` finds along with it."""
     marginal = sum_out(response, layout, gpu_forms)
-    return marginal.of_counts.sum() + marginal.of_known.sum(dtype=float), marginal.gradient
+    return marginal.count_log_likelihood.sum() + marginal.known_log_likelihood.sum(
+        dtype=float
+    ), marginal.gradient
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

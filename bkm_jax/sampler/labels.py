@@ -20,9 +20,9 @@ from bkm_jax.sampler.layout import Layout
 class Marginal(NamedTuple):
     """The supervision's likelihood with the labels summed out."""
 
-    of_counts: Array
+    count_log_likelihood: Array
     """(bags,) log Σ_c w(c) P(c), over the count c of positives among the unknown labels."""
-    of_known: Array
+    known_log_likelihood: Array
     """(rows,) the log-likelihood of each known label, and 0 in the other rows."""
     positive: Array
     """(rows,) the probability that the label is 1, given f and the supervision."""
@@ -51,17 +51,19 @@ def sum_out(response: Array, layout: Layout, gpu_forms: bool = False) -> Margina
     log_on, log_off, slope_on, slope_off = probit(response)
     if layout.has_trees:
         tree = counts.build_tree(log_on, log_off, layout, gpu_forms)
-        of_counts = tree.log_likelihood
+        count_log_likelihood = tree.log_likelihood
         cell_probabilities = counts.marginals(tree, layout)
     else:
         rates = at_least_one.log_rates(log_on, log_off, layout)
-        of_counts = rates.log_likelihood.astype(float)
+        count_log_likelihood = rates.log_likelihood.astype(float)
         cell_probabilities = at_least_one.marginals(rates, layout)
     positive = _by_row(cell_probabilities, jnp.exp(jnp.maximum(log_on, -60)), layout)
     is_supervised = (layout.known >= 0) | (layout.row_cell < layout.cell_row.size)
     return Marginal(
-        of_counts=of_counts,
-        of_known=jnp.where(layout.known == 1, log_on, jnp.where(layout.known == 0, log_off, 0)),
+        count_log_likelihood=count_log_likelihood,
+        known_log_likelihood=jnp.where(
+            layout.known == 1, log_on, jnp.where(layout.known == 0, log_off, 0)
+        ),
         positive=positive,
         gradient=jnp.where(is_supervised, positive * slope_on - (1 - positive) * slope_off, 0),
     )

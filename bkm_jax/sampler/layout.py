@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bkm_jax.model.shapes import pad, padded_rows, round_up
-from bkm_jax.model.supervision import UNKNOWN, Evidence
+from bkm_jax.model.supervision import UNKNOWN, LabelFactor
 from bkm_jax.model.types import AnyArray
 
 # The value of `Layout.known` in a row that holds no instance.
@@ -62,7 +62,7 @@ class Layout(NamedTuple):
         return len(self.cell_row) > LEAF_SIZE
 
 
-class Sizes(NamedTuple):
+class LayoutSizes(NamedTuple):
     """The lengths of a layout's axes. The defaults are minimums, which small problems share."""
 
     rows: int = 1
@@ -71,23 +71,23 @@ class Sizes(NamedTuple):
     cells: int = 512
 
     @classmethod
-    def of(cls, layout: Layout) -> "Sizes":
+    def of(cls, layout: Layout) -> "LayoutSizes":
         depth = len(layout.cell_row).bit_length() - 1
         return cls(len(layout.known), len(layout.bag_start), depth, layout.cell_row.size)
 
 
-def make_layout(evidence: Sequence[Evidence], minimum: Sizes | None = None) -> Layout:
-    """Lay out the evidence of all bags, on axes no shorter than `minimum`."""
-    minimum = minimum or Sizes()
-    evidence = [_fix_forced_labels(bag) for bag in evidence]
-    sizes = np.array([len(bag.known) for bag in evidence])
+def make_layout(factors: Sequence[LabelFactor], minimum: LayoutSizes | None = None) -> Layout:
+    """Lay out the label factors of all bags, on axes no shorter than `minimum`."""
+    minimum = minimum or LayoutSizes()
+    factors = [_fix_forced_labels(bag) for bag in factors]
+    sizes = np.array([len(bag.known) for bag in factors])
     num_rows = padded_rows(max(sizes.sum(), minimum.rows))
-    num_bags = round_up(len(evidence) + 1, minimum.bags)
-    known = pad(np.concatenate([bag.known for bag in evidence]), num_rows, PADDING)
+    num_bags = round_up(len(factors) + 1, minimum.bags)
+    known = pad(np.concatenate([bag.known for bag in factors]), num_rows, PADDING)
     row_bag = pad(np.repeat(np.arange(len(sizes)), sizes), num_rows, num_bags - 1)
 
     # Where the weights are flat the labels are independent, and need no cells.
-    weights = [bag.log_weights if bag.log_weights.any() else np.zeros(1) for bag in evidence]
+    weights = [bag.log_weights if bag.log_weights.any() else np.zeros(1) for bag in factors]
     num_unknown = pad(np.array([len(bag_weights) - 1 for bag_weights in weights]), num_bags)
     level = np.where(num_unknown > 0, np.maximum(np.frexp(num_unknown - 1)[1], LEAF_DEPTH), 0)
     depth = max(int(level.max()), minimum.depth, _MIN_DEPTH)
@@ -137,7 +137,7 @@ def make_layout(evidence: Sequence[Evidence], minimum: Sizes | None = None) -> L
     )
 
 
-def evidence_of(layout: Layout) -> list[Evidence]:
+def label_factors_of(layout: Layout) -> list[LabelFactor]:
     """Undo `make_layout`. Empty bags at the end are lost, but they carry no information."""
     is_instance = layout.known != PADDING
     ends = np.cumsum(np.bincount(layout.row_bag[is_instance]))
@@ -147,7 +147,7 @@ def evidence_of(layout: Layout) -> list[Evidence]:
     flat[indices[is_stored]] = layout.log_weights[is_stored]
     weights = np.split(flat, layout.bag_start[1:])
     return [
-        Evidence(known, log_weights if layout.bag_level[bag] else np.zeros(1))
+        LabelFactor(known, log_weights if layout.bag_level[bag] else np.zeros(1))
         for bag, (known, log_weights) in enumerate(
             zip(np.split(layout.known, ends)[:-1], weights, strict=False)
         )
@@ -177,10 +177,10 @@ def _slopes(log_weights: np.ndarray) -> np.ndarray:
     return slopes
 
 
-def _fix_forced_labels(bag: Evidence) -> Evidence:
+def _fix_forced_labels(bag: LabelFactor) -> LabelFactor:
     """Mark a bag's unknown labels as known if they must be all negative or all positive."""
     possible = np.isfinite(bag.log_weights)
     if possible.sum() > 1 or not (possible[0] or possible[-1]):
         return bag
     known = np.where(bag.known == UNKNOWN, not possible[0], bag.known)
-    return Evidence(known.astype(np.int8), np.zeros(1))
+    return LabelFactor(known.astype(np.int8), np.zeros(1))

@@ -16,9 +16,9 @@ from bkm_jax.model.sparse_rows import STRIDE, SparseRows
 from bkm_jax.model.thresholds import JUMPS_ABOVE_INSTANCES
 from bkm_jax.model.types import Matrix
 from bkm_jax.model.xla import problem_repr
+from bkm_jax.sampler.curvature import RowCurvature
 from bkm_jax.sampler.layout import PADDING, Layout
 from bkm_jax.sampler.platforms import wants_gpu_forms
-from bkm_jax.sampler.stiffness import RowCurvature
 
 # The rows on which a column's mean is estimated. The mean only guards precision, so few will do.
 _NUM_PROBES = 64
@@ -57,7 +57,7 @@ class Hyperparameters(NamedTuple):
     """The soft limit on K; inf for none."""
 
 
-class Effort(NamedTuple):
+class SweepPlan(NamedTuple):
     """The size of the pool, and which steps a sweep runs how often."""
 
     pool_size: int
@@ -74,7 +74,7 @@ class Effort(NamedTuple):
     @classmethod
     def of(
         cls, num_active: float, pool_size: int | None, parameter_expansion: bool, hamiltonian: bool
-    ) -> "Effort":
+    ) -> "SweepPlan":
         """Size the pool and the sweep for the expected number of centres."""
         num_active = min(num_active, _MAX_ACTIVE_SHARE * (pool_size or np.inf))
         # Sizes are rounded so that the folds of a cross-validation agree on them.
@@ -120,7 +120,7 @@ class Problem:
     layout: Layout
     prior: Hyperparameters
     num_refills: Any
-    """As in `Effort`. With 0, a sweep leaves γ alone."""
+    """As in `SweepPlan`. With 0, a sweep leaves γ alone."""
     num_cycles: Any
     num_leaps: Any
     """The leapfrog steps in a Hamiltonian move."""
@@ -175,7 +175,7 @@ def build_problem(
     around_mode: np.ndarray,
     row_curvature: RowCurvature,
     settings: Settings,
-    effort: Effort,
+    sweep_plan: SweepPlan,
     num_instances: int,
     sample: np.ndarray,
 ) -> Problem:
@@ -207,7 +207,7 @@ def build_problem(
     prior = asdict(settings.prior)
     prior["intercept_scale"] *= settings.fit_intercept
     prior["ceiling"] = prior["ceiling"] or np.inf
-    pool_size = min(effort.pool_size, padded_rows(num_instances))
+    pool_size = min(sweep_plan.pool_size, padded_rows(num_instances))
     probes = np.linspace(0, sample.shape[0] - 1, _NUM_PROBES).astype(int)
     return Problem(
         features=tiles,
@@ -219,8 +219,8 @@ def build_problem(
         first=np.int32(0),
         layout=layout,
         prior=Hyperparameters(**{name: np.float64(value) for name, value in prior.items()}),
-        num_refills=np.int32(effort.num_refills),
-        num_cycles=np.int32(effort.num_cycles),
+        num_refills=np.int32(sweep_plan.num_refills),
+        num_cycles=np.int32(sweep_plan.num_cycles),
         num_leaps=np.int32(_NUM_LEAPS),
         step_size=np.float32(_INITIAL_STEP_SIZE),
         jump_size=np.float32(_INITIAL_JUMP_SIZE),
@@ -229,9 +229,11 @@ def build_problem(
         origin=np.zeros(4, np.uint32),
         kernel=settings.kernel,
         pool_size=pool_size,
-        refill_size=min(effort.refill_size, pool_size),
-        parameter_expansion=effort.parameter_expansion,
-        hamiltonian=effort.hamiltonian,
-        num_jumps=NUM_JUMPS if effort.hamiltonian and num_instances > JUMPS_ABOVE_INSTANCES else 0,
+        refill_size=min(sweep_plan.refill_size, pool_size),
+        parameter_expansion=sweep_plan.parameter_expansion,
+        hamiltonian=sweep_plan.hamiltonian,
+        num_jumps=NUM_JUMPS
+        if sweep_plan.hamiltonian and num_instances > JUMPS_ABOVE_INSTANCES
+        else 0,
         gpu_forms=wants_gpu_forms(),
     )

@@ -12,7 +12,7 @@ from bkm_jax.model.settings import Ranks
 from bkm_jax.model.shapes import tiling
 from bkm_jax.model.sparse_rows import SparseRows
 from bkm_jax.pooled.problem import PooledProblem
-from bkm_jax.sampler.layout import Sizes, evidence_of, make_layout
+from bkm_jax.sampler.layout import LayoutSizes, label_factors_of, make_layout
 from bkm_jax.sampler.problem import Problem
 
 AnyProblem = TypeVar("AnyProblem", Problem, PooledProblem)
@@ -75,11 +75,11 @@ def _align_paper(problems: list[Problem]) -> list[Problem]:
         parameter_expansion=lambda problem: problem.parameter_expansion,
         hamiltonian=lambda problem: problem.hamiltonian,
     )
-    evidence = [evidence_of(problem.layout) for problem in problems]
+    factors = [label_factors_of(problem.layout) for problem in problems]
     layouts = [problem.layout for problem in problems]
     # Lengthening one axis can lengthen another, so this repeats until all agree.
-    while len(sizes := set(map(Sizes.of, layouts))) > 1:
-        layouts = [make_layout(bags, Sizes(*map(max, *sizes))) for bags in evidence]
+    while len(sizes := set(map(LayoutSizes.of, layouts))) > 1:
+        layouts = [make_layout(bags, LayoutSizes(*map(max, *sizes))) for bags in factors]
     num_rows = len(layouts[0].known)
     names = "pool_size", "refill_size", "num_jumps"
     shared = {name: max(getattr(problem, name) for problem in problems) for name in names}
@@ -152,7 +152,7 @@ def _align_pooled(problems: list[PooledProblem]) -> list[PooledProblem]:
             prior=prior._replace(view_parts=parts),
             mode=mode,
             inverse_mass_root=root,
-            own_first=np.r_[places, np.setdiff1d(np.arange(size), places)].astype(np.int32),
+            unpadded_order=np.r_[places, np.setdiff1d(np.arange(size), places)].astype(np.int32),
         )
 
     return list(map(pad_problem, problems))

@@ -10,7 +10,7 @@ from jax.scipy.special import erfinv, ndtr
 from jax.typing import ArrayLike
 
 from bkm_jax.model.probit import probit
-from bkm_jax.model.shapes import NUM_SETTLING
+from bkm_jax.model.shapes import NUM_SETTLING_SWEEPS
 from bkm_jax.sampler.algebra import matmul, precisions
 from bkm_jax.sampler.hamiltonian import step_hamiltonian
 from bkm_jax.sampler.jumps import jump
@@ -42,7 +42,7 @@ def init(key: Array, problem: Problem) -> State:
     """Start a chain from random centres, and from a random f around the mode."""
     start_key, settle_key = jax.random.split(key)
     fixed_centres = replace(problem, num_refills=0)
-    keys = jax.random.split(settle_key, NUM_SETTLING)
+    keys = jax.random.split(settle_key, NUM_SETTLING_SWEEPS)
     state = start(start_key, problem)
     return lax.scan(lambda state, key: step(key, state, fixed_centres), state, keys)[0]
 

@@ -54,8 +54,8 @@ def calibrate(response: np.ndarray, training: Training, rule: Supervision, metho
     default_method = "max" if is_at_least_one else "mean"
     best = int(np.argmin(losses + (names != default_method) + sized))
     # A sample of the bags may have more of the rare class than the whole.
-    stands_for = training.stands_for()[labelled]
-    offset += np.log(stands_for[is_positive][0] / stands_for[~is_positive][0])
+    sampling_weights = training.sampling_weights()[labelled]
+    offset += np.log(sampling_weights[is_positive][0] / sampling_weights[~is_positive][0])
     curve = float(slope[best]), float(offset[best]), float(size_slope[best])
     return Pooling(options[best][0], *curve, (int(sizes.min()), int(sizes.max())))
 

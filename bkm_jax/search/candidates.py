@@ -53,7 +53,7 @@ _THREAD_BYTES = 250
 _SCRATCH_BYTES_PER_CENTRE = 8
 
 
-def needs(training: Training) -> tuple[int, int]:
+def required_bytes(training: Training) -> tuple[int, int]:
     """Return about how many bytes the search takes, in memory and in temporary files."""
     size, width = len(training.known), training.bags.stored_width
     if is_in_memory(training):

@@ -46,7 +46,7 @@ def choose(
 ) -> PaperPosterior:
     """Return the best candidate, with draws around its mode and its scores on left-out bags."""
     posterior, sample = _fit(spec, training, num_draws, seed, for_chains)
-    scores = _left_out_scores(replace(spec, doubts_direction=False), sample, seed, for_chains)
+    scores = _left_out_scores(replace(spec, pos_label_is_inferred=False), sample, seed, for_chains)
     return replace(posterior, left_out=scores | posterior.left_out)
 
 
@@ -59,7 +59,7 @@ def _fit(
         candidates = Candidates(spec, training, seed, for_chains)
         evidence, sample = _screen(candidates), candidates.sample
         posterior = candidates.finish(_ranked(evidence, sample)[0], num_draws)
-        if spec.doubts_direction and (gain := _gain_by_swapping(candidates, evidence)):
+        if spec.pos_label_is_inferred and (gain := _gain_by_swapping(candidates, evidence)):
             posterior = replace(posterior, left_out={SWAPPED: gain})
     if not spec.learns_widths:
         return posterior, candidates.grouped_sample
@@ -168,5 +168,5 @@ def _left_out_scores(
     if sample.has_proportions:
         return {"share error": float(np.nanmean(np.abs(shares - labels)))}
     is_labelled = np.isfinite(labels)
-    weights = (sample.weights * sample.stands_for())[is_labelled, None]
+    weights = (sample.weights * sample.sampling_weights())[is_labelled, None]
     return Labels().measure(log_odds[None, is_labelled, None], labels[is_labelled, None], weights)

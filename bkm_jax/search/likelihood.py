@@ -104,7 +104,7 @@ def _normal_pdf(x: np.ndarray, log_divisor: float | np.ndarray = 0.0) -> np.ndar
 
 
 class Likelihood(TermSum):
-    """What `supervision` says of the training bags, as `Training.evidence` does for the sampler.
+    """What `supervision` says of the bags, as `Training.label_factors` does for the sampler.
 
     Under "at least one" a negative bag is one term, which makes a search far quicker. With
     `by_instance` it has a term per instance: the value is the same, and the curvature is fuller.

@@ -7,7 +7,7 @@ made here holds the number of centres K near its target, and the variance of f n
 from dataclasses import replace
 
 from bkm_jax.model.prior import Prior
-from bkm_jax.model.spec import MOST_ACTIVE, ModelSpec
+from bkm_jax.model.spec import MAX_DEFAULT_ACTIVE, ModelSpec
 from bkm_jax.search.basis import Basis
 from bkm_jax.search.grid import Candidate
 
@@ -28,7 +28,7 @@ def fill_in(spec: ModelSpec, num_active: float, basis: Basis, candidate: Candida
     prior, total = spec.prior, basis.num_instances
     if not (prior.a or prior.b or prior.ceiling):
         # Large data would otherwise ask for ever more centres.
-        target = spec.num_active or max(MOST_ACTIVE, num_active)
+        target = spec.num_active or max(MAX_DEFAULT_ACTIVE, num_active)
         prior = replace(prior, ceiling=round(target + _CEILING_MARGIN * target**0.5))
     num_active = min(num_active, MAX_CENTRE_SHARE * total)
     odds = (total - num_active) / num_active

@@ -28,17 +28,17 @@ Types = Mapping[str, type]
 """The classes that may be stored, by the names of their records."""
 
 
-class Outside:
+class UserCode:
     """Stands for a user's own code, which a file cannot hold and `load` must be given."""
 
     def __init__(self, argument: str, description: str) -> None:
         self.argument, self.description = argument, description
 
 
-def own_kernels(*kernels: object) -> dict[int, Outside]:
-    """Return an `Outside` for each kernel that is a user's function, keyed by its `id`."""
+def user_kernels(*kernels: object) -> dict[int, UserCode]:
+    """Return an `UserCode` for each kernel that is a user's function, keyed by its `id`."""
     return {
-        id(kernel): Outside("kernel", f"kernel function {getattr(kernel, '__name__', '')!r}")
+        id(kernel): UserCode("kernel", f"kernel function {getattr(kernel, '__name__', '')!r}")
         for kernel in kernels
         if callable(kernel)
     }
@@ -49,7 +49,7 @@ def write_archive(
     kind: str,
     content: Any,
     types: Types,
-    outside: Mapping[int, Outside] | None = None,
+    outside: Mapping[int, UserCode] | None = None,
 ) -> None:
     """Write `content` atomically. `outside` maps the `id` of each object to leave out."""
     names = {cls: name for name, cls in types.items()}

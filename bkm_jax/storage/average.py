@@ -12,7 +12,7 @@ from bkm_jax.data.bag_array import BagArray
 from bkm_jax.model.kernels import Kernel
 from bkm_jax.model.settings import Settings
 from bkm_jax.model.types import Matrix
-from bkm_jax.posterior.classifier import Blocks, Classifier, Posterior, simulate_counts
+from bkm_jax.posterior.classifier import Classifier, DrawBatches, Posterior, simulate_counts
 from bkm_jax.posterior.draws import Draws
 from bkm_jax.posterior.paper import PaperPosterior
 from bkm_jax.posterior.pooling import Pooling
@@ -44,33 +44,33 @@ class Average(Posterior):
     left_out: dict[str, float]
 
     @property
-    def for_chains(self) -> PaperPosterior:
+    def sampled_model(self) -> PaperPosterior:
         return self.components[0].model
 
     @property
     def num_draws(self) -> int:
-        return self.for_chains.num_draws
+        return self.sampled_model.num_draws
 
     @property
     def is_sampled(self) -> bool:
-        return self.for_chains.is_sampled
+        return self.sampled_model.is_sampled
 
     @property
     def kernel(self) -> Kernel:
-        return self.for_chains.kernel
+        return self.sampled_model.kernel
 
     @property
     def centre_instances(self) -> np.ndarray:
-        return self.for_chains.centre_instances
+        return self.sampled_model.centre_instances
 
     def nearest_centre(self, features: Matrix) -> np.ndarray:
-        return self.for_chains.nearest_centre(features)
+        return self.sampled_model.nearest_centre(features)
 
     def setting(self, name: str) -> Any:
-        return self.for_chains.setting(name)
+        return self.sampled_model.setting(name)
 
     def heading(self, chosen: tuple[str, ...], shape: tuple[int, ...]) -> dict[str, Any]:
-        lines = self.for_chains.heading(chosen, shape)
+        lines = self.sampled_model.heading(chosen, shape)
         if self.num_candidates > 1:
             lines["search"] = f"{len(self.components)} kept of {self.num_candidates} candidates"
             for number, component in enumerate(self.components, 1):
@@ -104,14 +104,14 @@ class AverageOfClassifiers(Average, Classifier):
     """Averages bags' log odds and instances' probabilities. Draws come from the first model."""
 
     def with_chains(self, draws: Draws, bags: BagArray) -> "AverageOfClassifiers":
-        return self.with_first(self.for_chains.with_chains(draws, bags))
+        return self.with_first(self.sampled_model.with_chains(draws, bags))
 
     def log_odds_draws(self, bags: BagArray) -> np.ndarray:
-        first = self.for_chains
+        first = self.sampled_model
         return first.pooling.log_odds(first.pooled_draws(bags)[0], bags.sizes)[..., None]
 
-    def instance_draws(self, bags: BagArray, context: bool = True) -> Blocks:
-        return self.for_chains.instance_draws(bags)
+    def instance_draws(self, bags: BagArray, context: bool = True) -> DrawBatches:
+        return self.sampled_model.instance_draws(bags)
 
     def log_odds(self, bags: BagArray) -> np.ndarray:
         return np.sum([weight * model.log_odds(bags) for weight, model in self.bag_models()], 0)

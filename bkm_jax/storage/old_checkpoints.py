@@ -28,7 +28,7 @@ def spec_of_format_1(spec: ModelSpec, fixed: dict[str, Any], training: Training)
     """
     fixed = fixed | {"pooling": fixed["pooling"].method if fixed["pooling"] else spec.pooling}
     smoothing = fixed.pop("smoothing")
-    spec = replace(spec, **fixed, doubts_direction=False)
+    spec = replace(spec, **fixed, pos_label_is_inferred=False)
     features, total, kernel = training.bags.features, training.num_instances, spec.kernel
     num_active = min(spec.expected_active(total), 0.9 * total)
     num_labels = max(len(training.bags), int(np.sum(training.known == 1)), total / 32)
@@ -73,7 +73,7 @@ def regressor_of_format_2(
 
     With no draws yet in `record`, the result is the model at its modes.
     """
-    first = average.for_chains
+    first = average.sampled_model
     if not record:
         return average, {"intercept": first.draws.intercepts[None]}
     draws = collect(record, training.bags.features.__getitem__, first.settings)

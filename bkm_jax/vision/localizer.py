@@ -46,7 +46,7 @@ def needs_growing(classifier: BayesianKernelMachine, extractor: FeatureExtractor
     does from a room. It marks too little with the few regions of one or two SIFT detectors, and
     with other descriptors if it has had too few images to learn from.
     """
-    posterior = classifier._members()[0]._posterior
+    posterior = classifier._class_estimators()[0]._posterior
     if posterior.link.share.max() > _MAX_OBJECT_SHARE:
         return True
     if isinstance(extractor, SiftFeatures):

@@ -19,7 +19,7 @@ from bkm_jax.model.checks import check_choice
 from bkm_jax.model.supervision import Pooled
 from bkm_jax.model.types import FilePath
 from bkm_jax.posterior.diagnostics import Summary
-from bkm_jax.storage.archive import Outside, own_kernels, write_archive
+from bkm_jax.storage.archive import UserCode, user_kernels, write_archive
 from bkm_jax.storage.old_checkpoints import recognizer_settings
 from bkm_jax.vision import localization, working_size
 from bkm_jax.vision import region_labels as annotations
@@ -271,11 +271,11 @@ class ObjectRecognizer(ClassifierMixin, BaseEstimator):
     def save(self, path: FilePath) -> None:
         """Write the fitted recognizer to one file, for `bkm_jax.load`."""
         check_is_fitted(self)
-        outside = own_kernels(self.model_.kernel, getattr(self.model, "kernel", None))
+        outside = user_kernels(self.model_.kernel, getattr(self.model, "kernel", None))
         for extractor in self.features, self.features_:
             if type(extractor) not in (str, NoneType, *RECOGNIZER_TYPES.values()):
                 description = f"fitted extractor {type(extractor).__name__}"
-                outside[id(extractor)] = Outside("features", description)
+                outside[id(extractor)] = UserCode("features", description)
         write_archive(path, "recognizer", self, RECOGNIZER_TYPES, outside)
 
     def fit_crf(self, images: Iterable[_Item], masks: Iterable[ImageSource | None]) -> Self:

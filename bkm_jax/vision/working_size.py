@@ -68,7 +68,7 @@ def _prefers_larger(larger: BayesianKernelMachine, usual: BayesianKernelMachine)
 
 
 def _left_out_scores(trial: BayesianKernelMachine) -> dict[str, float]:
-    return trial._members()[0]._posterior.left_out
+    return trial._class_estimators()[0]._posterior.left_out
 
 
 def _is_poor(trial: BayesianKernelMachine) -> bool:

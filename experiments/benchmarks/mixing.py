@@ -25,7 +25,7 @@ from bkm_jax.fit.bag_data import BagData
 from bkm_jax.fit.paper import PaperFit
 from bkm_jax.posterior.draws import collect
 from bkm_jax.posterior.mixing import r_hat_and_ess
-from bkm_jax.sampler.problem import Effort
+from bkm_jax.sampler.problem import SweepPlan
 from experiments.benchmarks.measure import Result, seconds
 from experiments.benchmarks.workload import (
     Workload,
@@ -73,7 +73,7 @@ class Comparison:
 
     def _warmed_up(self, schedule: Schedule, hamiltonian: bool, **changes: Any) -> GibbsRun:
         num_active = self.fit.spec.expected_active(self.fit.training.num_instances)
-        self.fit.effort = Effort.of(num_active, None, True, hamiltonian)
+        self.fit.sweep_plan = SweepPlan.of(num_active, None, True, hamiltonian)
         [problem] = self.fit.problems(self.model)
         seeds = np.random.default_rng(0).integers(2**32, size=(4, 2), dtype=np.uint32)
         run = GibbsRun(seeds, [replace(problem, **changes)])
@@ -134,7 +134,7 @@ def effort(runner: Runner, only: list[str] | None) -> pd.DataFrame:
 
     def measure(name: str) -> dict[str, float]:
         bench = Comparison(all_folds_but_one(name, 10))
-        pool, refill, *_ = bench.fit.effort
+        pool, refill, *_ = bench.fit.sweep_plan
         larger = {"twice the refill": {"pool_size": pool + refill, "refill_size": 2 * refill}}
         schedule = Schedule(4, 16) if runner.quick else Schedule(40, 500)
         return {

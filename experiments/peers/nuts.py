@@ -23,7 +23,7 @@ MAX_TREE_DEPTH = 8
 @jax.custom_jvp
 def _log_likelihood(response: Array, layout: Layout) -> Array:
     marginal = sum_out(response, layout)
-    return marginal.of_counts.sum() + marginal.of_known.sum(dtype=float)
+    return marginal.count_log_likelihood.sum() + marginal.known_log_likelihood.sum(dtype=float)
 
 
 @_log_likelihood.defjvp

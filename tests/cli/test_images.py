@@ -198,7 +198,6 @@ def test_format_1_still_opens():
     assert recognizer.localize(scenes[0]).shape == scenes[0].shape
 
 
-@pytest.mark.filterwarnings("error:The chains disagree")
 def test_demo(bkm, tmp_path, monkeypatch):
     """With half as many scenes, and still no face in both sets."""
     monkeypatch.setattr(

@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 from bkm_jax import Constraints, GroupStatistics
 from bkm_jax.chains import memory
-from bkm_jax.sampler.problem import Effort
+from bkm_jax.sampler.problem import SweepPlan
 
 # Fits with a checkpoint after every chunk, and kills itself at its n-th rename or just after it.
 DOOMED = """
@@ -93,7 +93,7 @@ def test_other_data_or_settings_are_refused(quick, make_bags, tmp_path):
 
 def test_little_memory_runs_fewer_chains_at_a_time(quick, make_bags, tmp_path):
     bags, y, _ = make_bags()
-    shared, each, *_ = memory.gibbs_need((320, 2), Effort.of(16, None, True, True), 4 * 64)
+    shared, each, *_ = memory.gibbs_need((320, 2), SweepPlan.of(16, None, True, True), 4 * 64)
     model = quick(num_chains=4, max_memory=shared + 3 * each).fit(bags, y, checkpoint=tmp_path)
     assert len(list(tmp_path.glob("chains-*"))) == 2
     assert model.posterior_["delta2"].shape == (4, 64)

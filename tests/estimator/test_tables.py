@@ -26,7 +26,7 @@ import bkm_jax
 from bkm_jax import Bags, InstanceTransformer, read_bags
 from bkm_jax.fit.path import Fit
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The chains disagree")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @pytest.fixture

@@ -38,15 +38,15 @@ FUNCTIONS = {}
 
 
 @pytest.fixture(scope="module", params=CASES)
-def case(spec):
+def case(request):
     """A long fit, with the problem that its chains were given."""
-    (model, labels), given, problems = CASES[spec.param], [], PooledFit.problems
+    (model, labels), given, problems = CASES[request.param], [], PooledFit.problems
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(PooledFit, "problems", lambda *a: given.extend(problems(*a)) or list(given))
         model.set_params(num_chains=16, num_samples=500, progress_bar=False).fit(BAGS, **labels)
     fitted = getattr(model, "estimators_", [model])[0]
-    FUNCTIONS[id(given[0].functions)] = fitted._posterior.see(
-        model._check_bags(BAGS, None)
+    FUNCTIONS[id(given[0].functions)] = fitted._posterior.project(
+        model._encode_bags(BAGS, None)
     ).functions
     return model, given[0]
 
@@ -127,7 +127,7 @@ def test_the_chains_match_importance_sampling_from_the_prior(case):
 
     first = getattr(model, "estimators_", [model])[0]
     if isinstance(model, BayesianKernelRegressor):
-        bags = model._check_bags(BAGS, None)
+        bags = model._encode_bags(BAGS, None)
         # A training bag has no part of the bags' kernel that the model has not seen.
         seen = model._posterior.draws._replace(missed=0 * model._posterior.draws.missed)
         draws = replace(model._posterior, draws=seen).number_draws(bags).reshape(16, 500, 6)

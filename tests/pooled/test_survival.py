@@ -14,6 +14,7 @@ from sklearn.model_selection import cross_val_score
 
 import bkm_jax
 from bkm_jax import Bags, BayesianKernelMachine, BayesianKernelRegressor, BayesianKernelSurvival
+from bkm_jax.data.inputs import read_inputs
 from bkm_jax.data.sites import site_weights
 from bkm_jax.outcomes.grades import Grades
 from bkm_jax.outcomes.survival import Survival, concordance
@@ -221,6 +222,13 @@ def test_a_site_with_one_label_counts_as_one_bag():
     for y in sites < "c", np.where(sites < "c", "yes", "no"), np.c_[sites < "c", sites > "b"]:
         totals = pd.Series(site_weights(sites, y)).groupby(sites).sum()
         np.testing.assert_allclose(totals, 1)
+
+
+def test_a_bag_of_weight_zero_does_not_count_towards_its_site():
+    sites, weights = np.repeat(list("ab"), [8, 4]), np.repeat([0, 1], [4, 8])
+    bags = Bags(list(np.ones((12, 2, 2))), 1 * (sites == "a"), sites=sites)
+    inputs = read_inputs(bags, None, False, sample_weight=weights)
+    np.testing.assert_allclose(inputs.labels["sample_weight"], 0.25)
 
 
 def test_bags_whose_ids_are_shuffled_numbers_keep_their_own_columns(tmp_path):

@@ -12,9 +12,9 @@ from bkm_jax import BayesianKernelMachine
 from bkm_jax.chains.frozen_centres import FrozenCentres
 from bkm_jax.chains.run import Run, numerics
 from bkm_jax.fit.paper import PaperFit
-from bkm_jax.model.supervision import UNKNOWN, Evidence
+from bkm_jax.model.supervision import UNKNOWN, LabelFactor
 from bkm_jax.sampler import frozen
-from bkm_jax.sampler.layout import Sizes, make_layout
+from bkm_jax.sampler.layout import LayoutSizes, make_layout
 from experiments.benchmarks.frozen import covered, forced_freezing
 
 
@@ -122,7 +122,7 @@ def test_the_move_keeps_the_joint_distribution(fit, make_bags, fit_intercept):
     def from_prior(count):
         log_delta2 = np.log(prior.nu / rng.chisquare(prior.mu, count))
         weights = rng.normal(size=(count, transform.shape[1])) * np.exp(log_delta2 / 2)[:, None]
-        level = (rng.normal(size=count) + weights @ own.following) / own.intercept_spread
+        level = (rng.normal(size=count) + weights @ own.intercept_slopes) / own.intercept_spread
         scaled = weights * np.sqrt(own.curvatures[None] + np.exp(-log_delta2)[:, None])
         last = (log_delta2 - own.log_delta2[0]) / own.log_delta2[1]
         return np.float32(np.column_stack([scaled, level, last]))
@@ -148,7 +148,7 @@ def test_the_move_keeps_the_joint_distribution(fit, make_bags, fit_intercept):
         labels = (f + rng.normal(size=f.shape) > 0).reshape(-1, 2).any(axis=1)
         weights = np.array([[0, -np.inf, -np.inf], [-np.inf, 0, 0]])
         return make_layout(
-            [Evidence(np.full(2, UNKNOWN, np.int8), weights[1 * y]) for y in labels], axes
+            [LabelFactor(np.full(2, UNKNOWN, np.int8), weights[1 * y]) for y in labels], axes
         )
 
     @jax.jit
@@ -157,7 +157,7 @@ def test_the_move_keeps_the_joint_distribution(fit, make_bags, fit_intercept):
         state = frozen.FrozenState(position, 0.0 * position[0].astype(float))
         return frozen.step(key, state, replace(problem, layout=layout, step_size=0.1, num_leaps=12))
 
-    positions, axes = from_prior(count), Sizes(cells=1024)
+    positions, axes = from_prior(count), LayoutSizes(cells=1024)
     with numerics():
         for keys in jax.random.split(jax.random.key(0), (6, count)):
             layouts = jax.tree.map(lambda *a: np.stack(a), *map(observe, paper_s(positions)[0]))

@@ -15,9 +15,9 @@ from scipy.spatial.distance import cdist
 
 from bkm_jax import NoisyThreshold, Prior, sampler
 from bkm_jax.chains.run import numerics, sweep_key
-from bkm_jax.model.supervision import UNKNOWN, Evidence
+from bkm_jax.model.supervision import UNKNOWN, LabelFactor
 from bkm_jax.sampler.hamiltonian import move
-from bkm_jax.sampler.layout import Sizes, make_layout
+from bkm_jax.sampler.layout import LayoutSizes, make_layout
 from bkm_jax.sampler.pool import compute_response, project
 from bkm_jax.sampler.sweep import fill_pool
 
@@ -112,14 +112,14 @@ def replicate(rng, draws, problem, case, step):
     # Every layout of a kind is padded alike, so that its cases share their compiled code.
     starts, axes = (
         np.cumsum(sizes) - sizes,
-        Sizes(ROWS) if kind is any_positive else Sizes(ROWS, depth=8),
+        LayoutSizes(ROWS) if kind is any_positive else LayoutSizes(ROWS, depth=8),
     )
 
     def observe(latent):
         evidence = []
         for size, count in zip(sizes, np.add.reduceat(latent > 0, starts), strict=True):
             label = int(rng.random() < np.exp(weights[size][1, count]))
-            evidence.append(Evidence(np.full(size, UNKNOWN, np.int8), weights[size][label]))
+            evidence.append(LabelFactor(np.full(size, UNKNOWN, np.int8), weights[size][label]))
         return make_layout(evidence, axes)
 
     for _ in range(SWEEPS):

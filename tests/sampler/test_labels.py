@@ -10,9 +10,9 @@ from scipy.special import log_ndtr, logsumexp, ndtr
 from bkm_jax import Constraints, GroupStatistics, NoisyThreshold
 from bkm_jax.model.supervision import UNKNOWN, combine
 from bkm_jax.sampler.labels import draw_labels, sum_out
-from bkm_jax.sampler.layout import Sizes, make_layout
+from bkm_jax.sampler.layout import LayoutSizes, make_layout
 
-ROWS = Sizes(rows=512)
+ROWS = LayoutSizes(rows=512)
 
 
 def unknown(size, supervision):
@@ -103,7 +103,9 @@ def log_likelihood(response, bag):
 def summed_out(response, layout, gpu_forms=False):
     with jax.enable_x64():
         found = jax.device_get(jax.jit(sum_out, static_argnums=2)(response, layout, gpu_forms))
-    return found.of_counts.sum() + found.of_known.sum(dtype=float), found.gradient
+    return found.count_log_likelihood.sum() + found.known_log_likelihood.sum(
+        dtype=float
+    ), found.gradient
 
 
 @pytest.mark.parametrize(("mean", "spread"), [(-0.8, 1), (-6, 1), (4, 1), (0, 12)])
@@ -125,7 +127,7 @@ def test_the_summed_likelihood_and_its_gradient_far_into_the_tails(case, mean, s
 
 
 def test_the_summed_likelihood_of_a_bag_of_6000():
-    rng, least = np.random.default_rng(0), Sizes(rows=6144)
+    rng, least = np.random.default_rng(0), LayoutSizes(rows=6144)
     for supervision in Constraints(), Constraints(900), GroupStatistics(0.4), NoisyThreshold(0.1):
         bag, response = unknown(6000, supervision), np.float32(rng.normal(-4, 1, 6144))
         found, _ = summed_out(response, make_layout([bag], least))

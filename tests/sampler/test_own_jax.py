@@ -104,7 +104,7 @@ def test_pooled_problems_are_stacked_and_tuned(pooled_jobs):
     for index, problem in enumerate(problems):
         padded = part(stacked, index)
         position = np.random.default_rng(0).normal(size=padded.mode.shape).astype("f4")
-        own = position[:, padded.own_first[: problem.prior.size]]
+        own = position[:, padded.unpadded_order[: problem.prior.size]]
         np.testing.assert_allclose(density(position, padded), density(own, problem), rtol=1e-3)
     _, info, draws = over_problems_and_seeds([replace(one, step_size=2.0) for one in problems])
     assert 0.6 < info.acceptance.mean() < 0.95

@@ -104,7 +104,7 @@ def test_a_laplace_fit_leaves_slides_on_disk(make_bags, on_disk, small_limits, m
     assert average_precision_score(np.hstack(truth), np.hstack(model.instance_proba_)) > 0.95
     assert model.score(*make_bags(seed=1)[:2]) > 0.9 and model._count_seen(slides) == 39
     lead = model._posterior
-    kept = model._check_bags(slides[np.arange(40) != 4], None).features[lead.draws.instances]
+    kept = model._encode_bags(slides[np.arange(40) != 4], None).features[lead.draws.instances]
     centres = lead.settings.scaling.points(lead.settings.rank(kept))
     np.testing.assert_allclose(centres, lead.draws.centres, atol=1e-6)
 

@@ -47,7 +47,7 @@ def partly_labelled():
 def exact_log_likelihood(training, rule, f):
     """Use the sampler's own evidence, and the whole distribution of each bag's count."""
     total = 0
-    for bag, own in zip(training.evidence(rule), training.bags.split(f), strict=True):
+    for bag, own in zip(training.label_factors(rule), training.bags.split(f), strict=True):
         counts = np.ones(1)
         for value in own[bag.known == UNKNOWN]:
             counts = np.convolve(counts, ndtr([-value, value]))

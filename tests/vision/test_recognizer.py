@@ -23,8 +23,6 @@ from bkm_jax.vision.boxes import boxes_of_mask
 from bkm_jax.vision.defaults import new_extractor
 from bkm_jax.vision.metrics import corloc
 
-pytestmark = pytest.mark.filterwarnings("ignore::bkm_jax.ConvergenceWarning")
-
 BACKDROPS = [data.brick(), data.gravel(), data.grass(), data.coins(), data.text()]
 FACE = Image.fromarray(data.astronaut()[40:190, 150:300]).convert("L")
 BLANK = np.full((120, 160), 128, np.uint8)
@@ -64,7 +62,7 @@ class Recorder(BayesianKernelMachine):
     def fit(self, bags, y, checkpoint, **labels):
         training = gather(as_bags(bags, None), y, self.pos_label, **labels)
         self._posterior = SimpleNamespace(setting=lambda name: self.supervision)
-        self.evidence_ = training.evidence(self.supervision)
+        self.evidence_ = training.label_factors(self.supervision)
         self.classes_, self.labels_ = training.classes, labels
         self.instance_proba_ = [bag.known for bag in self.evidence_]
         self.inclusion_proba_ = np.zeros(sum(map(len, bags)))

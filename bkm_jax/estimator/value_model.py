@@ -27,7 +27,7 @@ class ValueModel(BagModel):
 
         With `return_std`, return a second such list: the posterior standard deviations.
         """
-        checked = self._check_bags(bags, bag_ids)
+        checked = self._encode_bags(bags, bag_ids)
         mean, spread = map(checked.split, self._posterior.value_moments(checked))
         return (mean, spread) if return_std else mean
 
@@ -38,7 +38,7 @@ class ValueModel(BagModel):
         `value` and `std` are as from `predict_instances`, and `drop` is how far the bag's expected
         number, or its risk, would fall without the instance.
         """
-        checked = self._check_bags(bags, bag_ids)
+        checked = self._encode_bags(bags, bag_ids)
         mean, spread = self._posterior.value_moments(checked)
         drop = self._posterior.drop(checked)
         table = self._explanation(checked, value=mean, std=spread, drop=drop)
@@ -52,8 +52,8 @@ class ValueModel(BagModel):
     def _score_draws(self, bags: BagArray) -> np.ndarray:
         return self._posterior.number_draws(bags)[..., None]
 
-    def _check_bags(self, bags: BagsLike, bag_ids: Any) -> BagArray:
-        checked = super()._check_bags(bags, bag_ids)
+    def _encode_bags(self, bags: BagsLike, bag_ids: Any) -> BagArray:
+        checked = super()._encode_bags(bags, bag_ids)
         if not checked.sizes.all():
             name = checked.name(checked.sizes.argmin())
             raise ValueError(f"There are no instances in {name}, so it has no value. Drop it.")
