@@ -27,7 +27,11 @@ _SHAPE = 480, 640
 
 
 def scenes(kind: str, share: float, count: int, seed: int) -> tuple[list, np.ndarray, list]:
-    """Return scenes, their labels and their masks. The others have a crop that is no face."""
+    """Return scenes, their labels and their masks.
+
+    So that pasting does not give the label away, a scene with no face has another crop in its
+    place. Every scene also has such a crop in a corner, so that only the face tells them apart.
+    """
     rng, side = np.random.default_rng(seed), int(np.sqrt(share * np.prod(_SHAPE)))
     backdrops = [Image.fromarray(getattr(data, name)()).convert("L") for name in _BACKDROPS]
     crops, images, masks = 255 * data.lfw_subset().reshape(2, 100, 25, 25), [], []
@@ -42,8 +46,9 @@ def scenes(kind: str, share: float, count: int, seed: int) -> tuple[list, np.nda
             corner = 0.3 * rng.random(2) * backdrop.size
             box: Any = (*corner, *(corner + 0.7 * np.array(backdrop.size)))
             image = np.array(backdrop.resize(_SHAPE[::-1], box=box), float)
-            crop = Image.fromarray(np.uint8(crops[1 - label, rng.integers(100)]))
-            image[mask] = np.array(crop.resize((side, side))).ravel()
+            for place, is_face in (np.s_[:side, :side], 0), (mask, label):
+                crop = Image.fromarray(np.uint8(crops[1 - is_face, rng.integers(100)]))
+                image[place] = np.reshape(crop.resize((side, side)), image[place].shape)
         images.append(np.uint8(image.clip(0, 255)))
         masks.append(mask & bool(label))
     return images, labels, masks

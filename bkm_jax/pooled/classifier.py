@@ -127,8 +127,8 @@ class PooledClassifier(PooledPosterior, Classifier):
     ) -> "PooledClassifier":
         """Move the offsets until the instances' mean probability equals each output's `share`.
 
-        `values` and `bag_probabilities` are the bags' `mean_values` and `positive_probabilities`. A share
-        of NaN leaves its output as it is.
+        `values` and `bag_probabilities` are the bags' `mean_values` and `positive_probabilities`.
+        A share of NaN leaves its output as it is.
         """
         link, sizes = self.link, bags.sizes
         weights = np.repeat(bag_probabilities, sizes, axis=0)

@@ -100,6 +100,11 @@ class Link(NamedTuple):
         """(outputs, bins): each bin's mass times the variance of a label in it."""
         return self.masses * self._bin_probabilities * (1 - self._bin_probabilities) + 1e-30
 
+    def probability_quantile(self, level: float) -> np.ndarray:
+        """Return each output's quantile of the probabilities of positive bags' instances."""
+        bins = np.argmax(np.cumsum(self.masses, axis=1) >= level, axis=1)
+        return self._bin_probabilities[np.arange(len(bins)), bins]
+
     def rescaled(self, factor: np.ndarray, shift: np.ndarray) -> "Link":
         """Return the link whose log odds at v equal this link's at factor · v + shift."""
         return self._replace(

@@ -37,20 +37,26 @@ _COMBINATION_WIDTH = 0.25
 _MAX_OBJECT_SHARE = 0.75
 # A left-out log loss, in nats. Descriptors as good as DINOv2's stay under it, given enough images.
 _MAX_LOG_LOSS = 0.15
+# A probability. With such descriptors the lowest tenth of a positive image's regions are under
+# 0.01, unless each descriptor has seen the object from afar.
+_MAX_BACKGROUND = 0.1
 
 
 def needs_growing(classifier: BayesianKernelMachine, extractor: FeatureExtractor | None) -> bool:
     """Return whether a pooled model's region probabilities fail to show an object's extent.
 
     The model marks all of an image if the surroundings also differ between the classes, as a sky
-    does from a room. It marks too little with the few regions of one or two SIFT detectors, and
-    with other descriptors if it has had too few images to learn from.
+    does from a room, or if a lone mark on a plain surface tints every descriptor of a transformer.
+    It marks too little with the few regions of one or two SIFT detectors, and with other
+    descriptors if it has had too few images to learn from.
     """
     posterior = classifier._class_estimators()[0]._posterior
     if posterior.link.share.max() > _MAX_OBJECT_SHARE:
         return True
     if isinstance(extractor, SiftFeatures):
         return not is_combination(extractor)
+    if posterior.link.probability_quantile(0.1).max() > _MAX_BACKGROUND:
+        return True
     return posterior.left_out.get("log loss", np.inf) > _MAX_LOG_LOSS
 
 

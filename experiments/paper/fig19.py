@@ -2,27 +2,22 @@
 
     python -m experiments.paper.fig19 [--quick]
 
-The paper's two panels under its settings, and then our defaults on the three Graz tasks.
+The paper's two panels, under its settings.
 """
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from experiments.image_tasks import GRAZ
 from experiments.recognizers import FIELDS, Trial
 from experiments.runner import make_parser, start
 
-PANELS = (
-    ("graz_bikes", "kadir_brady"),
-    ("graz_cars", "harris_laplace"),
-    *((task, "default") for task in GRAZ),
-)
+PANELS = ("graz_bikes", "kadir_brady"), ("graz_cars", "harris_laplace")
 
 
 def main(arguments: list[str] | None = None) -> None:
     runner = start(make_parser(__doc__).parse_args(arguments))
-    figure, rows = Figure(figsize=(12, 7), layout="constrained"), {}
-    axes = figure.subplot_mosaic("ab.;cde").values()
+    figure, rows = Figure(figsize=(9, 3.8), layout="constrained"), {}
+    axes = figure.subplots(1, 2)
     for (task, method), ax in zip(PANELS[: 1 if runner.quick else None], axes, strict=False):
         trial = Trial(runner, task, method)
         for field in FIELDS[:3]:

@@ -233,3 +233,15 @@ def test_a_share_alone_is_held_as_loosely_as_suits_the_features():
     images = Dataset(Path("photos"), True, [], [])
     model = new_model(images, ModelOptions(features="dinov2", fraction=0.4)).model
     assert model.supervision == bkm_jax.GroupStatistics(fraction=0.4)
+
+
+def test_training_boxes_make_all_else_background(bkm, folder, tmp_path):
+    table, model = tmp_path / "drawn.csv", tmp_path / "boxed.bkm"
+    table.write_text("image;x0;y0;x1;y1\nface\\bild_ä0.PNG;0;0;100;150\n", "utf-8")
+    settings = "-q", "--features", "log", "--inference", "laplace", "--boxes", table, "-o", model
+    bkm("fit", folder / "photos", *settings)
+    recognizer = bkm_jax.load(model)
+    is_outside, probabilities = recognizer.regions_[0].x > 101, recognizer.instance_proba_[0]
+    assert is_outside.any() and not probabilities[is_outside].any() and probabilities.any()
+    table.write_text("image,x0,y0,x1,y1\nbild_ä0.PNG,0,0,100,150\n", "utf-8")
+    assert "Put its folder before the name" in bkm("fit", folder / "photos", *settings).err

@@ -155,3 +155,14 @@ def test_only_the_combination_gets_a_narrow_kernel_unless_one_is_set(features, g
     assert localizer.kernel_width == used
     if used != "auto":
         assert localizer.kernel_width_ == used
+
+
+def test_an_object_that_tints_its_whole_image_is_still_marked_alone():
+    rng, spots = np.random.default_rng(0), fields(3, [1] * 40)[1]
+    labels, descriptors = np.arange(40) % 2, rng.normal(0, 0.3, (40, 144, 6))
+    descriptors[1::2, :, 0] += 0.3 + 3 * spots[1::2]
+    items = [(CANVAS, GRID, rows) for rows in descriptors]
+    recognizer = make(prior=None).fit(items, labels)
+    found = marked(recognizer, items[1::2])
+    assert recognizer.localizer_ is not None
+    assert overlap(found, spots[1::2]) > 0.9
