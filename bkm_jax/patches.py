@@ -149,7 +149,7 @@ class PatchMap(NamedTuple):
             scale = self.color_scale()
         squares = PolyCollection(
             # Overlapping patches would hide one another, so they shrink to the step between them.
-            list(self.outlines(stride(self.coords))),
+            self.outlines(stride(self.coords)),  # type: ignore[arg-type]
             array=self.std if uncertainty else self.probability,
             cmap=scale.cmap,
             norm=scale.norm,
@@ -168,22 +168,24 @@ class PatchMap(NamedTuple):
         """Write each patch as one of QuPath's tiles, with its colour, prediction and "std"."""
         # QuPath counts from the corner of the part that was scanned.
         origin = self.thumbnail.bounds[:2] if self.thumbnail and self.thumbnail.bounds else 0
-        colours = self.color_scale().to_rgba(self.probability, bytes=True)[:, :3]
-        values = np.column_stack([self.probability, self.std]).astype(float).round(5)
+        colours = self.color_scale().to_rgba(self.probability, bytes=True)[:, :3].tolist()
+        values = np.column_stack([self.probability, self.std]).astype(float).round(5).tolist()
+        outlines = (self.outlines() - origin).tolist()
         tiles = [
             {
                 "type": "Feature",
-                "geometry": {"type": "Polygon", "coordinates": [outline.tolist()]},
+                "geometry": {"type": "Polygon", "coordinates": [outline]},
                 "properties": {
                     "objectType": "tile",
-                    "color": colour.tolist(),
-                    "measurements": dict(zip((self.quantity, "std"), row.tolist(), strict=True)),
+                    "color": colour,
+                    "measurements": {self.quantity: mean, "std": std},
                 },
             }
-            for outline, colour, row in zip(self.outlines() - origin, colours, values, strict=True)
+            for outline, colour, (mean, std) in zip(outlines, colours, values, strict=True)
         ]
         with atomic_write(path, "w") as file:
-            json.dump({"type": "FeatureCollection", "features": tiles}, file)
+            # Unlike `json.dump`, this encodes in C.
+            file.write(json.dumps({"type": "FeatureCollection", "features": tiles}))
 
 
 def _in_pixels(

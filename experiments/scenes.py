@@ -48,7 +48,7 @@ def scenes(kind: str, share: float, count: int, seed: int) -> tuple[list, np.nda
             image = np.array(backdrop.resize(_SHAPE[::-1], box=box), float)
             for place, is_face in (np.s_[:side, :side], 0), (mask, label):
                 crop = Image.fromarray(np.uint8(crops[1 - is_face, rng.integers(100)]))
-                image[place] = np.reshape(crop.resize((side, side)), image[place].shape)
+                image[place] = np.array(crop.resize((side, side))).reshape(image[place].shape)
         images.append(np.uint8(image.clip(0, 255)))
         masks.append(mask & bool(label))
     return images, labels, masks

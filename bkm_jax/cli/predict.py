@@ -75,22 +75,25 @@ def _by_class(name: str, model: AnyModel, values: np.ndarray) -> dict[str, np.nd
 
 def _bag_table(model: AnyModel, data: Dataset) -> dict[str, Any]:
     """Return the columns of the table that has a row for each bag or image."""
-    low, high = np.moveaxis(model.predict_interval(data.items), -1, 0)
     if has_values(model):
         name = "risk" if hasattr(model, "predict_survival") else "prediction"
         mean, std = estimator_of(model).predict(data.items, return_std=True)
-        columns = {name: mean, "std": std}
-    elif estimator_of(model)._has_columns:
-        columns = {"prediction": model.predict(data.items)}
-        columns["probability"] = model.predict_proba(data.items)
+        columns, interval = {name: mean, "std": std}, model.predict_interval(data.items)
     else:
-        column = model.classes_.tolist().index(model.pos_label_)
-        probability = model.predict_proba(data.items)[:, column]
-        labels = model.classes_[np.where(probability > 0.5, column, 1 - column)]
-        columns = {"prediction": labels, "probability": probability}
-        if column == 0:
-            # The interval is for `classes_[1]`, which is the negative class here.
-            low, high = 1 - high, 1 - low
+        classifier = estimator_of(model)
+        if is_recognizer(model):
+            scores = model.decision_function(data.items)
+            interval = model.predict_interval(data.items)
+        else:
+            scores, interval = classifier._decision_and_interval(data.items)
+        probability = classifier._as_proba(scores)
+        if not classifier._has_columns:
+            column = model.classes_.tolist().index(model.pos_label_)
+            probability = probability[:, column]
+            # The interval is for `classes_[1]`, which may be the negative class.
+            interval = interval if column else 1 - interval[:, ::-1]
+        columns = {"prediction": classifier._as_labels(scores), "probability": probability}
+    low, high = np.moveaxis(interval, -1, 0)
     columns |= {"low": low, "high": high, "novelty": model.novelty(data.items)}
     table: dict[str, Any] = {"image" if data.is_images else "bag": data.ids}
     for name, values in columns.items():

@@ -62,7 +62,10 @@ class BagPredictor(ClassifierMixin, BagModel):
         With grades it returns the grade that serves the quadratic kappa best. That may lie further
         from the mean grade than the most probable grade does.
         """
-        scores = self.decision_function(bags, bag_ids=bag_ids)
+        return self._as_labels(self.decision_function(bags, bag_ids=bag_ids))
+
+    def _as_labels(self, scores: np.ndarray) -> np.ndarray:
+        """Turn the results of `decision_function` into those of `predict`."""
         if self._has_grades:
             return self.classes_[self._posterior.decide(expit(scores))]
         if not self._has_several:
@@ -72,7 +75,10 @@ class BagPredictor(ClassifierMixin, BagModel):
 
     def predict_proba(self, bags: BagsLike, *, bag_ids: Any = None) -> np.ndarray:
         """Return each bag's probability of each class in `classes_`, shaped (bags, classes)."""
-        log_odds = self.decision_function(bags, bag_ids=bag_ids)
+        return self._as_proba(self.decision_function(bags, bag_ids=bag_ids))
+
+    def _as_proba(self, log_odds: np.ndarray) -> np.ndarray:
+        """Turn the results of `decision_function` into those of `predict_proba`."""
         return expit(log_odds if self._has_columns else np.column_stack([-log_odds, log_odds]))
 
     @in_parts
@@ -124,15 +130,23 @@ class BagPredictor(ClassifierMixin, BagModel):
         """
         check_fraction("level", level)
         check_choice("of", of, ("probability", "share"))
+        if of == "probability":
+            return self._decision_and_interval(bags, level, bag_ids)[1]
         checked = self._encode_bags(bags, bag_ids)
-        tails = [(1 - level) / 2, (1 + level) / 2]
-        if of == "share":
-            counts = self._posterior_for(checked).count_interval(checked, tails).mT
-            ends = self._drop_output_axis(counts / np.maximum(checked.sizes, 1)[:, None, None])
-        else:
-            log_odds = self._posterior_for(checked).log_odds_interval(checked, tails).mT
-            ends = np.sort(expit(self._as_decision(log_odds)), axis=1)
+        counts = self._posterior_for(checked).count_interval(checked, _tails(level)).mT
+        ends = self._drop_output_axis(counts / np.maximum(checked.sizes, 1)[:, None, None])
         return ends.mT if ends.ndim == 3 else ends
+
+    @in_parts
+    def _decision_and_interval(
+        self, bags: BagsLike, level: float = 0.9, bag_ids: Any = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return `decision_function` and `predict_interval`, from one pass over the draws."""
+        checked = self._encode_bags(bags, bag_ids)
+        log_odds = self._posterior_for(checked).log_odds_with_interval(checked, _tails(level))
+        scores = self._as_decision(log_odds.mT)
+        ends = np.sort(expit(scores[:, 1:]), axis=1)
+        return scores[:, 0], ends.mT if ends.ndim == 3 else ends
 
     def predict_draws(self, bags: BagsLike, of: str = "bag", *, bag_ids: Any = None) -> np.ndarray:
         """Return the probabilities under each draw, shaped (chain, draw, bag or instance).
@@ -276,6 +290,10 @@ class BagPredictor(ClassifierMixin, BagModel):
         """Return the table of `explain` for one class."""
         posterior = self._posterior_for(bags, output)
         member = getattr(self, "estimators_", [self])[output]
-        mean, std = posterior.instance_moments(bags)[..., 0]
-        drop = posterior.log_odds_drop(bags)[:, 0]
+        mean, std, drop = posterior.explanation(bags)[..., 0]
         return member._explanation(bags, probability=mean, std=std, log_odds_drop=drop)
+
+
+def _tails(level: float) -> list[float]:
+    """Return the quantiles at the ends of a central interval."""
+    return [(1 - level) / 2, (1 + level) / 2]

@@ -33,7 +33,7 @@ def decimal_marks(cell: str) -> str:
 
 def looks_numeric(cell: str) -> bool:
     """Say whether a cell is a number under some choice of decimal mark."""
-    return bool(decimal_marks(cell))
+    return bool(_COMPILED["."].fullmatch(cell) or _COMPILED[","].fullmatch(cell))
 
 
 def as_number(cell: str) -> float:

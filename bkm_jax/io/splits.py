@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 
 from bkm_jax.io import columns
 from bkm_jax.io.errors import listing, quote, warn
@@ -36,7 +37,8 @@ def find_splits(table: Table, free: list[int]) -> list[int]:
         for j in flags
     ):
         return flags
-    likely = (j for j in free if any(name_key(cell) in SPLITS for cell in table.head(j)))
+    text = (j for j in free if not pa.types.is_floating(table.columns[j].type))
+    likely = (j for j in text if any(name_key(cell) in SPLITS for cell in table.head(j)))
     return [
         column for column in likely if all(matches := are_split_words(column)) and len(matches) > 1
     ]

@@ -93,18 +93,23 @@ class PooledClassifier(PooledPosterior, Classifier):
         return shares.count_interval(counts_of, bags, tails)
 
     def log_odds_drop(self, bags: BagArray) -> np.ndarray:
+        return self.explanation(bags)[2]
+
+    def explanation(self, bags: BagArray) -> np.ndarray:
         def of_batch(part: BagArray) -> np.ndarray:
             rest = np.zeros((part.num_instances, self.num_outputs))
             if not part.num_instances:
-                return rest
-            projected, rest_sizes = self.project(part), np.repeat(part.sizes - 1, part.sizes)
+                return np.zeros((3, *rest.shape))
+            projected = self.with_sharpened(self.project(part))
+            log_odds, rest_sizes = self._log_odds(projected), np.repeat(part.sizes - 1, part.sizes)
             for rows, scores in self.scores_without_each(projected):
                 rest[rows] = mean_log_odds(self.positive_log_odds(scores, rest_sizes[rows]))
-            rest[np.repeat(projected.sizes == 1, projected.sizes)] = EMPTY_LOG_ODDS
-            whole = mean_log_odds(self._log_odds(projected))
-            return np.repeat(whole, projected.sizes, axis=0) - rest
+            rest[rest_sizes == 0] = EMPTY_LOG_ODDS
+            drop = np.repeat(mean_log_odds(log_odds), projected.sizes, axis=0) - rest
+            blocks = self._in_context(projected, part.coords, log_odds)
+            return np.concatenate([np.hstack([moments(block) for _, block in blocks]), drop[None]])
 
-        return self.by_batch(bags, of_batch, axis=0)[:, self._shown_outputs]
+        return self.by_batch(bags, of_batch, axis=1)[..., self._shown_outputs]
 
     def positive_log_odds(self, scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """Return the log odds that bags hold positives, given (draws, bags, outputs) scores."""
@@ -174,12 +179,18 @@ class PooledClassifier(PooledPosterior, Classifier):
     def _instance_probabilities(self, bags: BagArray, context: bool) -> DrawBatches:
         """Yield (draws, instances, outputs) probabilities. Without `context`, bags are ignored."""
         projected = self.project(bags)
-        smoothed, means, gain = self._smoothed(projected, bags.coords if context else None)
-        if not (context and bags.num_instances):
-            link_log_odds = means * self.link.slope + self.link.offset_without_bag
-            yield from self._draws_around(link_log_odds, smoothed, gain)
-            return
-        bag_probabilities = probabilities(self._log_odds(projected).astype(np.float32))
+        if context and bags.num_instances:
+            return self._in_context(projected, bags.coords, self._log_odds(projected))
+        smoothed, means, gain = self._smoothed(projected, None)
+        link_log_odds = means * self.link.slope + self.link.offset_without_bag
+        return self._draws_around(link_log_odds, smoothed, gain)
+
+    def _in_context(
+        self, projected: ProjectedBags, coords: np.ndarray | None, bag_log_odds: np.ndarray
+    ) -> DrawBatches:
+        """Yield the instances' probabilities, given the draws of their bags' log odds."""
+        smoothed, means, gain = self._smoothed(projected, coords)
+        bag_probabilities = probabilities(bag_log_odds.astype(np.float32))
         owners = np.repeat(range(len(projected.sizes)), projected.sizes)
         link_log_odds = self.link.given_positive_bag(means, projected.sizes)
         for rows, block in self._draws_around(link_log_odds, smoothed, gain):

@@ -27,6 +27,8 @@ _BLOCK_CELLS = 2**18
 _MIN_BLOCK_INSTANCES = 64
 # About this many instances make one task for a thread, which bounds the memory that it needs.
 _BATCH_INSTANCES = 1024
+# Values (64 MB) that a batch may keep, rather than multiply them out again.
+_MAX_KEPT_CELLS = 2**24
 # A stand-in for −∞ among sharpened values. Unlike −∞, it can be subtracted from itself.
 _ABSENT = -1e30
 # The floor on an exponent, which keeps its exponential a normal float32 above zero.
@@ -65,6 +67,8 @@ class ProjectedBags(NamedTuple):
     """(instances, functions) float32."""
     sizes: np.ndarray
     covariates: np.ndarray | None
+    sharpened: list[tuple[slice, np.ndarray]] | None = None
+    """The blocks of sharpened values, if `with_sharpened` has kept them."""
 
 
 @dataclass(frozen=True)
@@ -138,6 +142,13 @@ class PooledPosterior(Posterior):
         points = self.basis.points(bags.features)
         covariates = None if bags.covariates is None else bags.covariates[bags.sizes > 0]
         return ProjectedBags(points, self.basis(points), bags.sizes[bags.sizes > 0], covariates)
+
+    def with_sharpened(self, projected: ProjectedBags) -> ProjectedBags:
+        """Keep the instances' values for a caller that passes over them often, if they are few."""
+        is_few = len(projected.functions) * len(self.columns.centre) <= _MAX_KEPT_CELLS
+        if not is_few or is_mean(self.columns.coefficients.sharpness):
+            return projected
+        return projected._replace(sharpened=list(self._sharpened(projected)))
 
     def log_noise(self, sizes: np.ndarray) -> np.ndarray:
         """Return (draws, bags, 1): the log of the scale of each bag's noise."""
@@ -258,6 +269,10 @@ class PooledPosterior(Posterior):
 
     def _sharpened(self, projected: ProjectedBags) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield slices of instances, with (instances, columns) values times the sharpness."""
+        if projected.sharpened is not None:
+            # Callers overwrite the values.
+            yield from ((rows, values.copy()) for rows, values in projected.sharpened)
+            return
         coefficients = self.columns.coefficients
         for rows in self._blocks(projected):
             values = projected.functions[rows] @ coefficients.of_functions.T

@@ -106,15 +106,15 @@ class Classifier(ABC):
         """Return (bags, outputs): the log odds of the mean probability."""
         return self._by_part(bags, lambda part: mean_log_odds(self.log_odds_draws(part)))
 
-    def log_odds_interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
-        """Return (bags, outputs, 2): the `tails` quantiles of the log odds."""
+    def log_odds_with_interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
+        """Return (bags, outputs, 3): `log_odds`, and then the `tails` quantiles of its draws."""
 
         def interval(part: BagArray) -> np.ndarray:
             draws = self.log_odds_draws(part)
             middle = self._log_odds_given_draws(part, draws)
             low, high = np.quantile(draws, tails, axis=0)
             # A very skewed posterior can have its mean in a tail.
-            return np.stack([np.minimum(low, middle), np.maximum(high, middle)], axis=2)
+            return np.stack([middle, np.minimum(low, middle), np.maximum(high, middle)], axis=2)
 
         return self._by_part(bags, interval)
 
@@ -130,6 +130,10 @@ class Classifier(ABC):
         """Return (2, instances, outputs): each probability's mean and standard deviation."""
         blocks = self.instance_draws(bags, context)
         return np.concatenate([moments(block) for _, block in blocks], axis=1)
+
+    def explanation(self, bags: BagArray) -> np.ndarray:
+        """Return (3, instances, outputs): `instance_moments`, and then `log_odds_drop`."""
+        return np.concatenate([self.instance_moments(bags), self.log_odds_drop(bags)[None]])
 
     def _by_part(self, bags: BagArray, compute: Callable[[BagArray], np.ndarray]) -> np.ndarray:
         return np.concatenate([compute(part) for part in self.parts(bags)])

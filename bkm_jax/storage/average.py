@@ -119,12 +119,12 @@ class AverageOfClassifiers(Average, Classifier):
     def log_odds_drop(self, bags: BagArray) -> np.ndarray:
         return np.sum([w * model.log_odds_drop(bags) for w, model in self.bag_models()], 0)
 
-    def log_odds_interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
-        total = np.zeros((2, len(bags)))
+    def log_odds_with_interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
+        total = np.zeros((3, len(bags)))
         for weight, model in self.bag_models():
             pooled, middle = model.pooled_draws(bags)
             low, high = np.quantile(pooled, tails, axis=0)
-            ends = np.stack([np.minimum(low, middle), np.maximum(high, middle)])
+            ends = np.stack([middle, np.minimum(low, middle), np.maximum(high, middle)])
             total += weight * model.pooling.log_odds(ends, bags.sizes)
         return total.T[:, None]
 

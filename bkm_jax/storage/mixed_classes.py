@@ -31,10 +31,10 @@ class MixedClasses(OneVersusRest):
     def log_odds_draws(self, bags: BagArray) -> np.ndarray:
         return self._mixed(Several.log_odds_draws(self, bags), bags)
 
-    def log_odds_interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
+    def log_odds_with_interval(self, bags: BagArray, tails: list[float]) -> np.ndarray:
         """Return each class's interval, with the other classes held at their means."""
         unmixed = self._unmixed(bags)
-        intervals = [model.log_odds_interval(bags, tails).mT for model in self.models]
+        intervals = [model.log_odds_with_interval(bags, tails).mT for model in self.models]
         ends = self._join_outputs(intervals).mT
         return (self._mixed(unmixed, bags) - unmixed)[..., None] + ends
 
