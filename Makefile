@@ -51,7 +51,7 @@ docs: $(READY)
 
 # Runs the notebooks again, and saves them with their outputs.
 notebooks: $(READY)
-	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb
+	PATH="$(abspath $(BIN)):$$PATH" python -m experiments.notebooks
 
 # OpenCV's usual wheel needs libGL. Where that is missing, swap in the headless one; the two
 # share their files, so the first has to go before the second is put in.

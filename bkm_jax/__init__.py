@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from bkm_jax.posterior.diagnostics import ConvergenceWarning
     from bkm_jax.sampler import init, step
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Bags",
     "BayesianKernelMachine",

@@ -1,6 +1,6 @@
-"""A folder of slides: scores by patient, patch precision, and the cost of a larger cohort.
+"""A folder of slides: a held-out slide's heat map, and the cost of a larger cohort.
 
-    python -m experiments.slides FOLDER [scores] [picture] [scale]
+    python -m experiments.slides FOLDER [picture] [scale]
 
 FOLDER has `features/*.h5` and `labels.csv`. The patches' true labels come from the set
 `slides`, in the same order. `scale` writes ten noisy copies of the cohort to a temporary folder.
@@ -27,30 +27,6 @@ from experiments.runner import Runner, make_parser, parse_with_parts, start
 
 # In units of each feature's standard deviation within its slide.
 _NOISE = 0.1
-
-
-def scores(runner: Runner, folder: Path) -> pd.DataFrame:
-    """Cross-validate by patient, on the folds of `bkm evaluate`."""
-    slides, truth = read_bags(folder, labels="labels.csv"), read_bag_set("slides").instance_labels
-    splitter = StratifiedGroupKFold(5, shuffle=True, random_state=0)
-    folds = list(splitter.split(slides.ids, slides.labels, slides.groups))
-
-    def predict(train: np.ndarray, test: np.ndarray) -> list[np.ndarray]:
-        model = BayesianKernelMachine(inference="laplace", progress_bar=False).fit(slides[train])
-        maps = ([PatchMap.of(model, slides[[at]], on) for at in test] for on in (False, True))
-        patches = (np.concatenate([one.probability for one in own]) for own in maps)
-        return [model.predict_proba(slides[test])[:, 1], *patches]
-
-    found = [runner.step(f"slides/{at}", partial(predict, *fold)) for at, fold in enumerate(folds)]
-    bags, plain, smooth = map(np.concatenate, zip(*found, strict=True))
-    order = np.concatenate([test for _, test in folds])
-    known = np.concatenate([truth[at] for at in order])
-    rows = {
-        "slide AUC": roc_auc_score(slides.labels[order], bags),
-        "patch AP": average_precision_score(known, plain),
-        "patch AP, smoothed": average_precision_score(known, smooth),
-    }
-    return pd.Series(rows, name="value").rename_axis("figure").to_frame()
 
 
 def picture(runner: Runner, folder: Path) -> None:
@@ -114,15 +90,14 @@ def _measured(*arguments: str) -> Result:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    tables, parser = {"scores": scores, "scale": scale}, make_parser(__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("folder", type=Path)
-    options = parse_with_parts(parser, [*tables, "picture"], arguments)
+    options = parse_with_parts(parser, ["picture", "scale"], arguments)
     runner = start(options)
-    for name in options.parts:
-        if name in tables:
-            runner.table(f"slides_{name}", tables[name](runner, options.folder))
-        else:
-            picture(runner, options.folder)
+    if "picture" in options.parts:
+        picture(runner, options.folder)
+    if "scale" in options.parts:
+        runner.table("slides_scale", scale(runner, options.folder))
 
 
 if __name__ == "__main__":

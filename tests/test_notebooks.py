@@ -20,5 +20,6 @@ def test_notebook(path, tmp_path, monkeypatch):
     notebook = nbformat.read(path, as_version=4)
     saved = count_pictures(notebook)
     assert '"stderr"' not in path.read_text("utf-8"), "a warning was saved, with its local path"
+    assert not any("execution" in cell.metadata for cell in notebook.cells), "timestamps were saved"
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     assert count_pictures(notebook) == saved > 0

@@ -82,17 +82,18 @@ def _bag_table(model: AnyModel, data: Dataset) -> dict[str, Any]:
     else:
         classifier = estimator_of(model)
         if is_recognizer(model):
-            scores = model.decision_function(data.items)
+            probability = model.predict_proba(data.items)
+            labels = model.classes_[probability.argmax(axis=1)]
             interval = model.predict_interval(data.items)
         else:
             scores, interval = classifier._decision_and_interval(data.items)
-        probability = classifier._as_proba(scores)
+            labels, probability = classifier._as_labels(scores), classifier._as_proba(scores)
         if not classifier._has_columns:
             column = model.classes_.tolist().index(model.pos_label_)
             probability = probability[:, column]
             # The interval is for `classes_[1]`, which may be the negative class.
             interval = interval if column else 1 - interval[:, ::-1]
-        columns = {"prediction": classifier._as_labels(scores), "probability": probability}
+        columns = {"prediction": labels, "probability": probability}
     low, high = np.moveaxis(interval, -1, 0)
     columns |= {"low": low, "high": high, "novelty": model.novelty(data.items)}
     table: dict[str, Any] = {"image" if data.is_images else "bag": data.ids}
