@@ -31,8 +31,6 @@ _NUM_BEST_KERNELS = 3
 _FEW_BAGS = 8
 # The cap on that ratio, so that the prior does not drown the evidence of the very smallest data.
 _MAX_FEW_BAGS_RATIO = 1.2
-# How much that prior favours a larger ridge, relative to a larger width: an exponent on the ridge.
-_RIDGE_EXPONENT = 0.7
 # The nats by which a threshold must beat "at least one", which assumes less of the instances.
 _THRESHOLD_PENALTY = 1.0
 # The nats by which swapped classes may trail the best candidate and still count as matching it.
@@ -121,7 +119,7 @@ def _ranked(evidence: dict[Candidate, float], training: Training) -> list[Candid
     prior_weight = min(_FEW_BAGS / len(training.bags), _MAX_FEW_BAGS_RATIO) ** 2
 
     def log_posterior(candidate: Candidate) -> float:
-        log_prior = prior_weight * np.log(candidate.width * candidate.ridge**_RIDGE_EXPONENT)
+        log_prior = prior_weight * np.log(candidate.width * candidate.ridge)
         penalty = 0 if candidate.supervision == first_supervision else _THRESHOLD_PENALTY
         return evidence[candidate] + log_prior - penalty
 

@@ -14,9 +14,6 @@ from bkm_jax.search.terms import Derivatives, Terms, TermSum
 _EXTRA_VARIANCE = 0.1
 # The least f under "at least one". Far below it, Φ(f) would round to zero and leave no slope.
 _MIN_RESPONSE = -30
-# The least count of positives that `rate` assumes in a positive bag. It keeps the rate above zero
-# when a constraint asks for no positives.
-_MIN_EXPECTED_POSITIVES = 0.7
 # Standard deviations. Below this, 1 − Φ(−x) loses precision, so `log_ndtr` takes over.
 _FAR_TAIL = -3
 
@@ -128,7 +125,7 @@ class Likelihood(TermSum):
             # The count of positives among a bag's unknown instances must lie in [low, high].
             low = np.maximum(positives - known_positives, 0)
             high = np.minimum(sizes - negatives - known_positives, num_unknown)
-            self._expected_positives = np.maximum(positives, _MIN_EXPECTED_POSITIVES)
+            self._expected_positives = np.maximum(positives, 1)
             is_constrained = is_positive & ((low > 0) | (high < num_unknown))
             is_at_least_one = is_constrained & (low == 1) & (high == num_unknown)
             if (is_constrained == is_at_least_one).all() and not by_instance:
