@@ -7,7 +7,6 @@ FOLDER has `features/*.h5` and `labels.csv`. The patches' true labels come from 
 """
 
 import time
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,8 +14,6 @@ import h5py
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from sklearn.metrics import average_precision_score, roc_auc_score
-from sklearn.model_selection import StratifiedGroupKFold
 
 from bkm_jax import BayesianKernelMachine, read_bags
 from bkm_jax.cli.main import main as bkm

@@ -40,12 +40,15 @@ settings.load_profile("quick")
 def pytest_collection_modifyitems(items):
     """Keep real data and the longest files out of the quick tier.
 
-    Those files start first, so that the workers finish together.
+    Those files start first, so that the workers finish together. Chains that disagree fail a
+    test, unless it is marked `short_chains`.
     """
     longest = "test_quick_modes", "test_distributed", "test_notebooks"
     for item in items:
         if item.path.stem in longest or "data_dir" in item.fixturenames:
             item.add_marker(pytest.mark.medium)
+        if item.get_closest_marker("short_chains"):
+            item.add_marker(pytest.mark.filterwarnings("ignore:The chains disagree"))
     items.sort(key=lambda item: item.path.stem not in (*longest, "test_checkpoint"))
 
 
@@ -115,7 +118,7 @@ def make_frame(make_bags):
 
 
 def make_photos(monkeypatch):
-    """Write the README's folder, and shorten its fit to one that the command's tests compile."""
+    """Write the folder of release 2's README, and shorten its fit to one that is compiled."""
     from bkm_jax.cli.demo import compose_scenes
     from bkm_jax.vision import default_model
     from bkm_jax.vision.sift_features import DETECTORS
@@ -136,7 +139,7 @@ def run_examples(tmp_path, monkeypatch):
 
     def run(page, blocks):
         monkeypatch.chdir(tmp_path)
-        if page == "README":
+        if page == "README" and 'list_images("photos")' in "".join(blocks):
             make_photos(monkeypatch)
         namespace = {"__name__": "__main__"}
         for block in blocks:

@@ -15,6 +15,8 @@ import bkm_jax
 from bkm_jax.chains.run import Run
 from bkm_jax.cli.settings import from_authors_file
 
+pytestmark = pytest.mark.short_chains
+
 QUICK = shlex.split(
     "-q --min-positive 1 --kernel-width 3 --no-standardize --num-active 16 --num-chains 2 "
     "--num-warmup 30 --num-samples 64"

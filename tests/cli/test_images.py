@@ -22,6 +22,8 @@ from bkm_jax.cli.settings import new_model
 from bkm_jax.io import DataFileError
 from bkm_jax.vision import ObjectRecognizer
 
+pytestmark = pytest.mark.short_chains
+
 DATA = Path(__file__).parents[1] / "data"
 QUICK = shlex.split(
     "-q --features log --num-active 16 --num-chains 1 --num-warmup 20 --num-samples 20"

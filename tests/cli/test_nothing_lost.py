@@ -39,6 +39,7 @@ def test_train_rows_train_and_test_rows_test(bkm):
     assert method == "20 of these 40 bags were in training"
 
 
+@pytest.mark.short_chains
 def test_a_model_of_format_1_claims_no_bags_as_held_out(bkm):
     table = pd.read_csv(SPLIT)
     table.assign(label=np.where(table["label"], "car", "empty")).to_csv("cars.csv", index=False)

@@ -58,6 +58,7 @@ def test_killed_fits_resume_to_the_same_draws(quick, make_bags, tmp_path):
     assert sorted(path.name for path in folder.iterdir()) == [".lock", "chains-0.bkm", "plan.bkm"]
 
 
+@pytest.mark.short_chains
 def test_a_finished_chain_is_extended(quick, make_bags, tmp_path):
     bags, y, _ = make_bags()
     quick(num_samples=21).fit(bags, y, checkpoint=tmp_path)
@@ -66,6 +67,7 @@ def test_a_finished_chain_is_extended(quick, make_bags, tmp_path):
         quick(num_samples=21).fit(bags, y, checkpoint=tmp_path)
 
 
+@pytest.mark.short_chains
 def test_the_search_is_stored_and_not_run_again(quick, make_bags, tmp_path, monkeypatch):
     bags, y, _ = make_bags()
     model = quick(supervision="auto", kernel_width="auto", standardize="rank", inference="gibbs")
@@ -77,6 +79,7 @@ def test_the_search_is_stored_and_not_run_again(quick, make_bags, tmp_path, monk
     assert_same_fit(model.fit(bags, y, checkpoint=tmp_path), whole, bags)
 
 
+@pytest.mark.short_chains
 def test_other_data_or_settings_are_refused(quick, make_bags, tmp_path):
     bags, y, _ = make_bags()
     first = quick(random_state=None).fit(bags, y, checkpoint=tmp_path)
@@ -91,6 +94,7 @@ def test_other_data_or_settings_are_refused(quick, make_bags, tmp_path):
     assert_same_fit(quick(random_state=None).fit(bags, y, checkpoint=tmp_path), first, bags)
 
 
+@pytest.mark.short_chains
 def test_little_memory_runs_fewer_chains_at_a_time(quick, make_bags, tmp_path):
     bags, y, _ = make_bags()
     shared, each, *_ = memory.gibbs_need((320, 2), SweepPlan.of(16, None, True, True), 4 * 64)

@@ -12,6 +12,7 @@ def auto(quick, **changes):
     return quick(**settings | {"num_warmup": 60, "inference": "gibbs"} | changes)
 
 
+@pytest.mark.short_chains
 def test_a_single_witness_is_found_whatever_the_units(quick, make_bags):
     (bags, y, _), (new, new_y, truth) = make_bags(positives=1), make_bags(positives=1, seed=1)
     units = np.array([1e4, 1e-3])
@@ -24,6 +25,7 @@ def test_a_single_witness_is_found_whatever_the_units(quick, make_bags):
     assert str(model.summary()).count("(chosen)") == 4
 
 
+@pytest.mark.short_chains
 def test_a_weak_shift_of_every_instance_gets_a_large_share(quick):
     y = np.arange(40) % 2
     bags = np.random.default_rng(0).normal(size=(40, 12, 2)) + 0.7 * y[:, None, None]
@@ -33,6 +35,7 @@ def test_a_weak_shift_of_every_instance_gets_a_large_share(quick):
     assert model.chosen_ == ("supervision", "pooling")
 
 
+@pytest.mark.short_chains
 def test_fine_structure_gets_a_narrow_kernel(quick):
     points = np.random.default_rng(0).uniform(size=(400, 1, 2))
     y = np.sin(24 * points[:, 0, 0]) > 0
@@ -40,6 +43,7 @@ def test_fine_structure_gets_a_narrow_kernel(quick):
     assert model.kernel_width_ < 1 and model.score(points, y) > 0.85
 
 
+@pytest.mark.short_chains
 def test_per_feature_widths_ignore_a_useless_feature(quick):
     points = np.random.default_rng(0).normal(size=(400, 1, 2))
     model = quick(kernel_width="per_feature").fit(points, np.abs(points[:, 0, 0]) < 0.6)
@@ -47,6 +51,7 @@ def test_per_feature_widths_ignore_a_useless_feature(quick):
 
 
 @pytest.mark.parametrize("several", [False, True])
+@pytest.mark.short_chains
 def test_one_vs_rest(quick, several):
     rng, spots = np.random.default_rng(0), np.array([[4, 4], [-4, 4], [0, -5]])
     present = rng.random((45, 3)) < 0.4 if several else np.eye(3, dtype=bool)[np.arange(45) % 3]
@@ -60,6 +65,7 @@ def test_one_vs_rest(quick, several):
     assert model.predict_proba(bags).shape == (45, 3)
 
 
+@pytest.mark.short_chains
 def test_rare_positives_that_stand_out_by_size_are_found(quick):
     """As in sparse text features: nearly every row is close to zero."""
     rng, y = np.random.default_rng(0), np.arange(40) % 2
@@ -71,6 +77,7 @@ def test_rare_positives_that_stand_out_by_size_are_found(quick):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.short_chains
 def test_easy_bags_do_not_blur_the_instance_labels(quick, seed):
     """Far too large a share, or far too smooth an f, would classify these bags as well."""
     rng, y = np.random.default_rng(seed), np.arange(40) % 2
@@ -86,6 +93,7 @@ def test_a_given_ridge_is_kept(quick, make_bags, width):
     assert float(problem.prior.epsilon) == pytest.approx(0.3)
 
 
+@pytest.mark.short_chains
 def test_the_chosen_settings_give_the_same_chains_again(quick, make_bags):
     bags, y, _ = make_bags()
     tuned = auto(quick).fit(bags, y)

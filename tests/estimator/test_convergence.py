@@ -29,6 +29,7 @@ def length(model):
     return model.posterior_["num_active"].shape[1]
 
 
+@pytest.mark.short_chains
 def test_a_fit_stops_at_the_first_doubling_that_is_enough(doubled, data):
     assert length(doubled) in (250, 500, 1000)
     bags = doubled.summary().loc["bag_probability"]
@@ -51,6 +52,7 @@ def test_the_budget_counts_sweeps():
     assert lengths(500, 7) == [7] and lengths(10**5, may_freeze=True) == [32, 64, 125]
 
 
+@pytest.mark.short_chains
 def test_only_a_large_fit_gives_up_a_budget_that_would_not_do(quick, data, monkeypatch):
     monkeypatch.setattr("bkm_jax.posterior.diagnostics._MAX_R_HAT", 1.00001)
     model = quick(num_samples=None, thinning=4, freeze_centres=False)
@@ -74,6 +76,7 @@ def test_the_draws_needed_follow_the_ess_or_the_worst_r_hat(ess, r_hats, share):
     assert share_of_goal(summary) == pytest.approx(share)
 
 
+@pytest.mark.short_chains
 def test_doubling_goes_on_from_a_checkpoint(doubled, data, tmp_path):
     clone(doubled).set_params(num_samples=140).fit(*data, checkpoint=tmp_path)
     for _ in range(2):
@@ -91,6 +94,7 @@ def test_the_summary_describes_the_draws_of_the_predictions(doubled, data):
     assert row["ess_bulk"] == pytest.approx(np.median(ess), rel=0.02)
 
 
+@pytest.mark.short_chains
 def test_the_move_mixes_predictions_better_and_the_warning_says_so(quick, doubled, data):
     with pytest.warns(
         ConvergenceWarning, match="Bag probabilities.*hamiltonian=True.*samples=2048"
@@ -122,6 +126,7 @@ def test_predict_draws(quick, doubled, data):
         doubled.predict_draws(bags, of="share")
 
 
+@pytest.mark.short_chains
 def test_arviz_compares_and_checks_models(quick, doubled, data, tmp_path):
     doubled.save(tmp_path / "model.bkm")
     good = bkm_jax.load(tmp_path / "model.bkm").to_arviz()
@@ -138,6 +143,7 @@ def test_arviz_compares_and_checks_models(quick, doubled, data, tmp_path):
     np.testing.assert_allclose(np.exp(good["log_likelihood"]["y"].values), expected, atol=1e-4)
 
 
+@pytest.mark.short_chains
 def test_arviz_simulates_proportions(quick, data):
     shares = data[1] / 4
     found = quick(supervision=GroupStatistics()).fit(data[0], proportions=shares).to_arviz()

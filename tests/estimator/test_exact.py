@@ -121,6 +121,8 @@ def assert_matches(model, case, expected):
         assert abs(trace.mean() - expected[key]) < 4 * error
 
 
+@pytest.mark.short_chains
+@pytest.mark.medium
 def test_no_information_gives_back_the_prior(quick, hamiltonian):
     """N is far above the pool's size. One known label says nothing, as f is symmetric."""
     features = np.random.default_rng(0).normal(size=(2001, 2))

@@ -33,6 +33,7 @@ def test_pure_noise_has_a_left_out_auc_of_a_half(model, size):
 
 
 @pytest.mark.parametrize("inference", ["auto", "gibbs"])
+@pytest.mark.short_chains
 def test_chains_report_such_scores_too(inference):
     model = laplace(inference=inference, num_active=16, num_chains=2, num_samples=10, num_warmup=0)
     found = left_out(model.fit(*noise(0, 8)), "AUC")
@@ -97,6 +98,7 @@ def means(sizes, seed):
 
 
 @pytest.mark.parametrize("inference", ["auto", "laplace"])
+@pytest.mark.short_chains
 def test_one_wild_number_hardly_moves_the_fit_and_is_named(inference):
     (bags, y), (new, truth) = means([12] * 100, 0), means([12] * 300, 1)
     model = laplace(BayesianKernelRegressor, inference=inference, num_samples=40)
@@ -111,6 +113,7 @@ def test_one_wild_number_hardly_moves_the_fit_and_is_named(inference):
 
 
 @pytest.mark.parametrize("inference", ["auto", "laplace"])
+@pytest.mark.short_chains
 def test_intervals_hold_for_small_and_large_bags_alike(inference):
     model = laplace(BayesianKernelRegressor, inference=inference, num_samples=40)
     model.fit(*means([2, 30] * 150, 0))
@@ -150,6 +153,7 @@ def test_a_bag_that_no_class_claims_is_not_given_to_one():
     ],
     ids=str,
 )
+@pytest.mark.medium
 def test_renaming_classes_moves_no_probability_beyond_sampling_noise(settings):
     (bags, codes, new), order = three_classes(), np.array([2, 0, 1])
     first, second = (

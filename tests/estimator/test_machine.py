@@ -21,6 +21,8 @@ from bkm_jax import BayesianKernelMachine, ConvergenceWarning, GroupStatistics, 
 from bkm_jax.chains import gibbs_run as chains
 from bkm_jax.chains.devices import ONE_DEVICE
 
+pytestmark = pytest.mark.short_chains
+
 
 @pytest.fixture(scope="module")
 def fitted(quick, make_bags):

@@ -44,6 +44,7 @@ def instant(instant, request):
     ],
     ids=["paper's mode", "gibbs", "pooled", "pooled mode"],
 )
+@pytest.mark.short_chains
 def test_classes(settings, quick, tmp_path):
     (bags, y), (new, truth) = exclusive(), exclusive(12, seed=1)
     model = quick(**settings)

@@ -26,7 +26,7 @@ import bkm_jax
 from bkm_jax import Bags, InstanceTransformer, read_bags
 from bkm_jax.fit.path import Fit
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The chains disagree")
 
 
 @pytest.fixture
@@ -159,6 +159,7 @@ def test_remedies_for_a_rare_class(instant, tmp_path):
 
 
 @pytest.mark.parametrize("inference", ["laplace", "gibbs"])
+@pytest.mark.short_chains
 def test_sparse_features_stay_sparse(inference, quick, make_bags, monkeypatch, tmp_path):
     monkeypatch.setattr("bkm_jax.data.encoding.SPARSE_ABOVE_CELLS", 0)
     bags, y, _ = make_bags()

@@ -94,6 +94,7 @@ def test_each_kind_of_label_has_its_metric(labels, metric):
     assert metric in found._repr_html_()
 
 
+@pytest.mark.short_chains
 def test_the_folds_share_one_compiled_program(monkeypatch):
     shapes, put = set(), OneDevice.put
 
@@ -125,6 +126,7 @@ def test_the_report_opens_in_a_browser_and_text_stays_text(found, tmp_path):
     assert 'id="1170"' in shown and "&lt;script&gt;document.title='x'&lt;/script&gt;$" in shown
 
 
+@pytest.mark.short_chains
 def test_a_fitted_model_shows_a_card():
     model = BayesianKernelMachine(num_active=16, num_samples=8, num_warmup=2, progress_bar=False)
     assert "polyline" not in model._repr_mimebundle_()["text/html"]

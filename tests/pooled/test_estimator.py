@@ -72,6 +72,7 @@ def test_instances_are_told_apart_at_about_the_right_level(either, make_bags):
 
 @pytest.mark.parametrize("settings", [{}, {"inference": "laplace"}, {"inference": "gibbs"}])
 @pytest.mark.parametrize("num_classes", [2, 3])
+@pytest.mark.short_chains
 def test_every_answer_comes_from_the_same_draws(settings, num_classes, make_bags):
     bags, y, _ = make_bags(num_bags=42)
     if num_classes == 3:
@@ -239,6 +240,7 @@ def test_known_instance_labels_teach_what_bags_cannot():
     assert found[0] > 0.7 and found[1] < 0.3
 
 
+@pytest.mark.short_chains
 def test_weights_enter_the_chains(make_bags):
     bags, y, _ = make_bags()
     twice, weights = bags + bags[1::2], np.r_[np.where(y, 4, 2.5), np.ones(20)]
@@ -246,6 +248,7 @@ def test_weights_enter_the_chains(make_bags):
     assert model.predict_proba(bags[1::2])[:, 1].mean() == pytest.approx(0.8, abs=0.06)
 
 
+@pytest.mark.short_chains
 def test_sparse_features_stay_sparse(make_bags, monkeypatch, tmp_path):
     monkeypatch.setattr("bkm_jax.data.encoding.SPARSE_ABOVE_CELLS", 0)
     bags, y, truth = make_bags()
@@ -269,6 +272,7 @@ def test_sparse_features_stay_sparse(make_bags, monkeypatch, tmp_path):
     ],
 )
 @pytest.mark.parametrize("settings", [{"inference": "laplace"}, {"num_samples": 20}], ids=str)
+@pytest.mark.short_chains
 def test_tiny_and_degenerate_data(bags, y, settings):
     model = pooled(**settings).fit(bags, y)
     assert np.isfinite(model.predict_interval(bags)).all() and str(model.summary())
@@ -282,6 +286,7 @@ def test_swapped_classes_are_warned_of(make_bags):
         laplace().fit(bags, 1 - y)
 
 
+@pytest.mark.short_chains
 def test_a_checkpoint_goes_on_to_the_same_draws(make_bags, tmp_path, monkeypatch):
     (bags, y, _), update = make_bags(), tqdm.update
     whole = pooled(num_samples=30).fit(bags, y)
@@ -306,6 +311,7 @@ def test_a_checkpoint_goes_on_to_the_same_draws(make_bags, tmp_path, monkeypatch
         pooled(inference="gibbs").fit(bags, y, checkpoint=tmp_path)
 
 
+@pytest.mark.short_chains
 def test_little_memory_runs_fewer_chains_at_a_time(make_bags, tmp_path):
     bags, y, _ = make_bags()
     model = pooled(num_samples=20, max_memory=5e5).fit(bags, y, checkpoint=tmp_path)

@@ -142,6 +142,7 @@ def test_the_chains_match_importance_sampling_from_the_prior(case):
     np.testing.assert_array_less(errors, 4 * np.hypot(our_error, their_error) + 0.003)
 
 
+@pytest.mark.medium
 def test_simulation_based_calibration(case):
     """A parameter drawn from the prior ranks uniformly among draws given labels made from it."""
     problem, rng, count, kept = case[1], np.random.default_rng(2), 320, 7

@@ -28,6 +28,7 @@ def assert_settings(model, name):
 
 @pytest.mark.parametrize("saved_again", [False, True])
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.short_chains
 def test_a_model_gives_what_it_gave(name, saved_again, tmp_path):
     model, new = bkm_jax.load(FILES / f"{name}.bkm"), OUTPUTS["new"]
     if saved_again:
@@ -68,6 +69,7 @@ def test_a_recognizer_gives_what_it_gave(name):
 
 
 @pytest.mark.parametrize("name", ["checkpoint", "checkpoint_in_warmup"])
+@pytest.mark.short_chains
 def test_a_checkpoint_resumes_with_its_settings_and_draws(name, tmp_path):
     folder = shutil.copytree(FILES / name, tmp_path / name)
     model = bkm_jax.BayesianKernelMachine(num_active=12, num_chains=2, num_warmup=40)

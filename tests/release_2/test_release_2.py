@@ -32,6 +32,7 @@ def assert_outputs(model, name, new):
 
 @pytest.mark.parametrize("saved_again", [False, True])
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.short_chains
 def test_a_model_gives_what_it_gave(name, saved_again, tmp_path):
     model = bkm_jax.load(FILES / f"{name}.bkm")
     if saved_again:
@@ -59,6 +60,7 @@ def test_a_recognizer_gives_what_it_gave(name):
 
 
 @pytest.mark.parametrize("name", ["checkpoint", "checkpoint_in_warmup"])
+@pytest.mark.short_chains
 def test_a_checkpoint_goes_on_with_the_model_that_it_holds(name, tmp_path):
     folder = shutil.copytree(FILES / name, tmp_path / name)
     bags, labels, new = make_data("binary")
@@ -71,6 +73,7 @@ def test_a_checkpoint_goes_on_with_the_model_that_it_holds(name, tmp_path):
     assert np.abs(model.predict_proba(new) - OUTPUTS[f"{name}.proba"]).mean() < 0.02
 
 
+@pytest.mark.short_chains
 def test_a_checkpoint_of_several_classes_goes_on_to_the_classes_not_begun(tmp_path):
     folder = shutil.copytree(FILES / (name := "checkpoint_of_classes"), tmp_path / name)
     bags, labels, new = make_data("classes")
@@ -83,6 +86,7 @@ def test_a_checkpoint_of_several_classes_goes_on_to_the_classes_not_begun(tmp_pa
     assert np.mean(model.predict_proba(new).argmax(1) == OUTPUTS[f"{name}.proba"].argmax(1)) > 0.9
 
 
+@pytest.mark.short_chains
 def test_a_checkpoint_of_a_regressor_gives_the_model_that_it_holds(tmp_path):
     folder = shutil.copytree(FILES / (name := "checkpoint_of_regressor"), tmp_path / name)
     bags, labels, new = make_data("number")
@@ -94,6 +98,7 @@ def test_a_checkpoint_of_a_regressor_gives_the_model_that_it_holds(tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.short_chains
 def test_the_examples_run(page, run_examples):
     namespace = run_examples(page.stem, page.read_text("utf-8").split("# ---\n"))
     assert namespace.get("accuracy", 1) > 0.8

@@ -43,6 +43,7 @@ def fitted(fit):
     return fit()
 
 
+@pytest.mark.short_chains
 def test_the_summary_says_so_and_the_moving_sweeps_name_the_prototypes(fit, fitted, make_bags):
     model, (bags, _, _) = fitted[0], make_bags()
     moving, made = fit(num_samples=125)

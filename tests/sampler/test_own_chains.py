@@ -49,6 +49,7 @@ def test_seeds_under_vmap_learn(chains, num_jumps):
 
 
 @pytest.mark.parametrize("changes", [{}, {"kernel_width": "auto", "random_state": None}])
+@pytest.mark.short_chains
 def test_own_draws_make_a_model_like_any_other(quick, make_bags, tmp_path, changes):
     (bags, y, _), model = make_bags(), quick(**changes)
     _, info, last, draws = run(KEYS, model.make_problem(bags, y))
@@ -78,6 +79,7 @@ def test_draws_that_do_not_belong_are_refused(quick, make_bags):
             model.fit(bags, labels, draws=given)
 
 
+@pytest.mark.medium
 def test_predict_takes_raw_features_under_ranks(chains):
     _, _, probabilities = chains(standardize="rank", kernel_width=0.1)
     assert (probabilities[:, 0] > 0.5).all() and (probabilities[:, 1] < 0.1).all()

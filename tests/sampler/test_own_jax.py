@@ -94,6 +94,8 @@ def pooled_jobs(make_bags):
     ]
 
 
+@pytest.mark.short_chains
+@pytest.mark.medium
 def test_pooled_problems_are_stacked_and_tuned(pooled_jobs):
     problems = [model.make_problem(bags, y, **more) for model, bags, y, more in pooled_jobs]
     stacked, density = (
@@ -136,6 +138,8 @@ LAPLACE = {"inference": "laplace", "progress_bar": False}
         (None, lambda y: y),
     ],
 )
+@pytest.mark.short_chains
+@pytest.mark.medium
 def test_a_model_as_a_function(model, labels, quick, make_bags):
     bags, y, _ = make_bags()
     model = (model or quick()).fit([bag[: 4 + n % 5] for n, bag in enumerate(bags)], labels(y))
@@ -177,6 +181,7 @@ def test_many_chains_stop_early_and_agree(make_bags):
     assert model.posterior_["intercept"].shape[1] <= 32 and model.summary()["r_hat"].max() < 1.1
 
 
+@pytest.mark.medium
 def test_a_chain_whose_factorisation_fails_begins_afresh(quick, make_bags):
     problem = quick().make_problem(*make_bags()[:2])
     step, state = jax.jit(sampler.step), jax.jit(sampler.init)(KEY, problem)

@@ -110,6 +110,7 @@ def test_a_laplace_fit_leaves_slides_on_disk(make_bags, on_disk, small_limits, m
 
 
 @pytest.mark.parametrize("inference", ["auto", "laplace"])
+@pytest.mark.short_chains
 def test_the_pooled_model_gives_the_same_from_disk(
     make_bags, on_disk, small_limits, monkeypatch, inference, tmp_path
 ):

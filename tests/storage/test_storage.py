@@ -22,6 +22,8 @@ from bkm_jax.storage import schema
 from bkm_jax.storage.archive import read_archive, write_archive
 from bkm_jax.vision.recognizer import RECOGNIZER_TYPES
 
+pytestmark = pytest.mark.short_chains
+
 DATA = Path(__file__).parents[1] / "data"
 
 

@@ -23,6 +23,8 @@ from bkm_jax.vision.boxes import boxes_of_mask
 from bkm_jax.vision.defaults import new_extractor
 from bkm_jax.vision.metrics import corloc
 
+pytestmark = pytest.mark.short_chains
+
 BACKDROPS = [data.brick(), data.gravel(), data.grass(), data.coins(), data.text()]
 FACE = Image.fromarray(data.astronaut()[40:190, 150:300]).convert("L")
 BLANK = np.full((120, 160), 128, np.uint8)
@@ -167,6 +169,7 @@ def test_the_object_is_not_taken_for_a_side_of_the_image(fitted):
     assert abs(np.corrcoef(heights, np.concatenate(chances))[0, 1]) < 0.5
 
 
+@pytest.mark.medium
 def test_a_checkpoint_with_release_1s_fixed_settings_goes_on_under_the_defaults(
     tmp_path, monkeypatch
 ):
