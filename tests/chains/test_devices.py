@@ -38,6 +38,7 @@ def counts(monkeypatch):
 
 @pytest.mark.medium
 @pytest.mark.parametrize("inference", ["auto", "gibbs"])
+@pytest.mark.short_chains
 def test_a_fit_compiles_and_transfers_little_and_a_prediction_nothing(counts, make_bags, inference):
     bags, y, _ = make_bags(num_bags=70, size=9)
     model = BayesianKernelMachine(inference=inference, num_samples=64, progress_bar=False)

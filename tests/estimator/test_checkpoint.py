@@ -46,6 +46,7 @@ def assert_same_fit(model, other, bags):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 @pytest.mark.medium
+@pytest.mark.short_chains
 def test_killed_fits_resume_to_the_same_draws(quick, make_bags, tmp_path):
     bags, y, _ = make_bags()
     job, folder = tmp_path / "job.pickle", tmp_path / "checkpoint"
@@ -116,6 +117,7 @@ def test_too_little_memory_is_refused_with_the_numbers(quick, make_bags):
 
 @pytest.mark.parametrize("supervision", [Constraints(5000), GroupStatistics(0.1, 10_000)])
 @pytest.mark.medium
+@pytest.mark.short_chains
 def test_a_bag_of_50_000(quick, supervision):
     rng = np.random.default_rng(0)
     truth = rng.random(50_000) < 0.1

@@ -84,6 +84,7 @@ def test_instance_probabilities(cache, data_dir):
 
 
 @pytest.mark.parametrize("name", PAPER)
+@pytest.mark.short_chains
 def test_the_papers_results(name, cache, request):
     if name != "fig3":
         request.getfixturevalue("data_dir")

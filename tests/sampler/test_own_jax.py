@@ -74,6 +74,7 @@ def test_padding_changes_no_likelihood(jobs):
 
 
 @pytest.mark.medium
+@pytest.mark.short_chains
 def test_one_vmap_runs_over_folds_priors_widths_and_supervisions(jobs, make_bags):
     sizes, info, draws = over_problems_and_seeds([m.make_problem(bags, y) for m, bags, y in jobs])
     assert not info.factorization_failed.any() and len(np.unique(sizes)) == 8
