@@ -8,6 +8,7 @@ from bkm_jax.model.shapes import NUM_SETTLING_SWEEPS
 from bkm_jax.model.thresholds import (
     COSTLY_SWEEP_INSTANCES,
     EARLY_CHECK_INSTANCES,
+    GIBBS_BUDGETS,
     MANY_CHAINS,
     SINGLE_STAGE_INSTANCES,
 )
@@ -22,8 +23,6 @@ _GIBBS_WARMUP = 60
 _COSTLY_GIBBS_WARMUP = 40
 # Draws of each Gibbs chain in the first full stage. Doubling it reaches each budget exactly.
 _FIRST_DRAWS = 125
-# {instances at most: Gibbs sweeps after warm-up at most}. Large data gets fewer, to save time.
-_BUDGETS = {2**13: 2000, 2**15: 1000, 2**17: 500, np.inf: 250}
 # Draws. Above EARLY_CHECK_INSTANCES, chains that may freeze their centres are first checked at
 # these lengths, so that hopeless ones are given up soon.
 _EARLY_LENGTHS = (32, 64)
@@ -70,7 +69,7 @@ def gibbs_stages(
         num_warmup = (
             _GIBBS_WARMUP if num_instances <= COSTLY_SWEEP_INSTANCES else _COSTLY_GIBBS_WARMUP
         )
-    budget = next(sweeps for limit, sweeps in _BUDGETS.items() if num_instances <= limit)
+    budget = next(sweeps for limit, sweeps in GIBBS_BUDGETS.items() if num_instances <= limit)
     budget = _FIRST_DRAWS if may_freeze and num_instances > SINGLE_STAGE_INSTANCES else budget
     counts = [num_samples or _FIRST_DRAWS]
     while num_samples is None and 2 * counts[-1] * thinning <= budget:

@@ -12,16 +12,13 @@ from bkm_jax.data.bag_array import BagArray
 from bkm_jax.data.covariates import Covariate, encode_covariates, learn_covariates
 from bkm_jax.data.memory import require_memory
 from bkm_jax.data.streamed import Streamed
-from bkm_jax.model.thresholds import SPARSE_ABOVE_CELLS, SPARSE_BELOW_DENSITY
+from bkm_jax.model.thresholds import MEDIAN_SAMPLE_ROWS, SPARSE_ABOVE_CELLS, SPARSE_BELOW_DENSITY
 from bkm_jax.model.types import Matrix
 
 # Bytes. Even for sparse features, each model that is kept has a dense offset and scale.
 _BYTES_PER_SPARSE_COLUMN = 400
 # Bytes. The allowance for each cell of a dense matrix that is about to be made: two float64.
 _BYTES_PER_DENSE_CELL = 16
-# Rows. Medians come from a sample of at most this size, which is quicker than all rows. A column
-# in memory that has missing values gets its exact median.
-_MEDIAN_SAMPLE_ROWS = 2048
 
 
 class Encoding(NamedTuple):
@@ -51,7 +48,7 @@ class Encoding(NamedTuple):
                 and features.nnz < SPARSE_BELOW_DENSITY * cells
             )
             return cls(np.zeros(features.shape[1]), categories, is_sparse, covariates)
-        sample = features[:: len(features) // _MEDIAN_SAMPLE_ROWS + 1]
+        sample = features[:: len(features) // MEDIAN_SAMPLE_ROWS + 1]
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             if isinstance(features, Streamed):
                 return cls(np.nanmedian(sample, axis=0).astype(float), covariates=covariates)

@@ -16,10 +16,13 @@ class Prior:
     ----------
     a, b
         Of N instances, N·a / (a + b) are centres on average. A larger `a` makes that tighter.
+        By default the mean is `num_active`, and `a` is ten times that.
     mu, nu
-        δ² lies near ν/μ. A larger `mu` makes that tighter.
+        δ² lies near ν/μ. A larger `mu` makes that tighter, and a larger `nu` gives more
+        confident probabilities. By default `mu` is 100, and `nu` is searched for.
     epsilon
-        The ridge ε. A larger ridge gives a smoother classifier.
+        The ridge ε. A larger ridge gives a smoother classifier, and a small one lets f vary in more
+        directions than a few labels can settle. By default it is searched for.
     mu_alpha
         Degrees of freedom μ_α of the parameter expansion (§4.2). It changes how fast the
         chains mix and not the posterior. The paper's ν_α cancels out.
@@ -28,7 +31,8 @@ class Prior:
     ceiling
         A soft limit on the number of centres K: beyond it the prior falls by a further factor
         of exp(−(K − ceiling)²/4). Large data would otherwise ask for ever more, at ever
-        more cost. The paper has none, and nor does a prior whose `a` or `b` you give.
+        more cost. By default it is 221, or a little above a `num_active` that you set.
+        The paper has none, and nor does a prior whose `a` or `b` you give.
 
     Examples
     --------

@@ -9,14 +9,12 @@ from scipy import fft
 from scipy.special import ndtri
 from scipy.stats import rankdata
 
-from bkm_jax.model.thresholds import MANY_CHAINS
+from bkm_jax.model.thresholds import MANY_CHAINS, MAX_NESTED_DRAWS
 
 # Draws in a chain. With fewer, each half of the chain has no variance.
 MIN_DRAWS = 4
 # Groups in which many chains start. Nested R-hat compares their means, so it needs several.
 _NUM_SUPERCHAINS = 8
-# Draws in a chain. Many chains this short get nested R-hat, as plain R-hat needs long chains.
-_MAX_NESTED_DRAWS = 32
 
 
 def superchains(num_chains: int) -> np.ndarray:
@@ -36,7 +34,7 @@ def r_hat_and_ess(traces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     halves = np.moveaxis(np.concatenate([traces[:, :half], traces[:, -half:]]), 2, 0)
     bulk = _normal_scores(halves)
     tails = _normal_scores(np.abs(halves - np.median(halves, axis=(1, 2), keepdims=True)))
-    is_nested = len(traces) >= MANY_CHAINS and traces.shape[1] <= _MAX_NESTED_DRAWS
+    is_nested = len(traces) >= MANY_CHAINS and traces.shape[1] <= MAX_NESTED_DRAWS
     r_hat = _nested_r_hat if is_nested else _r_hat
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.fmax(r_hat(bulk), r_hat(tails)), _ess(bulk)

@@ -5,6 +5,7 @@ from scipy.special import ndtr
 
 from bkm_jax.data.training import Training
 from bkm_jax.model.supervision import Constraints, Supervision
+from bkm_jax.model.thresholds import MIN_BAGS_WITH_PROPORTIONS
 from bkm_jax.posterior.pooling import METHODS, Pooling
 
 # The least slope, in log odds per standard deviation of the link. It is positive so that a higher
@@ -18,8 +19,6 @@ _MAX_STEPS = 25
 _STEP_TOLERANCE = 0.01
 # Added to the Hessian's diagonal, which would be zero for a parameter that is held at its bound.
 _DAMPING = 0.02
-# Bags of each class, when the labels are proportions. Fewer are too little to calibrate on.
-_MIN_BAGS_WITH_PROPORTIONS = 5
 # Instances. A constraint counts as "at least one" if it asks no more than that of such a bag.
 _REFERENCE_BAG_SIZE = 100
 
@@ -33,7 +32,7 @@ def calibrate(response: np.ndarray, training: Training, rule: Supervision, metho
     sizes, is_positive = bags.sizes[labelled], training.label[labelled] == 1
     # An option is a method, and whether its curve also has a slope on the bag's size.
     options = [(name, False) for name in (METHODS if method == "auto" else [method])]
-    min_bags = _MIN_BAGS_WITH_PROPORTIONS if training.has_proportions else 1
+    min_bags = MIN_BAGS_WITH_PROPORTIONS if training.has_proportions else 1
     if min(is_positive.sum(), (~is_positive).sum()) < min_bags:
         # Uncalibrated, only the maximum reads as "this bag holds a positive".
         return Pooling(options[0][0])

@@ -11,7 +11,11 @@ from bkm_jax.data.training import Training
 from bkm_jax.model.products import count_threads, in_threads
 from bkm_jax.model.settings import Settings
 from bkm_jax.model.spec import ModelSpec
-from bkm_jax.model.thresholds import HALVE_SCREEN_ABOVE_INSTANCES, SCREEN_SAMPLE_INSTANCES
+from bkm_jax.model.thresholds import (
+    HALVE_SCREEN_ABOVE_INSTANCES,
+    MIN_LEFT_OUT_GROUPS,
+    SCREEN_SAMPLE_INSTANCES,
+)
 from bkm_jax.posterior.draws import Draws
 from bkm_jax.posterior.paper import PaperPosterior
 from bkm_jax.search import priors
@@ -35,8 +39,6 @@ _MIN_BAGS_PER_CLASS = 16
 _MIN_LARGE_BAGS_PER_CLASS = 8
 # Between those two, a class keeps the bags that hold this multiple of the budget of instances.
 _BUDGET_MULTIPLE = 4
-# Groups of each class. Fewer are too few to leave out one at a time.
-_MIN_GROUPS = 3
 # The divisor of ν for a first, tighter fit, whose posterior has fewer false modes.
 _TIGHTENING = 9
 
@@ -85,7 +87,7 @@ class Candidates:
         self.spec, self.seed = spec, seed
         training = training.select(training.bags.sizes > 0)
         groups = training.groups
-        if _groups_in_rarer_class(training) < _MIN_GROUPS:
+        if _groups_in_rarer_class(training) < MIN_LEFT_OUT_GROUPS:
             training = replace(training, groups=np.arange(len(training.bags)))
         budget = max(SCREEN_SAMPLE_INSTANCES, len(training.known) // 10)
         affordable = _BUDGET_MULTIPLE * budget // training.bags.sizes.mean()
@@ -186,7 +188,7 @@ class Candidates:
             intercepts=positions[:, 0] * spec.fit_intercept,
             delta2=mode.delta2,
         )
-        can_leave_out = _groups_in_rarer_class(training) >= _MIN_GROUPS
+        can_leave_out = _groups_in_rarer_class(training) >= MIN_LEFT_OUT_GROUPS
         response = mode.left_out() if can_leave_out else mode.response
         pooling = calibrate(response, training, candidate.supervision, spec.pooling)
         return PaperPosterior(settings, draws, pooling)

@@ -321,6 +321,7 @@ def test_little_memory_runs_fewer_chains_at_a_time(make_bags, tmp_path):
             pooled(max_memory=1e5, inference=inference).fit(bags, y)
 
 
+@pytest.mark.short_chains
 def test_own_chains(fitted, make_bags):
     bags, y, _ = make_bags()
     assert isinstance(pooled(num_active=16).make_problem(bags, y), sampler.Problem)
