@@ -28,8 +28,10 @@ def start_key(seed: Array) -> Array:
 
 def sweep_key(seed: Array, number: Array | int) -> Array:
     """Return the key of one sweep of the chain whose seed is two uint32."""
-    # This compiles far more quickly than JAX's default generator.
-    return jax.random.fold_in(jax.random.wrap_key_data(seed, impl="philox4x32"), number)
+    # Philox compiles far more quickly than JAX's default generator. But XLA cannot split its
+    # multiplications over several devices, so the default serves within `shard_map`.
+    generator = "threefry2x32" if jax.sharding.get_abstract_mesh().manual_axes else "philox4x32"
+    return jax.random.fold_in(jax.random.wrap_key_data(seed, impl=generator), number)
 
 
 class Progress(NamedTuple):

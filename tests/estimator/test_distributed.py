@@ -31,8 +31,13 @@ def run_pair(split, folder):
     return zip(*(pickle.loads(path.read_bytes()) for path in outputs), strict=True)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("split", ["chains", "bags", "bags, with jumps"])
+@pytest.mark.parametrize(
+    "split",
+    [
+        "bags",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("chains", "bags, with jumps")),
+    ],
+)
 @pytest.mark.timeout(1000)
 def test_two_processes_reach_the_exact_posterior(split, tmp_path):
     models, messages, (case, _), searches, chains = run_pair(split, tmp_path)
