@@ -4,9 +4,13 @@ import numpy as np
 import pytest
 from scipy import sparse
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils import estimator_checks
 
 from bkm_jax import BayesianKernelMachine, BayesianKernelRegressor, InstanceTransformer
+
+# Without this, scikit-learn 1.6 cannot import its checks once anndata has brought array_api_compat.
+with pytest.MonkeyPatch.context() as patch:
+    patch.setenv("SCIPY_ARRAY_API", "1")
+    from sklearn.utils import estimator_checks
 
 SETTINGS = {"inference": "laplace", "standardize": True, "num_samples": 4, "progress_bar": False}
 OF_ANY = [
