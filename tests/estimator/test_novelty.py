@@ -65,7 +65,9 @@ def test_every_kind_of_model_knows_strange_bags():
     numbers = BayesianKernelRegressor(**LAPLACE).fit(TRAIN, TRAIN[..., 0].mean(axis=1))
     with pytest.warns(NoveltyWarning):
         numbers.predict(NEW[:1] + 99)
-    words = [sparse.random_array((60, 2000), density=0.02, rng=n).tocsr() for n in range(41)]
+    words = [
+        sparse.random_array((60, 2000), density=0.02, random_state=n).tocsr() for n in range(41)
+    ]
     texts = BayesianKernelMachine(**LAPLACE).fit(words[:40], np.arange(40) % 2)
     with pytest.warns(NoveltyWarning, match="of bag 1 lie"):
         texts.predict([words[40], 100 * words[40]])
