@@ -23,6 +23,7 @@ from bkm_jax.io.table import (
     NamePredicate,
     Record,
     Table,
+    arrow_buffer,
     column_names,
     columns_from_records,
     find_start,
@@ -217,13 +218,7 @@ def _nonempty_lines(data: bytes, delimiter: str, first_line: int) -> tuple[pa.Bu
             runs[-1][1] = stop
             lines.append(line)
         line, start = line + 1, stop
-    # Arrow gets a copy of its own. Its threads may outlive a failed read, and one that releases
-    # Python's memory while the interpreter exits aborts the process.
-    body = pa.allocate_buffer(sum(stop - start for start, stop in runs))
-    with pa.FixedSizeBufferWriter(body) as writer:
-        for start, stop in runs:
-            writer.write(memoryview(data)[start:stop])
-    return body, np.array(lines)
+    return arrow_buffer([memoryview(data)[start:stop] for start, stop in runs]), np.array(lines)
 
 
 def _has_empty_row(table: pa.Table) -> bool:

@@ -133,6 +133,19 @@ def name_key(name: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
+def arrow_buffer(parts: Sequence[bytes | memoryview]) -> pa.Buffer:
+    """Join `parts` in memory that belongs to Arrow, for one of its readers.
+
+    A reader's threads may outlive a failed read, and one that releases Python's memory while the
+    interpreter exits aborts the process.
+    """
+    buffer = pa.allocate_buffer(sum(map(len, parts)))
+    with pa.FixedSizeBufferWriter(buffer) as writer:
+        for part in parts:
+            writer.write(part)
+    return buffer
+
+
 def column_of(values: Sequence[str] | np.ndarray) -> pa.ChunkedArray:
     """Wrap text or an array as a table's column."""
     kind = None if isinstance(values, np.ndarray) else pa.string()

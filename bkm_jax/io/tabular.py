@@ -22,6 +22,7 @@ from bkm_jax.io.table import (
     NamePredicate,
     Record,
     Table,
+    arrow_buffer,
     column_names,
     columns_from_records,
     find_start,
@@ -77,7 +78,7 @@ def read_binary_table(source: Source, is_known: NamePredicate, sheet: str | None
 
 def _read_parquet(source: Source) -> Table:
     """Read a Parquet file, expanding each column of lists into the columns name_0, name_1, ..."""
-    file = pyarrow.parquet.ParquetFile(pa.BufferReader(source.data))
+    file = pyarrow.parquet.ParquetFile(pa.BufferReader(arrow_buffer([source.data])))
     groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
     values = sum(group.column(j).num_values for group in groups for j in range(group.num_columns))
     source.check_size(max(8 * values, sum(group.total_byte_size for group in groups)))
