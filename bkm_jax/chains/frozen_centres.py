@@ -1,8 +1,9 @@
 """Freezes the centres of Gibbs chains that disagree, at the union of the centres of some states.
 
-Each state has a normal prior on its centres' coefficients. The prior on the union is normal, with
-the mean of the states' covariances. So f keeps its prior variance, and a centre that every state
-has keeps its whole share of that variance.
+Each state has a normal prior on its centres' coefficients. The prior on the union is normal too.
+It takes its shape from the states' covariances, and gives f the same total variance. A centre gets
+no more of that variance for being in many states: how often it was chosen depends on the labels,
+which the likelihood is about to count again.
 """
 
 from dataclasses import dataclass
@@ -83,7 +84,7 @@ class FrozenCentres:
         """
         prior: Any = settings.prior
         gram, curvature = _gram_and_curvature(states, settings, sample)
-        root = linalg.cholesky(_mean_covariance(gram, states.coefficients, prior.epsilon), True)
+        root = linalg.cholesky(_prior_covariance(gram, states.coefficients, prior.epsilon), True)
 
         # Integrating out the intercept leaves a Schur complement as the weights' curvature.
         scale = prior.intercept_scale * settings.fit_intercept
@@ -194,12 +195,13 @@ def _gram_and_curvature(
     ) * totals[0]
 
 
-def _mean_covariance(
+def _prior_covariance(
     gram: np.ndarray, coefficients: sparse.csr_array, epsilon: float
 ) -> np.ndarray:
-    """Return the mean over the states of (G + εI)⁻¹, where G is the Gram matrix of their centres.
+    """Return the prior covariance of the union's coefficients, for δ² = 1.
 
-    Each term is zero outside the rows and columns of its state's centres.
+    A state's own is (G + εI)⁻¹, where G is the Gram matrix of its centres. These are summed, and
+    each centre's row and column are divided by the root of the number of states that have it.
     """
     centred_norms = gram.diagonal() - gram[-1] ** 2 / gram[-1, -1]
     ridges = np.maximum(epsilon, RIDGE_FLOOR_ROUNDINGS * np.finfo(np.float32).eps * centred_norms)
@@ -207,4 +209,8 @@ def _mean_covariance(
     for active in np.split(coefficients.indices, coefficients.indptr[1:-1]):
         block = np.ix_(active, active)
         total[block] += np.linalg.inv(gram[block] + np.diag(ridges[active]))
-    return (total + total.T) / (2 * coefficients.shape[0])
+    counts = np.bincount(coefficients.indices, minlength=len(total))
+    shape = (total + total.T) / np.sqrt(np.outer(counts, counts))
+    # The trace of C G is the prior variance of f, summed over the instances.
+    mean_variance = np.vdot(total, gram[:-1, :-1]) / coefficients.shape[0]
+    return shape * mean_variance / np.vdot(shape, gram[:-1, :-1])

@@ -99,14 +99,17 @@ def test_classes_may_freeze_or_not(fit, make_bags, monkeypatch):
 
 
 def prior_covariance(centres: FrozenCentres, settings, features):
-    """The mean over the states of (G + εI)⁻¹, written out plainly."""
+    """The states' (G + εI)⁻¹, with an equal say for each centre and the same variance of f."""
     columns = np.exp(-cdist(settings.scaling(features), centres.states.centres, "sqeuclidean"))
     total = np.zeros((columns.shape[1],) * 2)
     for beta in centres.states.coefficients.toarray():
         own = np.flatnonzero(beta)
         gram = columns[:, own].T @ columns[:, own]
         total[np.ix_(own, own)] += np.linalg.inv(gram + settings.prior.epsilon * np.eye(len(own)))
-    return columns, total / len(centres.states)
+    per_state = np.diag(np.count_nonzero(centres.states.coefficients.toarray(), axis=0) ** -0.5)
+    mean, shape = total / len(centres.states), per_state @ total @ per_state
+    variances = [np.trace(columns @ covariance @ columns.T) for covariance in (mean, shape)]
+    return columns, shape * variances[0] / variances[1]
 
 
 @pytest.mark.parametrize("fit_intercept", [True, False])
@@ -170,6 +173,7 @@ def test_the_move_keeps_the_joint_distribution(fit, make_bags, fit_intercept):
 
 
 @pytest.mark.slow
+@pytest.mark.short_chains
 @pytest.mark.timeout(900)
 def test_intervals_cover_on_simulated_data():
     found = [covered("6 centres", seed)["frozen_coverage"] for seed in range(100, 140)]
