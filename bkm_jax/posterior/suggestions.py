@@ -7,6 +7,9 @@ import numpy as np
 _SAME_BAG_DISCOUNT = 0.8
 # The least variance p(1 − p) of a label that is worth asking for. Below it, the label is settled.
 _MIN_VARIANCE = 1e-4
+# A seed that users are unlikely to choose. Data simulated from the same one would have its labels
+# tied to the draw.
+_SEED = (0, 1)
 
 
 def most_uncertain(
@@ -20,10 +23,12 @@ def most_uncertain(
     """
     columns = np.argmax(chance * (1 - chance), axis=1)
     variance = np.max(chance * (1 - chance), axis=1)
-    order = np.lexsort((-variance, owners))
+    noise = np.random.default_rng(_SEED).gumbel(size=len(variance)) if at_random else 0
+    # The noise comes before the ranking within bags. Otherwise the discount would fall on the same
+    # rows every time, and a large bag's likeliest positives would never be drawn.
+    priority = np.log(variance + 1e-30) + noise
+    order = np.lexsort((-priority, owners))
     rank_in_bag = np.arange(len(order)) - np.searchsorted(owners, owners[order])
-    priority = np.log(variance[order] + 1e-30) + np.log(_SAME_BAG_DISCOUNT) * rank_in_bag
-    noise = np.random.default_rng(0).gumbel(size=len(order)) if at_random else 0
-    ranked = order[np.argsort(-priority - noise)]
+    ranked = order[np.argsort(-priority[order] - np.log(_SAME_BAG_DISCOUNT) * rank_in_bag)]
     rows = ranked[variance[ranked] > _MIN_VARIANCE][:count]
     return rows, columns[rows]

@@ -7,6 +7,7 @@ import pytest
 
 import bkm_jax
 from bkm_jax import Bags
+from bkm_jax.posterior.suggestions import most_uncertain
 
 
 @pytest.fixture
@@ -50,6 +51,14 @@ def test_a_model_of_release_1_explains_and_refuses_gaps():
     assert (table[["bag", "position"]].to_numpy() == table.iloc[:, -2:].to_numpy()).all()
     with pytest.raises(ValueError, match="kept no medians"):
         model.predict(bags[:1] * np.array([[[1, 1, np.nan]]]))
+
+
+def test_random_suggestions_reach_the_likeliest_positives_of_large_bags():
+    chance, owners = np.tile(np.linspace(0.3, 0.8, 100), 20), np.repeat(np.arange(20), 100)
+    rows, _ = most_uncertain(chance[:, None], owners, 100, at_random=True)
+    # These rows hold a sixth of the variance.
+    assert 0.08 < np.mean(chance[rows] > 0.7) < 0.26
+    assert len(set(owners[rows])) == 20
 
 
 def test_suggestions_are_doubtful_and_can_be_answered(instant, bags):
