@@ -35,8 +35,9 @@ from bkm_jax.posterior.classifier import SWAPPED, SWAPPED_GAIN
 
 # Draws around a refit's mode that its predictions average, which trades their noise against time.
 _REFIT_DRAWS = 64
-# Nats by which a maximum or a minimum must win, since Laplace's approximation favours them.
-_EXTREME_PENALTY = 5.0
+# Nats by which a maximum, a minimum or a sum must beat the mean. Laplace's approximation favours
+# the first two, and a wrong sum costs much, since it extrapolates with a bag's size.
+_POOLING_PENALTY = 5.0
 # Swapped classes are tried only if the sharpness lies below this, in prior standard deviations.
 # With the classes the wrong way round, a pooling gains nothing by being sharp.
 _MAX_SWAPPED_SHARPNESS = 0.5
@@ -227,7 +228,7 @@ def _fit_best(variants: Variants, used: np.ndarray) -> _Fitted:
 
     def evidence(fitted: _Fitted) -> float:
         model, weight = fitted.model, fitted.target.design.weights[used].sum()
-        penalty = _EXTREME_PENALTY if model.settings["pooling"] in ("max", "min") else 0.0
+        penalty = _POOLING_PENALTY if model.settings["pooling"] in ("max", "min", "sum") else 0.0
         # The last term puts poolings whose numbers have different units on the same scale.
         return fitted.mode.evidence - penalty - weight * np.log(getattr(model.outcome, "unit", 1))
 

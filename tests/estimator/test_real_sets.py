@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from sklearn.metrics import average_precision_score, log_loss, roc_auc_score
 
-from bkm_jax import BayesianKernelMachine, Constraints
+from bkm_jax import Bags, BayesianKernelMachine, BayesianKernelRegressor, Constraints
 from experiments import labels
-from experiments.bag_tasks import read_bag_set
+from experiments.bag_tasks import bag_file, read_bag_set
 from experiments.runner import Runner
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("data_dir")]
@@ -68,3 +68,13 @@ def test_real_bags_of_very_unequal_size():
     )
     model.fit(train.bags, train.labels)
     assert roc_auc_score(test.labels, model.decision_function(test.bags)) > 0.75
+
+
+def test_a_share_is_not_taken_for_a_sum():
+    """On this half the evidence for a sum is a nat higher, and a sum's R² would be 0.62."""
+    with np.load(bag_file("colon_nuclei")) as stored:
+        cuts = np.flatnonzero(np.diff(stored["bag"])) + 1
+        bags = Bags(np.split(stored["X"], cuts), stored["bag_target"])
+    is_test = np.random.default_rng(3).permutation(len(bags)) % 2 == 1
+    model = BayesianKernelRegressor(inference="laplace", progress_bar=False).fit(bags[~is_test])
+    assert model.pooling_ == "mean" and model.score(bags[is_test]) > 0.75
