@@ -63,13 +63,19 @@ class Labels(NamedTuple):
     def measure(
         self, predictions: np.ndarray, truth: np.ndarray, weights: np.ndarray
     ) -> dict[str, float]:
-        from sklearn.metrics import roc_auc_score
-
         probabilities = expit(predictions).mean(axis=0)
         true_label_probabilities = np.where(truth == 1, probabilities, 1 - probabilities)
         loss = np.average(-np.log(true_label_probabilities.clip(1e-15)), weights=weights)
-        with_both_values = np.flatnonzero(np.ptp(truth, axis=0))
+        pairs = zip(truth.T == 1, probabilities.T, strict=True)
         aucs = [
-            roc_auc_score(truth[:, label], probabilities[:, label]) for label in with_both_values
+            _auc(column[is_one], column[~is_one]) for is_one, column in pairs if np.ptp(1 * is_one)
         ]
         return ({"AUC": float(np.mean(aucs))} if aucs else {}) | {"log loss": float(loss)}
+
+
+def _auc(positives: np.ndarray, negatives: np.ndarray) -> float:
+    """Return the ROC AUC. Importing `sklearn.metrics` for it would take a tenth of a small fit."""
+    from scipy.stats import mannwhitneyu
+
+    u_statistic = mannwhitneyu(positives, negatives, method="asymptotic").statistic
+    return u_statistic / (len(positives) * len(negatives))
