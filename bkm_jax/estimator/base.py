@@ -295,7 +295,7 @@ class BagModel(BaseEstimator):
         shape = self.posterior_["intercept"].shape
         diagnostics.warn_of_disagreement(table, shape, getattr(self, "hamiltonian", True))
 
-    def _explanation(self, bags: BagArray, **columns: np.ndarray) -> pd.DataFrame:
+    def _instance_table(self, bags: BagArray, **columns: np.ndarray) -> pd.DataFrame:
         """Tabulate each instance's bag and position, the `columns`, and its nearest centre."""
         nearest, owners = self._posterior.nearest_centre(bags.features), bags.owners()
         position = np.arange(bags.num_instances) - bags.starts[owners]

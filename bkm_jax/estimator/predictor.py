@@ -291,7 +291,7 @@ class BagPredictor(ClassifierMixin, BagModel):
         posterior = self._posterior_for(bags, output)
         member = getattr(self, "estimators_", [self])[output]
         mean, std, drop = posterior.explanation(bags)[..., 0]
-        return member._explanation(bags, probability=mean, std=std, log_odds_drop=drop)
+        return member._instance_table(bags, probability=mean, std=std, log_odds_drop=drop)
 
 
 def _tails(level: float) -> list[float]:

@@ -41,7 +41,7 @@ class ValueModel(BagModel):
         checked = self._encode_bags(bags, bag_ids)
         mean, spread = self._posterior.value_moments(checked)
         drop = self._posterior.drop(checked)
-        table = self._explanation(checked, value=mean, std=spread, drop=drop)
+        table = self._instance_table(checked, value=mean, std=spread, drop=drop)
         return self._with_kept_columns(table, bags)
 
     def to_arviz(self) -> Any:

@@ -100,7 +100,7 @@ class PooledClassifier(PooledPosterior, Classifier):
             rest = np.zeros((part.num_instances, self.num_outputs))
             if not part.num_instances:
                 return np.zeros((3, *rest.shape))
-            projected = self.with_sharpened(self.project(part))
+            projected = self.with_cached_values(self.project(part))
             log_odds, rest_sizes = self._log_odds(projected), np.repeat(part.sizes - 1, part.sizes)
             for rows, scores in self.scores_without_each(projected):
                 rest[rows] = mean_log_odds(self.positive_log_odds(scores, rest_sizes[rows]))

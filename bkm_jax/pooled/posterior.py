@@ -68,7 +68,7 @@ class ProjectedBags(NamedTuple):
     sizes: np.ndarray
     covariates: np.ndarray | None
     sharpened: list[tuple[slice, np.ndarray]] | None = None
-    """The blocks of sharpened values, if `with_sharpened` has kept them."""
+    """The blocks of sharpened values, if `with_cached_values` has kept them."""
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ class PooledPosterior(Posterior):
         covariates = None if bags.covariates is None else bags.covariates[bags.sizes > 0]
         return ProjectedBags(points, self.basis(points), bags.sizes[bags.sizes > 0], covariates)
 
-    def with_sharpened(self, projected: ProjectedBags) -> ProjectedBags:
+    def with_cached_values(self, projected: ProjectedBags) -> ProjectedBags:
         """Keep the instances' values for a caller that passes over them often, if they are few."""
         is_few = len(projected.functions) * len(self.columns.centre) <= _MAX_KEPT_CELLS
         if not is_few or is_mean(self.columns.coefficients.sharpness):
