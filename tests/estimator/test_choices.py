@@ -26,6 +26,7 @@ def test_a_single_witness_is_found_whatever_the_units(quick, make_bags):
 
 
 @pytest.mark.short_chains
+@pytest.mark.medium
 def test_a_weak_shift_of_every_instance_gets_a_large_share(quick):
     y = np.arange(40) % 2
     bags = np.random.default_rng(0).normal(size=(40, 12, 2)) + 0.7 * y[:, None, None]
@@ -36,6 +37,7 @@ def test_a_weak_shift_of_every_instance_gets_a_large_share(quick):
 
 
 @pytest.mark.short_chains
+@pytest.mark.medium
 def test_fine_structure_gets_a_narrow_kernel(quick):
     points = np.random.default_rng(0).uniform(size=(400, 1, 2))
     y = np.sin(24 * points[:, 0, 0]) > 0
@@ -44,6 +46,7 @@ def test_fine_structure_gets_a_narrow_kernel(quick):
 
 
 @pytest.mark.short_chains
+@pytest.mark.medium
 def test_per_feature_widths_ignore_a_useless_feature(quick):
     points = np.random.default_rng(0).normal(size=(400, 1, 2))
     model = quick(kernel_width="per_feature").fit(points, np.abs(points[:, 0, 0]) < 0.6)

@@ -95,6 +95,7 @@ def test_the_summary_describes_the_draws_of_the_predictions(doubled, data):
 
 
 @pytest.mark.short_chains
+@pytest.mark.medium
 def test_the_move_mixes_predictions_better_and_the_warning_says_so(quick, doubled, data):
     with pytest.warns(
         ConvergenceWarning, match="Bag probabilities.*hamiltonian=True.*samples=2048"
@@ -144,6 +145,7 @@ def test_arviz_compares_and_checks_models(quick, doubled, data, tmp_path):
 
 
 @pytest.mark.short_chains
+@pytest.mark.medium
 def test_arviz_simulates_proportions(quick, data):
     shares = data[1] / 4
     found = quick(supervision=GroupStatistics()).fit(data[0], proportions=shares).to_arviz()

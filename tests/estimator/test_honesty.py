@@ -34,6 +34,7 @@ def test_pure_noise_has_a_left_out_auc_of_a_half(model, size):
 
 @pytest.mark.parametrize("inference", ["auto", "gibbs"])
 @pytest.mark.short_chains
+@pytest.mark.medium
 def test_chains_report_such_scores_too(inference):
     model = laplace(inference=inference, num_active=16, num_chains=2, num_samples=10, num_warmup=0)
     found = left_out(model.fit(*noise(0, 8)), "AUC")

@@ -146,6 +146,7 @@ def test_thinning_keeps_every_other_draw(quick, fitted, make_bags):
     )
 
 
+@pytest.mark.medium
 def test_own_kernel_without_parameter_expansion(quick, make_bags):
     bags, y, truth = make_bags()
     model = quick(kernel=lambda a, b: jnp.exp(-jnp.abs(a - b).sum()), parameter_expansion=False)
@@ -186,6 +187,7 @@ def test_pure_noise_reaches_no_centres(quick):
     assert np.abs(model.predict_proba(bags) - 0.5).mean() < 0.1
 
 
+@pytest.mark.medium
 def test_the_pool_grows_in_warm_up_or_says_that_it_filled(quick):
     rng = np.random.default_rng(0)
     # Each centre reaches one of 100 tight bags, so the data asks for far more than the prior's 16.

@@ -99,6 +99,7 @@ def test_a_checkpoint_of_a_regressor_gives_the_model_that_it_holds(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 @pytest.mark.short_chains
+@pytest.mark.medium
 def test_the_examples_run(page, run_examples):
     namespace = run_examples(page.stem, page.read_text("utf-8").split("# ---\n"))
     assert namespace.get("accuracy", 1) > 0.8

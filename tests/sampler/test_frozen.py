@@ -85,6 +85,7 @@ def test_a_checkpoint_goes_on_within_the_frozen_stage(fit, fitted, tmp_path, mon
     np.testing.assert_equal(fit(tmp_path)[0].posterior_, fitted[0].posterior_)
 
 
+@pytest.mark.medium
 def test_classes_may_freeze_or_not(fit, make_bags, monkeypatch):
     turns, says = iter([True, False, True]), PaperFit.sample_posterior
 
@@ -113,6 +114,7 @@ def prior_covariance(centres: FrozenCentres, settings, features):
 
 
 @pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.medium
 def test_the_move_keeps_the_joint_distribution(fit, make_bags, fit_intercept):
     """Geweke's test: labels drawn from the model, and then a move, leave the prior as it was."""
     prior = bkm_jax.Prior(mu=8, nu=200, epsilon=0.5, intercept_scale=0.8)

@@ -175,6 +175,7 @@ def slow(*values):
     ],
     ids=str,
 )
+@pytest.mark.medium
 def test_the_sweep_keeps_the_joint_distribution(quick, case, changes):
     found = scores(quick, case, **changes)
     assert max(map(abs, found.values())) <= 4, found

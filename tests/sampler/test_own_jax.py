@@ -60,6 +60,7 @@ def jobs(quick, make_bags):
     ]
 
 
+@pytest.mark.medium
 def test_padding_changes_no_likelihood(jobs):
     problems = [model.make_problem(bags, y) for model, bags, y in jobs]
     stacked, total = (

@@ -206,6 +206,7 @@ def test_masks_and_crops_fix_labels_and_constraints_are_capped():
     assert given["min_negative"][3:] == [3, 0]
 
 
+@pytest.mark.medium
 def test_learning_the_crf_lowers_the_loss_on_other_images(fitted):
     others, _, masks = scenes(40, 1)
 
