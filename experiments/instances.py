@@ -104,7 +104,8 @@ def picture(runner: Runner, inference: str) -> None:
         model = BayesianKernelMachine(inference=inference, progress_bar=False).fit(train)
         plot_reliability(model, test, ax=ax)
         plot_reliability(calibrate(model, train), test, ax=ax).set_title(name)
-    ax.legend(ax.containers, ["bag labels alone", f"and {NUM_SUGGESTED} instance labels"])
+    first = figure.axes[0]
+    first.legend(first.containers, ["bag labels alone", f"and {NUM_SUGGESTED} instance labels"])
     runner.figure("reliability", figure)
 
 

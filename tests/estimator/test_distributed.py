@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 
 
-def run_pair(split, folder):
+def run_pair(split, folder, script="distributed_worker.py"):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
-    worker = Path(__file__).with_name("distributed_worker.py")
+    worker = Path(__file__).with_name(script)
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    environment["JAX_PLATFORMS"] = "cpu"
+    environment |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(Path(__file__).parents[2])}
     outputs = [folder / f"{process}.pickle" for process in range(2)]
     processes = [
         subprocess.Popen([sys.executable, worker, port, str(number), split, path], env=environment)
@@ -68,3 +68,16 @@ def test_two_processes_reach_the_exact_posterior(split, tmp_path):
     for name in "log_delta2", "num_active":
         mean, spread, size = means.loc[name, ["mean", "sd", "ess_bulk"]]
         assert abs(mean - expected[f"mean_{name}"]) < 4 * spread / size**0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("split", ["bags", "chains"])
+@pytest.mark.timeout(1000)
+def test_two_processes_freeze_their_centres_as_one_does(split, tmp_path):
+    headings, shared, alone = run_pair(split, tmp_path, "frozen_worker.py")
+    assert all(one["centres"].startswith("frozen") for one in headings)
+    assert headings[0]["chains"].startswith("agree")
+    np.testing.assert_array_equal(*shared)
+    assert np.abs(shared[0].mean(axis=(0, 1)) - alone[0].mean(axis=(0, 1))).mean() < 0.02
+    spreads = [draws[0].std(axis=(0, 1)).mean() for draws in (shared, alone)]
+    assert spreads[0] == pytest.approx(spreads[1], rel=0.25)
