@@ -44,8 +44,17 @@ def test_the_default_keeps_its_accuracy(name, num_folds, least, most_log_loss):
 def test_classes_labels_and_numbers(name, least, tmp_path):
     [row] = labels.tasks(Runner(cache=tmp_path), ["laplace"], [name]).to_dict("records")
     assert row["score"] > least
-    if labels.TASKS[name] == "numbers":
-        assert 0.85 <= row["coverage"] <= 0.95
+
+
+@pytest.mark.parametrize("name", ["colon_nuclei", "reviews"])
+def test_intervals_for_numbers_cover(name, tmp_path):
+    """Each half is held out in turn. On 50 bags alone, a quarter of exact models would fail."""
+    halves, is_inside = labels.read_halves(Runner(cache=tmp_path), name, "numbers"), []
+    for train, test in halves, halves[::-1]:
+        model = BayesianKernelRegressor(inference="laplace", progress_bar=False).fit(train)
+        low, high = model.predict_interval(test).T
+        is_inside.extend((low <= test.labels) & (test.labels <= high))
+    assert 0.85 <= np.mean(is_inside) <= 0.95
 
 
 def test_chains_hold_where_most_instances_are_alike():
