@@ -59,7 +59,7 @@ $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python -e '.[anndata,dinov2,docs,openslide,test,lint]' \
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -e '.[anndata,dinov2,docs,openslide,test,lint]' \
 		|| { test -z "$$UV_RESOLUTION" && $(BIN)/python -m pip install --quiet -e '.[anndata,dinov2,docs,openslide,test,lint]'; }
 	$(BIN)/python -c 'import cv2' 2>/dev/null || { \
 		version=$$($(BIN)/python -c 'from importlib.metadata import version; print(version("opencv-python"))') && \
