@@ -68,6 +68,7 @@ def test_chains_hold_where_most_instances_are_alike():
     assert model.score(test.bags, test.labels) > 0.75
 
 
+@pytest.mark.short_chains
 def test_real_bags_of_very_unequal_size():
     data = read_bag_set("musk2", 10)
     train, test = data.select(data.folds >= 3), data.select(data.folds < 3)
