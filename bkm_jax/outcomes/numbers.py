@@ -20,7 +20,15 @@ _LOG_NORMALISER = (
     - math.log(DEGREES_OF_FREEDOM * math.pi) / 2
 )
 _PRIOR = ScorePrior(
-    scale=1.5, scale_ceiling=20.0, bag_amplitude=0.2, min_bag_eigenvalue=0.02, covariate_spread=1.0
+    scale=1.5,
+    scale_ceiling=20.0,
+    bag_amplitude=0.2,
+    min_bag_eigenvalue=0.02,
+    covariate_spread=1.0,
+    # Numbers that grow with a bag's size have a pooling of their own, the sum.
+    size_slope_spread=0.2,
+    # Embedded sentences spread over three times as many, and a fit then follows their noise.
+    max_effective_functions=48,
 )
 # When the units are chosen, outliers are clipped to fences around the range between these
 # quantiles.

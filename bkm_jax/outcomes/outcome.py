@@ -20,6 +20,10 @@ class ScorePrior(NamedTuple):
     """Directions of the bag kernel with a smaller eigenvalue are dropped, as too weak to detect."""
     covariate_spread: float
     """The prior standard deviation of the effect of a category, or of a standardised number."""
+    size_slope_spread: float = 1.0
+    """The prior standard deviation of the slope on the log of a bag's size."""
+    max_effective_functions: float = np.inf
+    """The limit on the effective number of basis functions, as in `Spectrum.steepened`."""
 
 
 class Outcome(Protocol):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, sparse
+from scipy.special import entr
 
 from bkm_jax.data.bag_array import BagArray
 from bkm_jax.model.kernels import Kernel
@@ -31,6 +32,9 @@ _SAMPLE_INSTANCES = 4096
 _BLOCK_INSTANCES = 256
 # A direction with less than this share of the mean eigenvalue is lost in float32's rounding.
 _MIN_RELATIVE_EIGENVALUE = 1e-5
+# The powers that may steepen a flat spectrum. Higher ones would magnify the chance differences
+# between the eigenvalues of features that have no leading directions.
+_STEEPENING_POWERS = np.linspace(1, 2, 21)
 
 
 class Spectrum(NamedTuple):
@@ -41,6 +45,18 @@ class Spectrum(NamedTuple):
     view_parts: np.ndarray
     """(views, functions, functions): each view's part in the functions. They sum to the
     identity."""
+
+    def steepened(self, max_effective_functions: float) -> "Spectrum":
+        """Raise the variances to the least power that leaves at most so many functions, in effect.
+
+        The effective number is the exponential of the entropy of their shares of the variance.
+        """
+        for power in _STEEPENING_POWERS.tolist():
+            variances = self.variances**power
+            shares = variances / max(variances.sum(), 1e-30)
+            if np.exp(entr(shares).sum()) <= max_effective_functions:
+                break
+        return self._replace(variances=variances)
 
 
 class Basis(NamedTuple):

@@ -167,6 +167,7 @@ def make_basis_and_terms(
 ) -> tuple[Basis, Spectrum, BagTerms, BasisValues]:
     """Choose a basis and the bag terms for the training bags, and evaluate the basis on them."""
     basis, spectrum = make_basis(spec, bags, seed)
+    spectrum = spectrum.steepened(score_prior.max_effective_functions)
     basis_values = evaluate_basis(basis, bags)
     summaries, means = basis_values.summaries
     if bags.sizes.max() == 1:

@@ -25,9 +25,9 @@ BAG_AMPLITUDES = slice(3, 5)
 # The hyperparameters that come before the views' amplitudes.
 _NUM_SCALARS = 9
 
-# The prior standard deviations of the three linear terms, in units of the score. The two offsets
-# are left vague, and the slope on the size is not.
-_LINEAR_STDS = (5.0, 1.0, 5.0)
+# The vague prior standard deviation of the intercept and of the known labels' offset, in units of
+# the score.
+_OFFSET_STD = 5.0
 # The prior variance along a function is its eigenvalue to a power, the smoothness. This is the
 # power's prior mean. At 1, f is a Gaussian process, and below that it is rougher.
 _SMOOTHNESS_MEAN = 0.9
@@ -78,6 +78,9 @@ _MIN_NUGGET = 0.06
 # The prior standard deviation of the power of a bag's size that multiplies its noise. A mean of
 # independent errors would have a power of −½, and their sum ½.
 _NOISE_POWER_STD = 0.35
+# The soft limit of that power, either way. Where small bags share one number, such as a count of 0,
+# the likelihood grows without end as their noise shrinks, and the fit would neglect all other bags.
+_MAX_NOISE_POWER = 0.6
 
 
 class PooledPrior(NamedTuple):
@@ -134,7 +137,9 @@ class PooledPrior(NamedTuple):
             view_overlaps=np.einsum("vkl,ukl->vuk", parts, parts).reshape(-1, len(variances)),
             amplitude_of=bag_terms.amplitude_of,
             linear_spreads=np.r_[
-                np.multiply(_LINEAR_STDS, [fit_intercept, uses_size, 1]),
+                _OFFSET_STD * fit_intercept,
+                score_prior.size_slope_spread * uses_size,
+                _OFFSET_STD,
                 np.full(num_covariates, score_prior.covariate_spread),
             ],
             scale=(score_prior.scale, score_prior.scale_ceiling),
@@ -235,6 +240,7 @@ def hyperparameters(position: AnyArray, prior: PooledPrior) -> Hyperparameters:
     log_noise_factor = _NOISE_SLOPE * noise - _NOISE_BEND * xp.logaddexp(0, -noise) ** 2
     noise_variance = _NOISE**2 * xp.exp(log_noise_factor)
     noise_variance += prior.nugget * kernel**2
+    noise_power = _MAX_NOISE_POWER * xp.tanh(_NOISE_POWER_STD / _MAX_NOISE_POWER * noise_power)
     spreads = (
         profile * (scale / xp.sqrt(variance))[:, None],
         xp.broadcast_to(prior.linear_spreads, (len(views), len(prior.linear_spreads))),
@@ -249,7 +255,7 @@ def hyperparameters(position: AnyArray, prior: PooledPrior) -> Hyperparameters:
         size_power=prior.size_power[0] + prior.size_power[1] * size_power,
         label_slope=xp.exp(label_slope),
         log_noise=xp.log(xp.where(prior.known_noise > 0, prior.known_noise**2, noise_variance)) / 2,
-        noise_power=xp.where(prior.known_noise > 0, 0, _NOISE_POWER_STD * noise_power),
+        noise_power=xp.where(prior.known_noise > 0, 0, noise_power),
         view_amplitudes=views,
         spreads=xp.concat(spreads, axis=1),
     )

@@ -9,6 +9,7 @@ from scipy import stats
 import bkm_jax
 from bkm_jax import BayesianKernelRegressor, Prior
 from bkm_jax.outcomes.numbers import DEGREES_OF_FREEDOM
+from bkm_jax.pooled.basis import Spectrum
 
 POOLS = {"mean": np.mean, "sum": np.sum, "max": np.max, "min": np.min}
 
@@ -87,3 +88,25 @@ def test_chains_converge_and_gibbs_is_taken_for_them(tmp_path):
 
 def test_a_known_noise_stays_fixed():
     assert regressor(noise=0.5).fit(*make("mean", 40, 0)[:2]).noise_ == pytest.approx(0.5, rel=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_small_bags_that_share_one_number_do_not_take_over_the_fit(seed):
+    """As with a share of rare instances, every small bag has exactly 0."""
+    rng = np.random.default_rng(seed)
+    sizes = rng.choice([2, 3, 20, 30], 500)
+    bags = [rng.normal(size=(size, 3)) + rng.normal(size=3) * (size > 3) for size in sizes]
+    y = np.array([(bag[:, 0].mean() + rng.normal(0, 0.2)) * (len(bag) > 3) for bag in bags])
+    model = regressor(pooling="mean").fit(bags[:250], y[:250])
+    assert model.score(bags[250:], y[250:]) > 0.72
+
+
+def test_only_a_flat_spectrum_is_steepened():
+    def spectrum(decay):
+        return Spectrum(np.r_[np.arange(1, 201.0) ** -decay, 0, 0], np.eye(202)[None])
+
+    flat, steep = spectrum(0.7), spectrum(1.5)
+    np.testing.assert_array_equal(steep.steepened(48).variances, steep.variances)
+    np.testing.assert_array_equal(flat.steepened(np.inf).variances, flat.variances)
+    assert np.exp(stats.entropy(flat.variances)) > 100
+    assert 40 < np.exp(stats.entropy(flat.steepened(48).variances)) <= 48
