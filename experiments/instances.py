@@ -24,7 +24,7 @@ SEVEN = (
     *("reviews", "inria_cars_test"),
 )
 # These are also fitted with places. Those of `rsna_ich` are its rows' order, which means nothing.
-PLACED = ("colon_nuclei+coords", "reviews+coords", "rsna_ich+coords", "slides+coords")
+PLACED = ("colon_nuclei+coords", "reviews+coords", "rsna_ich+coords")
 NUM_SUGGESTED = 50
 
 
@@ -112,7 +112,7 @@ def picture(runner: Runner, inference: str) -> None:
 def main(arguments: list[str] | None = None) -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--inference", choices=["laplace", "auto"], default="laplace")
-    parser.add_argument("--sets", nargs="+", default=[*SEVEN, *PLACED, "ames_atoms"])
+    parser.add_argument("--sets", nargs="+", default=[*SEVEN, *PLACED])
     options = parse_with_parts(parser, ["levels", "shift", "picture"], arguments)
     runner = start(options)
     names = ["rsna_ich+coords"] if runner.quick else options.sets
