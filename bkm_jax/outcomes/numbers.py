@@ -25,9 +25,9 @@ _PRIOR = ScorePrior(
     bag_amplitude=0.2,
     min_bag_eigenvalue=0.02,
     covariate_spread=1.0,
-    # Numbers that grow with a bag's size have a pooling of their own, the sum.
+    # The slope can be small, since numbers that grow with a bag's size are pooled by a sum.
     size_slope_spread=0.2,
-    # Embedded sentences spread over three times as many, and a fit then follows their noise.
+    # Embedded sentences vary along about 140 functions. With no limit, a fit follows their noise.
     max_effective_functions=48,
 )
 # When the units are chosen, outliers are clipped to fences around the range between these

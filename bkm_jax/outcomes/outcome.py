@@ -23,7 +23,8 @@ class ScorePrior(NamedTuple):
     size_slope_spread: float = 1.0
     """The prior standard deviation of the slope on the log of a bag's size."""
     max_effective_functions: float = np.inf
-    """The limit on the effective number of basis functions, as in `Spectrum.steepened`."""
+    """If f's prior variance is spread over more basis functions than this, the leading ones are
+    given more of it. `Spectrum.steepened` says how they are counted."""
 
 
 class Outcome(Protocol):

@@ -47,9 +47,11 @@ class Spectrum(NamedTuple):
     identity."""
 
     def steepened(self, max_effective_functions: float) -> "Spectrum":
-        """Raise the variances to the least power that leaves at most so many functions, in effect.
+        """Raise the variances to a power, so that the leading functions hold more of their sum.
 
-        The effective number is the exponential of the entropy of their shares of the variance.
+        The effective number of functions is the exponential of the entropy of their shares. The
+        power is the least that brings it within the limit, but at most 2. The sum is not kept,
+        since the prior depends only on the variances' ratios.
         """
         for power in _STEEPENING_POWERS.tolist():
             variances = self.variances**power
