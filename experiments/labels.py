@@ -66,8 +66,9 @@ def tasks(runner: Runner, inferences: list[str], only: list[str] | None) -> pd.D
         with warnings.catch_warnings(record=True, action="always") as caught:
             model = make(inference=inference, progress_bar=False).fit(train)
         found = {"cpu_seconds": time.process_time() - begin, "warned": float(bool(caught))}
-        if kind == "numbers" and inference != "laplace":
-            found["ess"] = model.summary()["ess_bulk"][["bag_value", "instance_value"]].min()
+        if inference != "laplace":
+            predictions = "(bag|instance)_(probability|value)"
+            found["ess"] = model.summary()["ess_bulk"].filter(regex=predictions).min()
         if kind == "labels":
             return {"score": roc_auc_score(test.labels, model.predict_proba(test))} | found
         if kind == "numbers":
